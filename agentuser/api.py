@@ -23,7 +23,7 @@ from agentuser.errors import Error, usage
 from agentuser.model import names, units
 from agentuser.model import rights as letters
 from agentuser.model.names import DEFAULT_AGENT
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 __all__ = ["Client", "Completed", "Error", "RunOptions", "Throwaway"]
 

@@ -4,7 +4,7 @@ import typer
 
 from agentuser.cli import output
 from agentuser.cli.options import Json, OwnerName
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 
 def register(app: typer.Typer) -> None:

@@ -10,7 +10,7 @@ from agentuser.cli import net, output
 from agentuser.cli.options import AcceptExposure, AgentName, AnyAgent, DryRun, Json, OwnerName, Ttl
 from agentuser.model import guards, hosts, risks, units
 from agentuser.model.names import DEFAULT_AGENT
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 UserPath = Annotated[str, typer.Argument(metavar="PATH", help="A file or folder.", show_default=False)]
 

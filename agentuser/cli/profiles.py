@@ -8,7 +8,7 @@ from agentuser import layout
 from agentuser.cli import output
 from agentuser.cli.options import Json, OwnerName
 from agentuser.errors import quote
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 
 def register(app: typer.Typer) -> None:

@@ -10,7 +10,7 @@ from agentuser.cli import output, tokens
 from agentuser.cli.options import AgentName, AnyAgent, Json, NameArgument, OwnerName
 from agentuser.model import hosts, units
 from agentuser.model.names import DEFAULT_AGENT
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 _FLAGS = ("include_private", "traverse", "sensitive")
 

@@ -39,7 +39,7 @@ def setup(
             program = [sys.executable, "-m", "agentuser"]
         raise Error("setup must run as root", " ".join(map(quote, ["sudo", *program, *sys.argv[1:]])))
 
-    from agentuser.accounts import setup as host  # slow to import, and no other command needs it
+    from agentuser.install import setup as host  # slow to import, and no other command needs it
 
     caller = os.environ.pop("SUDO_USER", "")  # from here on act as root, not for that user
     report = (

@@ -13,7 +13,7 @@ from agentuser.cli import output
 from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
 from agentuser.errors import quote, usage
 from agentuser.model import issuers, names, secrets, units
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 secret_app = typer.Typer(help="Store credentials that agents use and never see.", no_args_is_help=True)
 token_app = typer.Typer(help="Let an agent use a secret for a short time.", no_args_is_help=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from agentuser.client.connection import Requester
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 
 class ApplyMethods(Requester):

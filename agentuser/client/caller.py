@@ -12,7 +12,7 @@ class Caller:
         name = None if uid else owner or os.environ.get("SUDO_USER")
         self._switch = None
         if name:
-            from agentuser.accounts import owners
+            from agentuser.monitor import owners
 
             found = owners.by_uid(owners.uid_of(name))
             uid, self._switch = found.uid, owners.AsOwner(found)

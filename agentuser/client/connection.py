@@ -5,10 +5,11 @@ import os
 import socket
 from collections.abc import Callable
 
-from agentuser import __version__, layout, wire
+from agentuser import __version__, layout
 from agentuser.client import spawn
 from agentuser.errors import Error, quote
-from agentuser.wire import Channel, Message
+from agentuser.protocol import wire
+from agentuser.protocol.wire import Channel, Message
 
 OnNotice = Callable[[str, str], object]
 OnProgress = Callable[[int], object]

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 from agentuser.client import launch
 from agentuser.client.connection import Requester
 from agentuser.errors import Error, quote
+from agentuser.grants import checks
 from agentuser.model import fleet, issuers, names, tomlfile
 from agentuser.model.fleet import DENY, NET, OUTLETS, PATH, PUBLISH, TOKEN, AgentPlan, SecretPlan, Settings
-from agentuser.paths import checks
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 # kind of entry: (its name in a change, the client's method that sets it, the one that removes it)
 _KINDS = {

@@ -16,7 +16,7 @@ from agentuser.client.connection import Requester
 from agentuser.errors import Error, quote
 from agentuser.model import acl, health
 from agentuser.model.health import FAIL, OK, SETUP, SKIP, Caution
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 _PACKAGES = {"useradd": "passwd (shadow-utils on Fedora)", "userdel": "passwd", "nft": "nftables"}
 _OLDEST_KERNEL = (5, 12)  # mount_setattr

@@ -10,7 +10,7 @@ from agentuser.client.connection import Connection, Requester
 from agentuser.errors import usage
 from agentuser.model import names, rights, units
 from agentuser.model.toolchains import COMMAND, TOOL, Need
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 # What describes the terminal and the language, and holds no secret.
 _KEPT = ("TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR", "LANG", "LANGUAGE", "TZ")

@@ -3,7 +3,7 @@
 from agentuser.client.connection import Requester
 from agentuser.model import hosts, units
 from agentuser.model.names import DEFAULT_AGENT
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 
 class NetMethods(Requester):

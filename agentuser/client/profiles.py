@@ -10,11 +10,11 @@ from agentuser import layout
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Requester
 from agentuser.errors import Error, quote, usage
+from agentuser.grants.opening import read_small
 from agentuser.model import lists, names, profiles, tomlfile
 from agentuser.model.profiles import Profile
 from agentuser.model.toolchains import Need
-from agentuser.paths.opening import read_small
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from agentuser.client.connection import Connection
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 if TYPE_CHECKING:
     from agentuser.client.terminal import Terminal

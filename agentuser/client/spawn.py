@@ -46,7 +46,7 @@ def not_set_up() -> Error:
 def _command() -> list[str]:
     if os.geteuid() == 0:
         # Root runs the code that it already runs, so it needs no setup.
-        return layout.python_command("helper.main")
+        return layout.python_command("service.main")
     for folder in layout.SYSTEM_PATH.split(":"):
         if os.path.exists(f"{folder}/sudo") and os.path.exists(layout.HELPER):
             return [f"{folder}/sudo", "-n", layout.HELPER]

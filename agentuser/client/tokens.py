@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from agentuser.client.connection import Requester
 from agentuser.model import issuers, secrets, units
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 
 class TokenMethods(Requester):

@@ -10,8 +10,8 @@ import threading
 
 from agentuser.gateway.server import MAX_CONNECTIONS, Gateway
 from agentuser.linux import process
-from agentuser.session.network import Inside
-from agentuser.wire import Channel
+from agentuser.monitor.network import Inside
+from agentuser.protocol.wire import Channel
 
 _LATE_MODULES = [f"agentuser.gateway.{name}" for name in ("plain", "swap", "conversation")]
 _THEIR_LIBRARIES = ("ssl", "h11", "cryptography")

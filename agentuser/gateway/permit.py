@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from agentuser.gateway import masking
 from agentuser.model import allow, secrets
 from agentuser.model.hosts import Rule
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 Headers = list[tuple[bytes, bytes]]
 

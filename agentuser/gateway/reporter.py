@@ -5,7 +5,7 @@ import time
 
 from agentuser.model import traffic
 from agentuser.model.traffic import Event
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 BURST = 2000  # records; denials have an allowance of their own
 PER_SECOND = 20

@@ -12,10 +12,10 @@ from agentuser.gateway import dns, proxy
 from agentuser.gateway.connection import Connection, Inbound, Outbound, Refusal, describe, tune
 from agentuser.gateway.reporter import Allowance, Reporter
 from agentuser.linux import sockets
+from agentuser.linux.loop import Loop
 from agentuser.model import hosts, traffic
 from agentuser.model.hosts import Rule
-from agentuser.session.loop import Loop
-from agentuser.wire import Channel, Message
+from agentuser.protocol.wire import Channel, Message
 
 if TYPE_CHECKING:
     from agentuser.gateway.swap import Swap

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 MAX_CLIENTS = 64
 MAX_MESSAGE = 64 << 10

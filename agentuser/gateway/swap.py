@@ -13,7 +13,7 @@ from agentuser.gateway.permit import Headers, Permit, Refused
 from agentuser.gateway.ssh_agent import SshAgent
 from agentuser.model import secrets
 from agentuser.model.hosts import Rule
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 
 class Passage(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from agentuser.errors import Error
-from agentuser.wire import Message
+from agentuser.protocol.wire import Message
 
 OK, WARN, FAIL, SKIP = "ok", "warn", "fail", "skip"
 SETUP = "sudo agentuser setup"

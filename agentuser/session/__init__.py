@@ -1,1 +1,1 @@
-"""One command under an agent's uid: PAM, namespaces, the view and the terminal."""
+"""A running session: its supervisor, its files and its limits."""

@@ -5,8 +5,8 @@ import syslog
 import time
 
 from agentuser.errors import printable
+from agentuser.protocol.wire import Message
 from agentuser.store.database import Store
-from agentuser.wire import Message
 
 UNFINISHED = "unfinished"
 KEPT_PER_OWNER = 100_000

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from agentuser.model.hosts import Rule
 from agentuser.model.records import Agent
 from agentuser.model.traffic import Event
+from agentuser.protocol.wire import Message
 from agentuser.store.database import Store
-from agentuser.wire import Message
 
 # For each owner, and apart for denials, so that a flood of those cannot push out what got through.
 KEPT = 20_000

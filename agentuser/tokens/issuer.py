@@ -5,13 +5,13 @@ import os
 import signal
 from typing import NamedTuple, Protocol, cast
 
-from agentuser import wire
 from agentuser.errors import Error
 from agentuser.linux import process
 from agentuser.model import secrets, units
 from agentuser.model.records import Owner
+from agentuser.protocol import wire
+from agentuser.protocol.wire import Message
 from agentuser.tokens import jobs
-from agentuser.wire import Message
 
 _MODULES = {
     "command": "command",

@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from agentuser import layout, wire
+from agentuser import layout
 from agentuser.errors import Error
 from agentuser.model import units
-from agentuser.wire import Channel, Message
+from agentuser.protocol import wire
+from agentuser.protocol.wire import Channel, Message
 
 
 class Job:

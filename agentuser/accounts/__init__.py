@@ -1,1 +1,0 @@
-"""Users, groups, uids and host set-up."""

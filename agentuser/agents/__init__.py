@@ -1,0 +1,1 @@
+"""Agents: their accounts, their processes and their exposure."""

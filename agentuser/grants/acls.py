@@ -1,0 +1,139 @@
+"""Reading an inode's baseline, and writing its ACLs."""
+
+import errno
+import os
+from functools import lru_cache
+
+from agentuser.errors import Error
+from agentuser.grants.background import Removals
+from agentuser.grants.job import Job, Node, Place, Tally
+from agentuser.grants.journal import Baselines
+from agentuser.linux import files
+from agentuser.model import acl, targets
+from agentuser.model.acl import Acl, Entries
+
+NO_ROOM = frozenset({errno.ENOSPC, errno.EDQUOT, errno.E2BIG})
+
+_decode = lru_cache(1024)(acl.decode)
+_encode = lru_cache(1024)(acl.encode)
+_strip = lru_cache(1024)(acl.strip)
+_access = lru_cache(1024)(targets.access)
+_default = lru_cache(1024)(targets.default)
+
+
+def read_raw(fd: int, attribute: str) -> bytes:
+    try:
+        return os.getxattr(files.link_to(fd), attribute)
+    except OSError as error:
+        if error.errno in (errno.ENODATA, errno.EOPNOTSUPP):
+            return b""
+        raise
+
+
+def read(fd: int, mode: int) -> Acl:
+    raw = read_raw(fd, acl.ACCESS)
+    return _decode(raw) if raw else acl.from_mode(mode)
+
+
+def read_default(fd: int) -> Acl | None:
+    raw = read_raw(fd, acl.DEFAULT)
+    return _decode(raw) if raw else None
+
+
+class Acls:
+    def __init__(self, job: Job, tally: Tally) -> None:
+        self.job = job
+        self.tally = tally
+        self.journal = Baselines(job.store, job.owner.uid)
+        self.removals = Removals()
+
+    def derive(self, current: Acl) -> Acl:
+        return _strip(current, self.job.agents, self.job.owner.uid)
+
+    def baseline(self, node: Node, current: Acl) -> Acl:
+        derived = self.derive(current)
+        found = derived != current and self.journal.find(node.fd, node.stat.st_ino, False, current)
+        return (found[0] if found else None) or derived
+
+    def default_baseline(self, node: Node, parent: Place, current: Acl | None) -> Acl | None:
+        if current is None or self.derive(current) == current:
+            return current
+        if found := self.journal.find(node.fd, node.stat.st_ino, True, current):
+            return found[0]
+        if parent.default and current == parent.found_default:
+            return parent.default  # the folder was made during the grant
+        return targets.strip_default(current, self.job.agents, self.job.owner.uid)
+
+    def plan(self, node: Node, current: Acl, baseline: Acl, wants: Entries) -> tuple[Acl, bool]:
+        """The ACL that the inode is to have, and whether the journal must hear of it."""
+        target = _access(baseline, wants, node.is_folder)
+        if target == current or targets.fits(current, target, wants, self.job.agents):
+            return current, False
+        return target, self.derive(target) != baseline or self._journalled(node)
+
+    def set_access(self, node: Node, current: Acl, baseline: Acl, wants: Entries) -> None:
+        target, journalled = self.plan(node, current, baseline, wants)
+        if target != current:
+            self._change(node, False, baseline, target, journalled)
+
+    def replace(self, node: Node, baseline: Acl, target: Acl) -> None:
+        self._change(node, False, baseline, target, self.derive(target) != baseline)
+
+    def set_default(self, node: Node, parent: Place, place: Place) -> None:
+        owner = self.job.owner.uid
+        place.left_default = target = _default(place.default, place.wants, owner, place.umask)
+        if target != place.found_default:
+            derivable = targets.strip_default(target, self.job.agents, owner) == place.default
+            misleading = parent.default not in (None, place.default) and target == parent.left_default
+            self._change(
+                node, True, place.default, target, not derivable or misleading or self._journalled(node)
+            )
+
+    def write(self, fd: int, path: str, is_default: bool, target: Acl | None, fallback: Acl | None) -> bool:
+        """Where there is no room for `target`, `fallback` at least takes the agents' entries away."""
+        try:
+            _set(fd, is_default, target)
+        except OSError as error:
+            if error.errno in NO_ROOM and self.job.subject:
+                raise Error(
+                    f"there is no room for an ACL entry on {path}",
+                    "free space on its disk, or revoke it from other agents: a filesystem caps the entries",
+                ) from None
+            self.tally.skipped["unwritable"] += 1
+            if error.errno in NO_ROOM and fallback != target:
+                self.write(fd, path, is_default, fallback, fallback)
+            return False
+        self.tally.written += 1
+        return True
+
+    def _journalled(self, node: Node) -> bool:
+        return self.journal.key(node.stat.st_ino) in self.journal.inodes
+
+    def _change(
+        self, node: Node, is_default: bool, baseline: Acl | None, target: Acl | None, journalled: bool
+    ) -> None:
+        as_owner = os.geteuid() == self.job.owner.uid  # a write that needs root cannot be left for later
+        if self.job.dry_run or (
+            target is None and as_owner and not journalled and self.removals.offer(node.fd)
+        ):
+            self.tally.written += 1
+        elif not journalled:
+            self.write(node.fd, node.path, is_default, target, baseline)
+        else:
+            inode, change = node.stat.st_ino, (baseline, target)
+            self.journal.keep(
+                node.fd,
+                inode,
+                is_default,
+                change,
+                lambda fd: self.write(fd, node.path, is_default, target, baseline),
+            )
+            if not as_owner:
+                self.journal.flush()
+
+
+def _set(fd: int, is_default: bool, target: Acl | None) -> None:
+    if target is None:
+        os.removexattr(files.link_to(fd), acl.DEFAULT)
+    else:
+        os.setxattr(files.link_to(fd), acl.DEFAULT if is_default else acl.ACCESS, _encode(target))

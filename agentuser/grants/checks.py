@@ -1,0 +1,188 @@
+"""What may be granted at all. Runs with the owner's credentials, so it reveals nothing else."""
+
+import errno
+import os
+import pwd
+import stat
+from typing import NamedTuple
+
+from agentuser import layout
+from agentuser.errors import Error, quote, usage
+from agentuser.grants import acls, opening
+from agentuser.grants.apply_rules import secret_places
+from agentuser.linux import files
+from agentuser.model import acl, names, rights
+from agentuser.model.lists import Lists
+from agentuser.model.policy import Policy
+from agentuser.model.records import Owner
+from agentuser.model.rights import R, W, X
+
+_MAX_STEPS = 10_000
+_KERNELS = ("/proc", "/sys", "/dev", "/run")
+_OURS = (
+    layout.STATE_DIR,
+    layout.CONFIG_DIR,
+    layout.INSTALL,
+    layout.SUDOERS,
+    layout.PAM_FILE,
+    layout.LAUNCHER,
+)
+_SYSTEM = frozenset(
+    {"/", "/boot", "/home", "/media", "/mnt", "/srv", "/tmp", "/var", "/var/tmp", "/var/lib", "/var/cache"}
+    | {
+        f"/usr{local}{name}"
+        for local in ("", "/local")
+        for name in ("", "/bin", "/sbin", "/lib", "/lib64", "/share")
+    }
+    | set(Policy().system_paths)
+)
+
+
+class Target(NamedTuple):
+    path: str
+    identity: str
+    all_private: bool
+
+
+def resolve(path: str, verb: str) -> str:
+    """The real path, which must exist."""
+    if not path.startswith("/"):
+        raise usage(f"'{path}' is not an absolute path")
+    try:
+        return os.path.realpath(path, strict=True)
+    except (OSError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or "Too many levels of symbolic links"
+        own = "you can pass on only the access that you have"
+        hint = own if isinstance(error, PermissionError) else "check the path, or make it first"
+        raise Error(f"cannot {verb} {path}: {reason.lower()}; nothing was changed", hint) from None
+
+
+def grantable(
+    path: str, wanted: int, owner: Owner, policy: Policy, lists: Lists, include_private: bool
+) -> Target:
+    real = resolve(path, "grant")
+
+    def refuse(reason: str, hint: str) -> Error:
+        return Error(f"cannot grant {real}: {reason}; nothing was changed", hint)
+
+    if real in _SYSTEM or real in policy.system_paths:
+        raise refuse(
+            "it is a system folder", "grant a project's folder; sessions already see the system's programs"
+        )
+    if any(names.inside(real, folder) for folder in _KERNELS):
+        raise refuse(
+            "nothing under /proc, /sys, /dev or /run can be granted",
+            "copy what the agent needs into a project",
+        )
+    if any(names.inside(real, ours) or names.inside(ours, real) for ours in map(os.path.realpath, _OURS)):
+        raise refuse("that would reach agentuser's own files", "grant a project's folder")
+    if forbidden := opening.forbidden_by(policy, owner, real):
+        raise refuse(
+            f"host policy forbids granting {forbidden}",
+            f"grant a narrower path, or ask an admin ({layout.CONFIG})",
+        )
+    if wanted & W and names.inside(os.path.realpath(owner.home), real):
+        raise refuse("with a writable home folder, sshd would refuse your login", "grant a folder inside it")
+    try:
+        fd = opening.open_path(real)
+    except OSError as error:
+        raise refuse(os.strerror(error.errno or 0).lower(), "check the path") from None
+    try:
+        found = os.fstat(fd)
+        is_folder = stat.S_ISDIR(found.st_mode)
+        if not (is_folder or stat.S_ISREG(found.st_mode)):
+            raise refuse("it is neither a file nor a folder", "to reach a service, use `agentuser net allow`")
+        secret = lists.is_secret(real, is_folder) or any(
+            names.inside(real, place) for place in secret_places(owner.home, lists.home_secret)
+        )
+        if secret and not include_private:
+            again = f"agentuser grant {quote(real)} {rights.show(wanted)} --include-private"
+            raise refuse("it holds secrets", f"prefer a token; if you mean it: {again}")
+        if obstacle := _obstacle(fd, real, found, wanted, owner):
+            raise refuse(*obstacle)
+        return Target(real, files.lasting_identity(fd), _all_private(fd, found) if is_folder else False)
+    finally:
+        os.close(fd)
+
+
+def check_route(path: str, writable: list[str]) -> None:
+    """An agent can put a symlink where a path that gets granted again, as by a playbook, used to be."""
+    real, pending = "", path.split("/")[::-1]
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return
+        step = os.path.normpath(f"{real}/{pending.pop()}").rstrip("/")
+        if not os.path.islink(step):
+            real = step
+        elif any(names.inside(step, top) for top in writable):
+            raise Error(
+                f"cannot grant {path}: an agent could have made the symlink {step}; nothing was changed",
+                f"if you mean it, name the real path: {quote(os.path.realpath(path))}",
+            )
+        else:
+            target = os.readlink(step)
+            real = "" if target.startswith("/") else real
+            pending += target.split("/")[::-1]
+    raise Error(f"cannot grant {path}: too many levels of symbolic links", "name the real path")
+
+
+def _obstacle(fd: int, path: str, found: os.stat_result, wanted: int, owner: Owner) -> tuple[str, str] | None:
+    """Why no ACL can be written there. What all may read needs none, unless it is another user's."""
+    needed = R | X if stat.S_ISDIR(found.st_mode) else R
+    open_to_all = not wanted & W and found.st_mode & needed == needed
+    if found.st_uid != owner.uid:
+        if open_to_all and found.st_uid == 0 and os.access(files.link_to(fd), needed, effective_ids=True):
+            return None
+        hint = "act for its owner with --owner" if owner.uid == 0 else "you can grant only what you own"
+        return f"it belongs to {_user_name(found.st_uid)}, not to {owner.name}", hint
+    if open_to_all and os.fstatvfs(fd).f_flag & os.ST_RDONLY:
+        return None
+    if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
+        return "its filesystem is read-only", "remount it, or move the project"
+    try:
+        os.getxattr(files.link_to(fd), acl.ACCESS)
+    except OSError as error:
+        if error.errno != errno.ENODATA:
+            table = files.mount_table()
+            kind = table[max((point for point in table if names.inside(path, point)), key=len)]
+            return f"{kind} has no POSIX ACLs", "move the project to ext4, XFS, Btrfs or tmpfs"
+    if found.st_mode & stat.S_ISGID and owner.uid and found.st_gid not in owner.groups:
+        return (
+            "it is setgid for a group that you are not in, and an ACL would clear that",
+            "join the group first",
+        )
+    if found.st_nlink > 1 and stat.S_ISREG(found.st_mode) and not open_to_all:
+        return "it has hard links elsewhere, which would be granted too", "grant a copy of it"
+    if not os.access(files.link_to(fd), needed, effective_ids=True):
+        return "you cannot read it yourself", f"chmod u+rX {quote(path)}"
+    return None
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"
+
+
+def _all_private(fd: int, found: os.stat_result) -> bool:
+    """Whether the folder and all of its entries are owner-only, as under umask 077."""
+
+    def private(handle: int, mode: int) -> bool:
+        current = acls.read(handle, mode)  # another agent's entry shows in the mode, but not here
+        return stat.S_ISLNK(mode) or not (current.other or current.group & current.group_bits)
+
+    if not private(fd, found.st_mode):
+        return False
+    with os.scandir(files.link_to(fd)) as entries:
+        for entry in entries:
+            try:
+                handle = os.open(entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=fd)
+            except FileNotFoundError:
+                continue
+            try:
+                if not private(handle, os.fstat(handle).st_mode):
+                    return False
+            finally:
+                os.close(handle)
+    return True

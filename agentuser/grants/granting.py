@@ -1,0 +1,164 @@
+"""Carrying out grants and revokes. The state file hears of each first, so a crash can be undone."""
+
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from agentuser.context import Context
+from agentuser.errors import Error
+from agentuser.grants.trees import Trees
+from agentuser.model import names, view
+from agentuser.model.records import Agent, Grant
+from agentuser.model.rights import W
+from agentuser.session import control
+from agentuser.store import queries
+
+if TYPE_CHECKING:
+    from agentuser.grants.checks import Target
+    from agentuser.grants.job import Tally
+
+MAX_GRANTS = 500  # for each agent
+
+
+def trees(ctx: Context, proposed: Iterable[Grant] = ()) -> Trees:
+    running = {session.agent for session in control.running(ctx)}
+    return Trees(ctx.owner, ctx.store, running, ctx.progress, proposed)
+
+
+def check(ctx: Context, path: str, rights: int, include_private: bool = False) -> "Target":
+    from agentuser.grants import checks
+    from agentuser.monitor.owners import AsOwner
+
+    found = trees(ctx)
+    lists = found.lists()
+    with AsOwner(ctx.owner):
+        checks.check_route(path, [row.path for row in found.rows if row.rights & W])
+        return checks.grantable(path, rights, ctx.owner, ctx.policy, lists, include_private)
+
+
+def draft(ctx: Context, agent: int, target: "Target", rights: int, ttl: int | None = None) -> Grant:
+    """A grant that is not stored yet. What was frozen at the tree's first grant stays so."""
+    earlier = [
+        row for row in queries.owners_grants(ctx.store, ctx.owner.uid) if row.identity == target.identity
+    ]
+    lifetime = ctx.policy.lifetime("grant", ttl) if rights else None
+    return Grant(
+        id=0,
+        agent=agent,
+        session=None,
+        path=target.path,
+        rights=rights,
+        identity=target.identity,
+        state="adding",
+        ttl=ttl,
+        expires=lifetime and time.time() + lifetime,
+        umask=next((row.umask for row in earlier if row.agent == agent), ctx.owner.umask),
+        private_tree=next((bool(row.private_tree) for row in earlier if row.rights), target.all_private),
+        include_private=False,
+        unprotect="",
+        traverse=False,
+        sensitive=False,
+        scanned=0.0,
+        checked=0.0,
+    )
+
+
+def walk(ctx: Context, grant: Grant, dry_run: bool = False, replaces: Grant | None = None) -> "Tally":
+    """Bring the grant's tree in line, with a tally of what the grant opens."""
+    from agentuser.grants.job import Tally
+
+    found = trees(ctx, [grant] if not grant.id else [])
+    root = found.root_of(grant.path)
+    if root is None and grant.rights:
+        raise Error(f"{grant.path} was moved or replaced just now", "try again")
+    tally = found.walk(root, subject=grant, dry_run=dry_run) if root else Tally()
+    if grant.traverse or (replaces and replaces.traverse):
+        tally.written += found.traverse(grant, dry_run)
+    remount(ctx, found.remount - {grant.agent} if grant.state == "adding" else found.remount)
+    return tally
+
+
+def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None) -> "Tally":
+    """All or nothing."""
+    if len(queries.grants(ctx.store, agent.uid, 0)) >= MAX_GRANTS and not replaces:
+        raise Error(
+            f"an agent can have at most {MAX_GRANTS} grants and denies",
+            "grant a folder in place of its files",
+        )
+    columns = {name: value for name, value in grant._asdict().items() if name != "id"}
+    grant = grant._replace(id=ctx.store.insert("grants", **columns))
+    try:
+        tally = walk(ctx, grant, replaces=replaces)
+    except Exception as error:
+        drop(ctx, [grant])
+        if isinstance(error, Error):
+            raise Error(
+                f"cannot grant {grant.path}: {error.message}; nothing was changed", error.hint
+            ) from None
+        raise
+    with ctx.store:
+        ctx.store.change("DELETE FROM grants WHERE id = ?", replaces and replaces.id)
+        ctx.store.change("UPDATE grants SET state = 'live' WHERE id = ?", grant.id)
+    control.refresh(ctx, agent)
+    return tally
+
+
+def drop(
+    ctx: Context, rows: list[Grant], keep_running: bool = False
+) -> tuple[list[str], list[dict[str, object]]]:
+    """Undo grants and denies. Returns the paths that could not be reached, and what the sessions said."""
+    if not rows:
+        return [], []
+    store, replies = ctx.store, []
+    store.change_many("UPDATE grants SET state = 'dropping' WHERE id = ?", [(row.id,) for row in rows])
+    agents = [
+        agent for agent in queries.agents(store, ctx.owner.uid) if agent.uid in {row.agent for row in rows}
+    ]
+    for agent in agents:
+        # Mounts go before ACLs, but a cover stays until the walk has found what to guard beneath it.
+        left = queries.grants(store, agent.uid, time.time())
+        if view.narrowed([*left, *(row for row in rows if row.agent == agent.uid)], left):
+            replies += control.refresh(ctx, agent, keep_running)
+    found = trees(ctx)
+    for root in found.roots(rows):
+        if failures := found.walk(root).skipped["unwritable"]:
+            ctx.notice(
+                f"{failures:,} files in {root} could not be changed", "see if its disk is full or read-only"
+            )
+    for row in rows:
+        if row.traverse:
+            found.traverse(row)
+    lost = sorted({row.path for row in rows if row.id in found.stale and not found.root_of(row.path)})
+    for path in lost:
+        ctx.notice(
+            f"could not reach {path}: it was moved, deleted or replaced, so its ACL entries were not removed",
+            "no session sees it; if it has moved, granting and revoking its new path cleans it",
+        )
+    _forget(ctx, rows, agents)
+    remount(ctx, found.remount | {agent.uid for agent in agents})
+    return lost, replies
+
+
+def remount(ctx: Context, uids: set[int]) -> None:
+    for agent in queries.agents(ctx.store, ctx.owner.uid) if uids else ():
+        if agent.uid in uids:
+            control.refresh(ctx, agent)
+
+
+def _forget(ctx: Context, rows: list[Grant], agents: list[Agent]) -> None:
+    from agentuser.grants import journal
+
+    store = ctx.store
+    with store:
+        store.change_many("DELETE FROM grants WHERE id = ?", [(row.id,) for row in rows])
+        left = queries.owners_grants(store, ctx.owner.uid)
+        for agent in agents:
+            tops = [row.path for row in left if row.agent == agent.uid and row.rights]
+            loose = [
+                g[:2]
+                for g in queries.guards(store, agent.uid)
+                if not any(names.inside(g.path, t) for t in tops)
+            ]
+            store.change_many("DELETE FROM guards WHERE agent = ? AND path = ?", loose)
+        if not any(row.rights for row in left):
+            journal.forget(store, ctx.owner.uid)

@@ -1,0 +1,80 @@
+"""What an agent made: opened to the owner while the agent runs, and made the owner's afterwards.
+
+These are the only acts of root inside a user's tree. Each is on a descriptor whose inode has been
+seen to belong to one of that user's agents.
+"""
+
+import os
+import stat
+
+from agentuser.grants import acls
+from agentuser.grants.acls import Acls
+from agentuser.grants.job import Node, Place
+from agentuser.linux import files
+from agentuser.model import acl, guards, names, rules, targets
+from agentuser.model.acl import Acl, Entries
+from agentuser.model.rights import RWX, R, X
+from agentuser.monitor.owners import AsRoot
+
+
+def open_to_owner(writer: Acls, node: Node, current: Acl, wants: Entries) -> None:
+    """The agent stays the inode's owner, since only an owner can chmod it."""
+    job, maker = writer.job, node.stat.st_uid
+    baseline = writer.derive(current)
+    entries = targets.entries(baseline, wants, node.is_folder)
+    entries[job.owner.uid] = RWX if node.is_folder else baseline.user | R
+    entries[maker] = entries[job.owner.uid]  # has no effect, but marks the owner's entry as ours
+    sticky = node.is_folder and node.stat.st_mode & stat.S_ISVTX  # would keep the owner from its entries
+    if not sticky and all(current.allows(uid) == rights for uid, rights in entries.items() if uid != maker):
+        return
+    with AsRoot():
+        if sticky:
+            os.chmod(files.link_to(node.fd), stat.S_IMODE(node.stat.st_mode) & ~stat.S_ISVTX)
+        plain = Acl(baseline.user, 0, baseline.other)
+        writer.write(node.fd, node.path, False, acl.add(baseline, entries), plain)
+
+
+def baseline_for(writer: Acls, node: Node, parent: Place, current: Acl) -> tuple[Acl, int]:
+    """The permissions and group that the owner would have given it, or that the file it replaced had."""
+    gid, raw = (node.is_file and parent.originals.get(node.name)) or (parent.new_gid, b"")
+    if gid not in writer.job.owner.groups:
+        gid = parent.new_gid
+    replaced = acl.decode(raw) if raw else None
+    return targets.handed_back(
+        writer.derive(current), replaced, parent.default, parent.umask, node.is_folder
+    ), gid
+
+
+def take(writer: Acls, node: Node, baseline: Acl, gid: int, wants: Entries, setgid: bool = False) -> None:
+    """The owner changes last, so after a crash the inode is still the agent's and is taken again."""
+    with AsRoot():
+        if not node.is_link:
+            os.chmod(files.link_to(node.fd), baseline.mode | (stat.S_ISGID if setgid else 0))
+            files.chown(node.fd, -1, gid)
+            current = acls.read(node.fd, baseline.mode)
+            target = targets.access(baseline, wants, node.is_folder)
+            if target != current:
+                writer.replace(node, baseline, target)
+        files.chown(node.fd, writer.job.owner.uid, gid)
+    writer.tally.handed_back += 1
+
+
+def note_risks(writer: Acls, node: Node, parent: Place) -> None:
+    """Tell `review` about executables, build files and symlinks that the agent made."""
+    job, agent = writer.job, node.stat.st_uid
+    if node.is_link:
+        grant = rules.nearest((grant for grant in job.former if grant.agent == agent), node.path)
+        if not leads_inside(node.path, grant.path if grant else job.root):
+            writer.tally.find(agent, node.path, "symlink", os.readlink("", dir_fd=node.fd))
+    elif node.is_file and not parent.vendored and not parent.protected:
+        if job.lists.build.match(node.path):
+            writer.tally.find(agent, node.path, guards.BUILD)
+        elif node.stat.st_mode >> 6 & X:
+            writer.tally.find(agent, node.path, "executable")
+
+
+def leads_inside(path: str, folder: str) -> bool:
+    try:
+        return names.inside(os.path.realpath(path), folder)
+    except (OSError, RecursionError, ValueError):
+        return False

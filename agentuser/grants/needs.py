@@ -1,0 +1,93 @@
+"""What a command needs in view: granting what its profile lists, and naming the grant for the rest."""
+
+import time
+
+from agentuser.context import Context
+from agentuser.errors import Error, quote, usage
+from agentuser.grants import granting, opening
+from agentuser.grants.trees import closed_ancestors
+from agentuser.model import names, rights, rules, view
+from agentuser.model.records import Agent, Grant, SessionRecord
+from agentuser.model.toolchains import Need
+from agentuser.monitor.owners import AsOwner
+from agentuser.store import queries
+
+_MAX_NEEDS = 2000
+_MAX_NAMED = 4
+
+
+def parse(entries: list[dict[str, str]]) -> list[Need]:
+    if any(set(entry) != set(Need._fields) for entry in entries):
+        raise usage("the request 'run' has a bad field 'needs'")
+    return [Need(**entry) for entry in entries[:_MAX_NEEDS]]
+
+
+def provide(
+    ctx: Context, agent: Agent, record: SessionRecord, here: str | None, toolchains: list[str]
+) -> None:
+    """What cannot be granted is no reason to stop: the session starts without it."""
+    wanted = [(here, rights.RWX, "", "cd into a project, or name one with --grant")] if here else []
+    wanted += [(path, rights.R | rights.X, "the toolchain ", "") for path in rules.outermost(toolchains)]
+    for path, letters, what, hint in wanted:
+        try:
+            _grant(ctx, agent, record, path, letters, what)
+        except Error as error:
+            ctx.notice(error.message.removesuffix("; nothing was changed"), hint or error.hint)
+
+
+def _grant(ctx: Context, agent: Agent, record: SessionRecord, path: str, letters: int, what: str) -> None:
+    """Never over a grant or deny that the owner has made there, unless its folder has been replaced."""
+    held = rules.nearest(view.in_session(queries.grants(ctx.store, agent.uid, time.time()), record.id), path)
+    if held:
+        with AsOwner(ctx.owner):
+            if not opening.stale([held]):
+                return
+    target = granting.check(ctx, path, letters)
+    if target.path != path:  # what the caller saw has just been swapped for a link
+        raise Error(f"cannot grant {path}: it is a symlink", "name the real folder")
+    old = held if held and held.path == path and not held.session else None
+    draft = granting.draft(ctx, agent.uid, target, letters & old.rights if old else letters)._replace(
+        session=record.id if agent.throwaway else None,
+        traverse=record.bare,
+        sensitive=bool(old and old.sensitive),
+    )
+    if what or not agent.throwaway:  # first, since a large tree takes a while
+        ctx.notice(f"granting {what}{path} {rights.show(draft.rights)} to {agent.name}")
+    granting.give(ctx, agent, draft, old)
+    if not agent.throwaway:
+        ctx.record(agent.name, "grant", {"path": path, "rights": rights.show(draft.rights)})
+
+
+def advice(agent: Agent, unmet: list[Need], here: bool) -> list[tuple[str, str]]:
+    """A message and a hint for each program or git folder that the session lacks."""
+    by_what: dict[str, list[Need]] = {}
+    for need in unmet:
+        by_what.setdefault(need.what, []).append(need)
+    lines, suggested = [], set[str]()
+    for what, lacking in by_what.items():
+        letters = {need.folder: need.rights for need in lacking if need.folder}
+        folders = rules.outermost(letters)
+        if folders and suggested.issuperset(folders):
+            continue
+        suggested.update(folders)
+        if agent.throwaway:  # any --grant takes the place of the current folder's
+            given = [".:rwx"] * here + [f"{folder}:{letters[folder]}" for folder in folders]
+            hint = "run with " + " ".join(f"--grant {quote(text)}" for text in given)
+        else:
+            hint = " && ".join(
+                f"agentuser grant{names.agent_option(agent.name)} {quote(f)} {letters[f]}" for f in folders
+            )
+        message = f"the session does not have {what}: {lacking[0].path} is not granted"
+        lines.append((message, hint if folders else ""))
+    return lines[:_MAX_NAMED]
+
+
+def warn_of_closed_way(ctx: Context, agent: Agent, grant: Grant | None) -> None:
+    """A --bare session has no mounts to lead it past a closed home."""
+    if grant and grant.rights and not grant.traverse:
+        with AsOwner(ctx.owner):
+            closed = closed_ancestors(grant.path)
+        if closed:
+            option = names.agent_option(agent.name)
+            again = f"agentuser grant{option} {quote(grant.path)} {rights.show(grant.rights)}"
+            ctx.notice(f"{closed[-1]} is closed, so only relative paths work here", f"{again} --traverse")

@@ -1,0 +1,94 @@
+"""A read-only look for what has changed in a tree, so that a walk can go straight there.
+
+Nothing can be created, linked or renamed in a folder without moving its ctime, which no user can
+set. So new names are found by looking at folders alone.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from agentuser.linux import files, walker
+from agentuser.linux.walker import Folder
+
+# Beneath a longer path, a walk takes everything: keeping a path for each level would take quadratic memory.
+MAX_PATH = 4096
+
+_CLOCK_REALTIME_COARSE = 5
+_COUNTS_SUBFOLDERS = frozenset({0xEF53, 0x58465342, 0x01021994})  # ext4, XFS, tmpfs
+
+
+class Focus(NamedTuple):
+    """Limits a walk to folders that are known to have changed."""
+
+    folders: frozenset[str]
+    since: float = 0.0  # the owner's ordinary files that are older than this are skipped
+    names_only: bool = False  # look only at names that the lists know
+    deep: frozenset[str] = frozenset()  # walk all that lies beneath these
+    alone: frozenset[str] = frozenset()  # and treat these, but nothing in them
+
+
+def now() -> float:
+    """The clock that stamps files: no later change has an earlier time."""
+    return time.clock_gettime(_CLOCK_REALTIME_COARSE)
+
+
+def newer(stamp: float, since: float) -> bool:
+    """Some filesystems keep whole seconds only."""
+    return stamp >= since or stamp == int(since)
+
+
+def changed_folders(
+    root: str,
+    since: float,
+    *,
+    on_folder: Callable[[Folder], bool] | None = None,
+    on_file: Callable[[Folder, os.DirEntry[str]], bool] | None = None,
+) -> set[str]:
+    """Folders whose entries changed, and the parents of folders that cannot be opened.
+
+    `on_folder` is asked whether to go into each. `on_file` sees all else, and can mark its folder changed.
+    """
+    changed: set[str] = set()
+    try:
+        top = files.open_exact(root, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return changed
+    skip_leaves = on_file is None and files.filesystem(top) in _COUNTS_SUBFOLDERS
+
+    def visit(fd: int, path: str) -> Folder | None:
+        folder = Folder(fd, path, os.fstat(fd))
+        if on_folder and not on_folder(folder):
+            os.close(fd)
+            return None
+        if newer(folder.stat.st_ctime, since):
+            changed.add(path)
+        if not (skip_leaves and folder.stat.st_nlink == 2):
+            with os.scandir(fd) as entries:
+                for entry in entries:
+                    try:
+                        if entry.is_dir(follow_symlinks=False):
+                            folder.pending.append(entry.name)
+                        elif on_file and on_file(folder, entry):
+                            changed.add(path)
+                    except OSError:
+                        changed.add(path)
+        return folder
+
+    def enter(parent: Folder, name: str) -> Folder | None:
+        if len(parent.path) > MAX_PATH:
+            changed.add(parent.path)
+            return None
+        try:
+            fd = walker.open_folder(parent.fd, name)
+        except PermissionError:
+            changed.add(parent.path)
+            return None
+        except OSError:
+            return None
+        return visit(fd, f"{parent.path}/{name}")
+
+    if first := visit(top, root):
+        walker.walk(first, enter)
+    return changed

@@ -1,0 +1,171 @@
+"""May this agent read, write or execute this path in a session, and what decides it?"""
+
+import os
+import stat
+from typing import NamedTuple
+
+from agentuser.context import Context
+from agentuser.errors import quote
+from agentuser.grants import acls, checks, granting, opening
+from agentuser.grants.live import Plan, stale_notice
+from agentuser.model import guards, names, rights, rules, view
+from agentuser.model.records import Agent, Grant
+from agentuser.model.rights import RWX, R, W, X
+from agentuser.monitor.owners import AsOwner
+from agentuser.protocol.wire import Message
+
+_RIGHTS = {"read": R, "write": W, "execute": X}
+
+
+class Limit(NamedTuple):
+    """Something that lets only `allows` through."""
+
+    allows: int
+    reason: str
+    fix: str = ""
+
+
+def why_path(ctx: Context, *, agent: str, path: str) -> Message:
+    found = ctx.existing(agent)
+    if found and ctx.lock.acquire(wait=False):  # what a launch would find first
+        try:
+            trees = granting.trees(ctx)
+            trees.check_before_launch(found.uid)
+            granting.remount(ctx, trees.remount)
+        finally:
+            ctx.lock.release()
+    plan = Plan(ctx, found, None) if found else None
+    with AsOwner(ctx.owner):
+        real = path if found and names.inside(path, found.home) else checks.resolve(path, "explain")
+        grant = rules.nearest(plan.grants, real) if plan else None
+        limits = _Why(ctx, agent, found, plan, real, grant).limits()
+    result: Message = {"agent": agent, "path": real, "reasons": {}, "fixes": {}}
+    result["grant"] = grant and {"path": grant.path, "rights": rights.show(grant.rights)}
+    source = f"the grant of {rights.show(grant.rights)} on {grant.path}" if grant else "its mode"
+    for name, bit in _RIGHTS.items():
+        limit = next((limit for limit in limits if not limit.allows & bit), None)
+        result[name] = limit is None
+        result["reasons"][name] = (
+            limit.reason if limit else source if grant and grant.rights & bit else "its mode"
+        )
+        result["fixes"][name] = limit.fix or None if limit else None
+    return result
+
+
+class _Why:
+    def __init__(
+        self, ctx: Context, name: str, agent: Agent | None, plan: Plan | None, path: str, grant: Grant | None
+    ) -> None:
+        self.ctx, self.name, self.agent, self.plan, self.path, self.grant = (
+            ctx,
+            name,
+            agent,
+            plan,
+            path,
+            grant,
+        )
+        self.uid = agent.uid if agent else -1
+        self.flag = names.agent_option(name)
+
+    def limits(self) -> list[Limit]:
+        """In the order in which to blame them."""
+        path, plan, grant = self.path, self.plan, self.grant
+        mount = view.serving(plan.mounts, path) if plan else None
+        if self.agent and names.inside(path, self.agent.home):
+            return []
+        if mount and mount.kind == view.COVER and grant:
+            return [self._covered(mount.path, grant)]
+        if mount is None or grant is None:
+            if mount is None and any(names.inside(path, top) for top in self.ctx.policy.system_paths):
+                return [Limit(R | X, "system folders are read-only"), *self._on_disk("/")]
+            if plan and (gone := next((top for top in plan.stale if names.inside(path, top)), None)):
+                return [
+                    Limit(0, stale_notice(self.name, gone)[0], f"agentuser grant{self.flag} {quote(gone)} r")
+                ]
+            return [Limit(0, "no grant covers it, so a session does not have it", self._grant(path, R))]
+        limits = []
+        if mount.kind == view.READ_ONLY:
+            limits.append(self._read_only(mount.path, grant))
+        return limits + self._on_disk(mount.path)
+
+    def _grant(self, path: str, wanted: int, option: str = "") -> str:
+        """A grant replaces the one before it, so the options that it had are repeated."""
+        grant = self.grant if self.grant and self.grant.path == path else None
+        options = [
+            f"--{n.replace('_', '-')}"
+            for n in ("include_private", "traverse", "sensitive")
+            if getattr(grant, n, 0)
+        ]
+        options += [
+            f"--unprotect {quote(part)}" for part in (grant.unprotect if grant else "").split("\0") if part
+        ]
+        return " ".join(
+            [f"agentuser grant{self.flag} {quote(path)} {rights.show(wanted)}", *options, option]
+        ).strip()
+
+    def _kinds(self, path: str) -> set[str]:
+        return {guard.kind for guard in (self.plan.guards if self.plan else ()) if guard.path == path}
+
+    def _covered(self, top: str, grant: Grant) -> Limit:
+        if not grant.rights:
+            return Limit(0, f"{grant.path} is denied", f"agentuser revoke{self.flag} {quote(grant.path)}")
+        kind = min(self._kinds(top) & guards.COVERED)
+        fixes = {guards.MOUNT: self._grant(top, grant.rights), guards.SOCKET: ""}
+        fix = fixes.get(kind, self._grant(top, grant.rights, "--include-private"))
+        return Limit(0, f"{top} is closed: {guards.WHY_CLOSED[kind]}", fix)
+
+    def _read_only(self, top: str, grant: Grant) -> Limit:
+        if guards.LINKED in self._kinds(top):
+            return Limit(R | X, "it has a hard link outside the grant")
+        if grant.rights & W:
+            unprotect = f"--unprotect {quote(os.path.relpath(top, grant.path))}"
+            return Limit(
+                R | X, f"{top} is protected: it runs as you", self._grant(grant.path, grant.rights, unprotect)
+            )
+        return self._granted(grant, R | X, W)
+
+    def _granted(self, grant: Grant, allows: int, wanted: int) -> Limit:
+        reason = f"the grant on {grant.path} is {rights.show(grant.rights)}"
+        return Limit(allows, reason, self._grant(grant.path, grant.rights | wanted))
+
+    def _on_disk(self, top: str) -> list[Limit]:
+        """What the kernel makes of the modes and ACLs from the mount down."""
+        for above in reversed([item for item in names.ancestors(self.path) if names.inside(item, top)]):
+            if blocked := next((limit for limit in self._inode(above) if not limit.allows & X), None):
+                return [Limit(0, f"it cannot enter {above}: {blocked.reason}", blocked.fix)]
+        return self._inode(self.path)
+
+    def _inode(self, path: str) -> list[Limit]:
+        fd = opening.open_path(path)
+        try:
+            found, flags = os.fstat(fd), os.fstatvfs(fd).f_flag
+            current = acls.read(fd, found.st_mode)
+        finally:
+            os.close(fd)
+        is_folder, grant = stat.S_ISDIR(found.st_mode), self.grant
+        has = current.user if found.st_uid == self.uid else current.allows(self.uid)
+        limits = [Limit(R | X, "its filesystem is read-only")] if flags & os.ST_RDONLY else []
+        limits += (
+            [Limit(R | W, "its filesystem is mounted noexec")]
+            if flags & os.ST_NOEXEC and not is_folder
+            else []
+        )
+        if grant is None or found.st_uid == self.uid:
+            return [*limits, Limit(has, f"its mode is {current.mode:03o}")]
+        if not is_folder and not grant.rights & X and current.user & X:
+            limits.append(self._granted(grant, has | R | W, X))
+        for bit in (R, W, X):
+            reason = f"its mode is {current.mode:03o}, and a grant gives no more than the owner has"
+            fix = f"chmod u+{rights.show(bit)} {quote(path)} && agentuser sync{self.flag}"
+            limits.append(Limit(has | current.user | RWX & ~bit, reason, fix))
+        if found.st_uid != self.ctx.owner.uid:
+            return [*limits, Limit(has, f"it is not yours, and its mode is {current.mode:03o}")]
+        if found.st_nlink > 1 and not is_folder:
+            return [*limits, Limit(has, "it has a hard link outside the grant, so its ACL is left alone")]
+        masked = dict(current.users).get(self.uid, 0) & ~has
+        reason = (
+            f"a chmod has set its mask to {rights.show(current.group_bits) or 'nothing'}"
+            if masked
+            else "it came without the grant's ACL"
+        )
+        return [*limits, Limit(has, reason, f"agentuser sync{self.flag}")]

@@ -1,1 +1,0 @@
-"""The root entry point: authorise a request, carry it out, record it."""

@@ -1,0 +1,1 @@
+"""Setting a host up, upgrading it and taking that away. An administrator runs this, as root."""

@@ -1,0 +1,278 @@
+"""Prepare a host for agentuser, and take that away again. Runs as root, outside the helper."""
+
+import contextlib
+import fcntl
+import grp
+import os
+import pwd
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from agentuser import layout
+from agentuser.errors import Error, printable
+from agentuser.install import environment
+from agentuser.monitor.pam_file import PAM_HEADER, PAM_TEXT
+from agentuser.monitor.programs import find, run
+
+_HEADER = "# Written by `agentuser setup`, which replaces any edits.\n"
+_LAUNCHER_TEXT = environment.script("agentuser.cli.main")
+_LOCK = layout.RUN_DIR + "-setup.lock"
+
+# The helper talks to its caller over a socket on stdin. It needs no terminal, and an I/O log would hold
+# secrets. It opens a PAM session of its own. A later `alice ALL=(ALL) ALL` outranks our NOPASSWD.
+_SUDO_DEFAULTS = (
+    "!requiretty",
+    "!use_pty",
+    "!log_input",
+    "!log_output",
+    "!pam_session",
+    "!pam_setcred",
+    "!authenticate",
+)
+
+_CRON = "/etc/cron.d/agentuser"
+_CRON_TEXT = f"""{_HEADER}\
+@reboot root {layout.LAUNCHER} gc >/dev/null
+*/5 * * * * root {layout.LAUNCHER} gc >/dev/null
+"""
+_TIMER = "agentuser-gc.timer"
+_TIMER_LINK = f"/etc/systemd/system/timers.target.wants/{_TIMER}"
+_UNITS = {
+    "/etc/systemd/system/agentuser-gc.service": f"""{_HEADER}\
+[Unit]
+Description=Remove expired agentuser agents, grants and tokens
+After=remote-fs.target nss-user-lookup.target
+
+[Service]
+Type=oneshot
+ExecStart={layout.LAUNCHER} gc
+""",
+    f"/etc/systemd/system/{_TIMER}": f"""{_HEADER}\
+[Unit]
+Description=Run agentuser gc after boot and every five minutes
+
+[Timer]
+OnBootSec=30s
+OnCalendar=*:0/5
+
+[Install]
+WantedBy=timers.target
+""",
+}
+
+
+class Report:
+    """What was changed (in a dry run: what would be), and what the admin should know."""
+
+    def __init__(self, dry_run: bool) -> None:
+        self.dry_run = dry_run
+        self.changes: list[str] = []
+        self.notes: list[str] = []
+
+    def run(self, change: str, *command: str) -> None:
+        if not self.dry_run:
+            run(*command)
+        self.changes.append(change)
+
+    def write(self, name: str, text: str, mode: int = 0o644) -> bool:
+        path = Path(name)
+        if os.path.lexists(path):
+            status = path.lstat()
+            if (status.st_uid, status.st_mode) == (
+                0,
+                stat.S_IFREG | mode,
+            ) and path.read_bytes() == text.encode():
+                return False
+        if not self.dry_run:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # sudo and cron skip names with a dot, so they never read half a file.
+            draft = path.with_name(f".{path.name}.new")
+            draft.unlink(missing_ok=True)
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        self.changes.append(f"write {path}")
+        return True
+
+    def remove(self, name: str) -> bool:
+        if not os.path.lexists(name):
+            return False
+        if not self.dry_run:
+            (shutil.rmtree if stat.S_ISDIR(os.lstat(name).st_mode) else os.unlink)(name)
+        self.changes.append(f"remove {name}")
+        return True
+
+
+def install(users: Sequence[str], dry_run: bool = False) -> Report:
+    """Install the running code for all users, and make `users` members of the group."""
+    accounts = [_account(name) for name in users]
+    with _changing_the_host(dry_run) as report:
+        sudoers = _sudoers_text()
+        if environment.update(dry_run):
+            report.changes.append(f"install {layout.INSTALL}")
+        report.write(layout.LAUNCHER, _LAUNCHER_TEXT, 0o755)
+        pam = Path(layout.PAM_FILE)
+        if not pam.exists() or pam.read_bytes().startswith(PAM_HEADER.encode()):
+            report.write(layout.PAM_FILE, PAM_TEXT)
+        _add_members(report, accounts)
+        report.write(layout.SUDOERS, sudoers, 0o440)
+        _schedule_gc(report)
+    return report
+
+
+def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -> Report:
+    """Undo `install`. `destroy_agents(dry_run)` destroys every agent and says which those were."""
+    with _changing_the_host(dry_run) as report:
+        # First, so that no member can make an agent that would be left behind.
+        report.remove(layout.SUDOERS)
+        if os.path.exists(layout.STATE):
+            report.changes += destroy_agents(dry_run)
+        _remove_timer(report)
+        launcher = Path(layout.LAUNCHER)
+        if launcher.is_file() and launcher.read_bytes() == _LAUNCHER_TEXT.encode():  # else it is pip's
+            report.remove(layout.LAUNCHER)
+        for path in (_CRON, layout.PAM_FILE, layout.INSTALL):
+            report.remove(path)
+        if not dry_run:  # not a change: it holds only locks, and asking for the agents makes it
+            shutil.rmtree(layout.RUN_DIR, ignore_errors=True)
+        group = _group()
+        if group and all(account.pw_gid != group.gr_gid for account in pwd.getpwall()):
+            report.run(f"remove the group {layout.GROUP}", "groupdel", layout.GROUP)
+        for path in sorted(map(str, Path(layout.STATE_DIR).glob("*"))):
+            if not path.startswith(layout.STATE):
+                report.remove(path)
+        if os.path.exists(layout.STATE):
+            report.notes.append(
+                f"kept {layout.STATE}: the audit log, and the uids that must not be used again"
+            )
+        if os.path.exists(layout.CONFIG_DIR):
+            report.notes.append(f"kept {layout.CONFIG_DIR}: this host's own settings")
+    return report
+
+
+@contextlib.contextmanager
+def _changing_the_host(dry_run: bool) -> Iterator[Report]:
+    mask = os.umask(0o022)
+    try:
+        with _one_at_a_time():
+            yield Report(dry_run)
+    except OSError as failure:
+        where = printable(str(failure.filename or "the host"))
+        raise Error(f"cannot change {where}: {failure.strerror}", "mend that, then run setup again") from None
+    finally:
+        os.umask(mask)
+
+
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """The lock file is deleted after use, so that neither a dry run nor a removal leaves it behind."""
+    while True:
+        with open(os.open(_LOCK, os.O_WRONLY | os.O_CREAT, 0o600), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.fstat(lock.fileno()).st_nlink:
+                try:
+                    yield
+                finally:
+                    os.unlink(_LOCK)
+                return
+
+
+def _account(name: str) -> pwd.struct_passwd:
+    try:
+        account = pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        raise Error(
+            f"there is no user '{printable(name)}'; nothing was changed", "give one login name to each --user"
+        ) from None
+    if account.pw_dir.startswith(layout.STATE_DIR + "/"):
+        raise Error(
+            f"{name} is an agent, which cannot own agents; nothing was changed", "name its owner instead"
+        )
+    return account
+
+
+def _group() -> grp.struct_group | None:
+    try:
+        return grp.getgrnam(layout.GROUP)
+    except KeyError:
+        return None
+
+
+def _add_members(report: Report, accounts: Sequence[pwd.struct_passwd]) -> None:
+    group = _group()
+    if group is None:
+        report.run(f"add the group {layout.GROUP}", "groupadd", "--system", layout.GROUP)
+    for name in dict.fromkeys(account.pw_name for account in accounts if account.pw_uid):
+        if group is None or name not in group.gr_mem:
+            # Unlike usermod, gpasswd also takes accounts that come from a directory service.
+            report.run(f"add {name} to the group {layout.GROUP}", "gpasswd", "--add", name, layout.GROUP)
+            report.notes.append(f"{name} must log in again, or run `newgrp {layout.GROUP}`, to use agentuser")
+
+
+def _sudoers_text() -> str:
+    """The drop-in, with those of the settings that this host's sudo knows (sudo-rs knows few)."""
+    if not find("visudo"):
+        raise Error("sudo is not installed; nothing was changed", "apt install sudo, or dnf install sudo")
+    folder = os.path.dirname(layout.SUDOERS)
+    main = Path("/etc/sudoers")
+    if main.exists() and not re.search(
+        rf'(?m)^\s*[@#]includedir\s+"?({folder}|sudoers.d)\b', main.read_text("latin-1")
+    ):
+        raise Error(
+            f"{main} does not read {folder}; nothing was changed",
+            f"run visudo and add the line: @includedir {folder}",
+        )
+
+    def checked(settings: Sequence[str]) -> str:
+        # The rule names the script, never the interpreter: sudo matches by inode, and Python
+        # would take its packages from wherever the caller put a link to it. "" forbids arguments.
+        text = _HEADER + "".join(f"Defaults!{layout.HELPER} {setting}\n" for setting in settings)
+        text += f'%{layout.GROUP} ALL = (root) NOPASSWD:NOSETENV: {layout.HELPER} ""\n'
+        with tempfile.NamedTemporaryFile("w") as draft:
+            draft.write(text)
+            draft.flush()
+            run("visudo", "-c", "-f", draft.name, hint="upgrade sudo; nothing was changed")
+        return text
+
+    try:
+        return checked(_SUDO_DEFAULTS)
+    except Error:
+        known: list[str] = []
+        for setting in _SUDO_DEFAULTS:
+            with contextlib.suppress(Error):
+                checked([setting])
+                known.append(setting)
+        return checked(known)
+
+
+def _systemd_runs() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def _schedule_gc(report: Report) -> None:
+    if _systemd_runs():
+        report.remove(_CRON)
+        written = [report.write(path, text) for path, text in _UNITS.items()]
+        if any(written) or not os.path.lexists(_TIMER_LINK):
+            report.run(f"start {_TIMER}", "systemctl", "enable", "--now", _TIMER)
+    else:
+        _remove_timer(report)
+        if report.write(_CRON, _CRON_TEXT) and not (find("cron") or find("crond")):
+            report.notes.append(
+                "this host runs neither systemd nor cron, so what expires is removed at the next "
+                "agentuser command; install cron to have that done every five minutes"
+            )
+
+
+def _remove_timer(report: Report) -> None:
+    if _systemd_runs() and os.path.lexists(_TIMER_LINK):
+        report.run(f"stop {_TIMER}", "systemctl", "disable", "--now", _TIMER)
+    removed = [report.remove(path) for path in (_TIMER_LINK, *_UNITS)]
+    if any(removed) and _systemd_runs():
+        report.run("reload systemd", "systemctl", "daemon-reload")

@@ -1,0 +1,1 @@
+"""Host grants and published ports, and a running session's network."""

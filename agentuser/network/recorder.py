@@ -1,0 +1,100 @@
+"""What a session's gateway reports: into the network log, and into a few last lines for the owner."""
+
+import sqlite3
+
+from agentuser.errors import Error, quote
+from agentuser.model import hosts, names, traffic, units
+from agentuser.model.hosts import Rule
+from agentuser.model.traffic import Event
+from agentuser.protocol.wire import Message
+from agentuser.session.live import LiveSession
+from agentuser.store import database
+from agentuser.store import traffic as tables
+
+_NAMED = 3
+_REMEMBERED = 100
+_TRIM_EVERY = 500
+
+
+class Recorder:
+    def __init__(self, session: LiveSession) -> None:
+        self.outlets: set[str] = set()  # all that the gateway was ever given, and so may report on
+        self._session = session
+        self._troubles: dict[tuple[str, int], Event] = {}
+        self._until_trim = 0
+        self._warned = False
+
+    def record(self, report: Message) -> None:
+        listed, sent = report.get("events"), report.get("sent")
+        if not (isinstance(listed, list) and isinstance(sent, dict)):
+            raise Error("it sent a malformed report")
+        if not (sent.keys() <= self.outlets and all(map(traffic.is_count, sent.values()))):
+            raise Error("it sent malformed totals")
+        events = [traffic.checked(fields) for fields in listed]
+        for event in events:
+            self._remember(event)
+        ctx, agent = self._session.ctx, self._session.agent
+        try:
+            with ctx.store:
+                tables.append(ctx.store, agent, events)
+                for outlet, size in sent.items():
+                    tables.add_sent(ctx.store, agent.uid, outlet, size)
+                self._until_trim -= len(events)
+                if self._until_trim < 0:
+                    self._until_trim = _TRIM_EVERY
+                    tables.trim(ctx.store, agent.owner)
+        except sqlite3.Error as error:
+            if not self._warned:
+                self._warned, problem = True, database.explain(error)
+                ctx.notice(f"connections are missing from the log: {problem.message}", problem.hint)
+
+    def summarise(self, rules: list[Rule]) -> None:
+        """Name what was refused, and what failed: the agent's programs saw only a reset."""
+        ctx, agent = self._session.ctx, self._session.agent
+        option = names.agent_option(agent.name)
+        events = [event for event in self._troubles.values() if not _granted_since(event, rules)]
+        events.sort(key=lambda event: not event.denied)
+        for line in dict.fromkeys(_line(event, option, agent.throwaway) for event in events[:_NAMED]):
+            ctx.notice(line)
+        if len(events) > _NAMED:
+            least = "at least " if len(self._troubles) >= _REMEMBERED else ""
+            denied = " --denied" if events[-1].denied else ""
+            more = units.count(len(events) - _NAMED, "more host")
+            ctx.notice(f"and {least}{more}; see: agentuser log{denied}{'' if agent.throwaway else option}")
+
+    def _remember(self, event: Event) -> None:
+        if event.action == "request" or event.detail == traffic.INBOUND or event.host == traffic.OTHERS:
+            return
+        key = (event.host, event.port)
+        if event.result == traffic.OK and key in self._troubles and not self._troubles[key].denied:
+            del self._troubles[key]  # a server that was slow to start
+        elif (event.denied or event.result.startswith(traffic.FAILED)) and len(self._troubles) < _REMEMBERED:
+            self._troubles[key] = event
+
+
+def _granted_since(event: Event, rules: list[Rule]) -> bool:
+    covered = (rule.matches(event.host) and event.port in (0, *rule.ports) for rule in rules)
+    return event.result == traffic.NOT_GRANTED and any(covered)
+
+
+def _line(event: Event, option: str, throwaway: bool) -> str:
+    where = hosts.join(event.host, event.port)
+    if not event.denied:
+        return f"the connection to {where} {event.result}"
+    local = event.result.startswith(traffic.NEEDS_LOCAL)
+    wanted = hosts.shortest(event.host, event.port) if event.port else event.host
+    if not (local or event.result == traffic.NOT_GRANTED) or not _is_one_host(wanted):
+        return f"refused {where}: {event.result}"
+    if local:
+        fix = f"agentuser net allow{' -a NAME' if throwaway else option} {quote(wanted)} --local"
+        return f"refused {where}, which is local; to allow it: {fix}"
+    fix = f"run with --net {quote(wanted)}" if throwaway else f"agentuser net allow{option} {quote(wanted)}"
+    return f"refused {where}; to allow it: {fix}"
+
+
+def _is_one_host(text: str) -> bool:
+    """The agent chose this text, and the owner may paste it: it must not read as a wildcard or an option."""
+    try:
+        return hosts.parse(text).text == text and bool(hosts.parse_target(text))
+    except Error:
+        return False

@@ -1,0 +1,1 @@
+"""The unprivileged entry point, which acts for one owner: authorise, dispatch, recover."""

@@ -1,0 +1,210 @@
+"""A running session's tokens: its files and variables, its gateway's settings, and renewals on time."""
+
+import os
+import socket
+import time
+from typing import TYPE_CHECKING
+
+from agentuser.agents import exposure
+from agentuser.errors import Error
+from agentuser.model import secrets
+from agentuser.model.hosts import Rule
+from agentuser.model.secrets import Credential, Secret, Token
+from agentuser.protocol.wire import Message
+from agentuser.session.live import LiveSession
+from agentuser.store import tokens as state
+from agentuser.store import traffic
+from agentuser.tokens import trust
+from agentuser.tokens.requests import RunKeys
+
+if TYPE_CHECKING:
+    from agentuser.network.live import Network
+    from agentuser.tokens.renewals import Renewals
+
+Held = tuple[Token, Secret, Credential | None]
+
+_FOLDER = "tokens"
+_SSH_SOCKET = "ssh-agent"
+_REMEMBERED = 32  # ended tokens whose hosts still answer, to say why
+_CA_CHECK = 3600  # the gateway renews its CA when it is configured
+
+
+class Tokens:
+    def __init__(self, session: LiveSession, network: "Network | None", run_keys: RunKeys) -> None:
+        self._session, self._network, self._run_keys = session, network, run_keys
+        self._started = False
+        self._swapped: dict[int, tuple[Token, Secret]] = {}  # by the token's id, ended ones too
+        self._files: dict[str, str] = {}
+        self._renewals: Renewals | None = None  # None for as long as the session has had no token
+        self._ssh_served = False
+        files = session.files
+        files.make_folder(_FOLDER)
+        session.environment["AGENTUSER_TOKENS"] = f"{files.inside}/{_FOLDER}"
+        if network:
+            self._roots = trust.Roots(files, session.environment)
+            session.environment["SSH_AUTH_SOCK"] = f"{files.inside}/{_SSH_SOCKET}"
+
+    def refresh(self) -> None:
+        session, starting = self._session, not self._started
+        self._started = True
+        pairs = self._usable(starting)
+        if self._renewals is None:
+            if not pairs:
+                return
+            from agentuser.tokens.renewals import Renewals
+
+            self._renewals = Renewals(session, self.refresh)
+        held = self._with_credentials(pairs)
+        wake = self._renewals.update(held)
+        if starting:  # nothing runs yet, and the gateway cannot hold back a client that reads a file
+            self._renewals.wait(
+                [token for token, secret, has in held if not (has or secrets.is_swapped(token, secret))]
+            )
+            held = self._with_credentials(pairs)
+            wake = self._renewals.update(held)
+        if self._network and self._network.alive:
+            self._configure(self._network, self._renewals, held)
+        self._write_files(held, starting)
+        ends = [token.expires for token, _, _ in held] + [has.expires for _, _, has in held if has]
+        session.loop.call_at(min(filter(None, [*ends, wake, time.time() + _CA_CHECK])), self.refresh)
+
+    def close(self) -> None:
+        self._session.loop.call_at(None, self.refresh)
+        if self._renewals:
+            self._renewals.close()
+
+    def _usable(self, starting: bool) -> list[tuple[Token, Secret]]:
+        session = self._session
+        pairs = state.session_tokens(session.ctx.store, session.agent.uid, session.record.id)
+        if self._network:
+            return pairs
+        if starting and (lost := [secret.name for token, secret in pairs if not token.reveal]):
+            session.ctx.notice(
+                f"a --bare session has no gateway, so it cannot use the token for {', '.join(lost)}"
+            )
+        return [(token, secret) for token, secret in pairs if token.reveal]
+
+    def _with_credentials(self, pairs: list[tuple[Token, Secret]]) -> list[Held]:
+        store = self._session.ctx.store
+        pairs = [(token, s._replace(value=self._run_keys.get(s.id, s.value))) for token, s in pairs]
+        return [(token, secret, state.credential(store, token, secret)) for token, secret in pairs]
+
+    def _write_files(self, held: list[Held], starting: bool) -> None:
+        """Where a secret has two tokens, the one for this run comes last, and wins."""
+        session, contents = self._session, {}
+        for token, secret, credential in held:
+            if secret.issuer == secrets.SSH:
+                contents[secret.name] = session.environment["SSH_AUTH_SOCK"]
+            elif not token.reveal:
+                contents[secret.name] = token.value
+            elif credential:
+                exposure.record_reveal(session.ctx.store, session.agent, secret.name)
+                contents[secret.name] = credential.value
+            if starting and secret.env and secret.name in contents:
+                session.environment[secret.env] = contents[secret.name]
+        for name in self._files.keys() - contents.keys():
+            session.files.remove(f"{_FOLDER}/{name}")
+        for name, text in contents.items() - self._files.items():
+            session.files.write(f"{_FOLDER}/{name}", os.fsencode(text))
+        self._files = contents
+        for_git = {secret.name: (token, secret) for token, secret, _ in held if secret.issuer != secrets.SSH}
+        text = trust.git_config(list(for_git.values()), session.environment["AGENTUSER_TOKENS"])
+        session.files.write_part("gitconfig", "tokens", text)
+
+    def _configure(self, network: "Network", renewals: "Renewals", held: list[Held]) -> None:
+        outlets = [
+            (rule, secrets.outlet(secret.name)) for _, secret, _ in held for rule in secrets.rules(secret)
+        ]
+        unchecked = self._unchecked(held)
+        permits, keys = [], []
+        for token, secret, credential in held:
+            if secrets.is_swapped(token, secret):
+                self._swapped[token.id] = token, secret
+                permits.append(
+                    _permit(
+                        token, secret, credential, secrets.rules(secret), renewals.patience(token, secret)
+                    )
+                )
+            elif credential and secret.issuer == secrets.SSH:
+                expires = min(credential.expires, token.expires or credential.expires)
+                keys.append({"name": secret.name, "credential": credential.value, "expires": expires})
+        # An ended token's hosts lead only to the gateway, which says why. They never get in a grant's way.
+        live = {permit["token"] for permit in permits}
+        for token, secret in list(self._swapped.values())[-_REMEMBERED:]:
+            if token.value not in live:
+                rules = [
+                    r
+                    for r in secrets.rules(secret)
+                    if not any(_overlap(r, other) for other, _, _ in unchecked)
+                ]
+                others = [rule for rule, _ in outlets]
+                outlets += [
+                    (Rule(r.host, r.port), secrets.outlet(secret.name))
+                    for r in rules
+                    if not any(_within(r, o) for o in others)
+                ]
+                revoked = token.expires is None or token.expires > time.time()
+                permits.insert(0, _permit(token, secret, None, rules, 0) | {"revoked": revoked})
+        settings = {"tokens": permits, "keys": keys, "open": unchecked}
+        listeners = [self._listen()] if keys and not self._ssh_served else []
+        try:
+            answer = network.intercept(outlets, settings, [listener.fileno() for listener in listeners])
+        except Error:
+            return  # the owner has been told that the gateway stopped
+        finally:
+            for listener in listeners:
+                listener.close()
+        self._roots.add(str(answer.get("certificates", "")))
+
+    def _unchecked(self, held: list[Held]) -> list[tuple[Rule, str, float | None]]:
+        """Where the agent may send anything, without a token."""
+        session = self._session
+        found = [
+            (grant.rule, traffic.host_outlet(grant.rule), grant.expires)
+            for grant in traffic.net_grants(session.ctx.store, session.agent.uid)
+            if grant.session in (None, session.record.id)
+        ]
+        for token, secret, _ in held:
+            if not secrets.is_swapped(token, secret):
+                found += [
+                    (rule, secrets.outlet(secret.name), token.expires) for rule in secrets.rules(secret)
+                ]
+        return found
+
+    def _listen(self) -> socket.socket:
+        files, self._ssh_served = self._session.files, True
+        path = f"{files.folder}/{_SSH_SOCKET}"
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(path)
+        os.chown(path, 0, files.gid)
+        os.chmod(path, 0o660)
+        listener.listen()
+        return listener
+
+
+def _permit(
+    token: Token, secret: Secret, credential: Credential | None, rules: list[Rule], patience: int
+) -> Message:
+    return {
+        "name": secret.name,
+        "token": token.value,
+        "hosts": rules,
+        "allow": token.allow.splitlines(),
+        "header": secret.header,
+        "username": secret.username,
+        "expires": token.expires,
+        "revoked": False,
+        "credential": credential.value if credential else "",
+        "good_until": credential.good_until if credential else 0,
+        "patience": patience,
+    }
+
+
+def _overlap(one: Rule, other: Rule) -> bool:
+    return (one.matches(other.host) or other.matches(one.host)) and any(
+        port in other.ports for port in one.ports
+    )
+
+
+def _within(one: Rule, other: Rule) -> bool:
+    return all(other.covers(one.host, port) for port in one.ports)

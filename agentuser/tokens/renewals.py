@@ -1,0 +1,104 @@
+"""Renewing a running session's credentials, and revoking spent ones, without ever waiting for an issuer."""
+
+import functools
+import time
+from collections.abc import Callable
+
+from agentuser.errors import Error
+from agentuser.model import secrets
+from agentuser.model.secrets import Credential, Secret, Token
+from agentuser.protocol import wire
+from agentuser.session.live import LiveSession
+from agentuser.store import tokens as state
+from agentuser.tokens import renewer as keeper
+from agentuser.tokens.jobs import Job
+
+_LONGEST_PAUSE = 60  # seconds between tries, which start at 2 and double
+_REVOKING = 0  # in place of a token's id
+
+
+class Renewals:
+    def __init__(self, session: LiveSession, changed: Callable[[], None]) -> None:
+        self._session, self._changed = session, changed
+        self._jobs: dict[int, Job] = {}  # by the token's id
+        self._secrets: dict[int, Secret] = {}
+        self._failures: dict[int, tuple[int, float]] = {}  # how many in a row, and when to try again
+
+    def update(self, held: list[tuple[Token, Secret, Credential | None]]) -> float | None:
+        """Start what is due. Returns when to call again."""
+        ctx, now, moments = self._session.ctx, time.time(), []
+        for token, secret, credential in held:
+            due = secrets.renewal(token, credential)
+            if self._secrets.get(token.id, secret)._replace(rotated="") != secret._replace(rotated=""):
+                self._failures.pop(token.id, None)  # the owner has stored it anew
+            self._secrets[token.id] = secret
+            if job := self._jobs.get(token.id):
+                if job.deadline > now:
+                    moments.append(job.deadline)
+                elif token.id not in self._failures:
+                    self._fail(token.id, job.late())
+            elif due is None or due > now:
+                self._failures.pop(token.id, None)
+                moments += [due] if due else []
+            elif (retry := self._failures.get(token.id, (0, 0))[1]) > now:
+                moments.append(retry)
+            else:
+                self._watch(token.id, job := keeper.start_renewal(ctx.policy, token, secret))
+                moments.append(job.deadline)
+        if (
+            _REVOKING not in self._jobs
+            and self._has_ended(held)
+            and state.drop_spent(ctx.store, ctx.owner.uid)
+        ):
+            self._watch(_REVOKING, keeper.start_revoking(ctx.policy, ctx.owner.uid))
+        return min(moments, default=None)
+
+    def patience(self, token: Token, secret: Secret) -> int:
+        """How long a request should wait for a credential that is missing."""
+        return 0 if token.id in self._failures else secret.timeout + 1
+
+    def wait(self, tokens: list[Token]) -> None:
+        for token in tokens:
+            if (job := self._jobs.get(token.id)) and job.answered():
+                self._collect(token.id)
+
+    def close(self) -> None:
+        """The jobs go on alone, so that a refresh token on its way is still stored."""
+        for job in self._jobs.values():
+            self._session.loop.unwatch(job.channel.fileno())
+            job.channel.close()
+
+    def _has_ended(self, held: list[tuple[Token, Secret, Credential | None]]) -> bool:
+        ended = self._secrets.keys() - {token.id for token, _, _ in held} - self._jobs.keys()
+        for token in ended:
+            del self._secrets[token]
+        return bool(ended)
+
+    def _watch(self, key: int, job: Job) -> None:
+        self._jobs[key] = job
+        self._session.loop.watch(job.channel.fileno(), functools.partial(self._answered, key))
+
+    def _answered(self, key: int) -> None:
+        self._collect(key)
+        self._changed()
+
+    def _collect(self, key: int) -> None:
+        job = self._jobs.pop(key)
+        self._session.loop.unwatch(job.channel.fileno())
+        try:
+            wire.checked(job.result())
+            self._failures.pop(key, None)
+        except Error as error:
+            if key == _REVOKING:
+                self._session.ctx.notice(*keeper.not_revoked(error))
+            else:
+                self._fail(key, error)
+
+    def _fail(self, token: int, error: Error) -> None:
+        session, secret = self._session, self._secrets[token]
+        count = self._failures.get(token, (0, 0))[0] + 1
+        self._failures[token] = count, time.time() + min(2**count, _LONGEST_PAUSE)
+        if count == 1:
+            error = keeper.failed(secret, error)
+            session.ctx.notice(f"{error.message}; it is tried again", error.hint)
+            session.ctx.record(session.agent.name, "token.renew", {"secret": secret.name}, error.message)
