@@ -1,3 +1,3 @@
 """Run each AI agent as its own throwaway Unix user."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,48 +1,62 @@
-"""Who is asking, and what every handler needs."""
+"""What every handler in the service needs: its owner, the owner's state, the monitor and the caller."""
 
-from typing import TYPE_CHECKING
+import json
+from collections.abc import Mapping
 
 from agentuser.errors import Error
 from agentuser.model import names
+from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
-from agentuser.model.records import Agent, Owner
-from agentuser.monitor import owners
-from agentuser.protocol.wire import Channel, Message
-from agentuser.store import audit, queries
+from agentuser.model.records import Agent
+from agentuser.protocol.news import Notice, Progress
+from agentuser.protocol.operations import Monitor, Record
+from agentuser.protocol.wire import Channel
+from agentuser.store import agents
 from agentuser.store.database import Store
 from agentuser.store.locks import Lock
+from agentuser.store.places import Places
 
-if TYPE_CHECKING:
-    from agentuser.monitor.pam_holder import Keeper
+_MAX_DETAIL = 4000
 
 
 class Context:
     def __init__(
-        self, owner: Owner, actor: str, admin: bool, store: Store, policy: Policy, channel: Channel | None
+        self, owner: Owner, policy: Policy, host_lists: bytes | None, monitor: Monitor, channel: Channel | None
     ) -> None:
         self.owner = owner
-        self.actor = actor  # who typed the command, for the audit log
-        self.admin = admin  # real root, acting for no one else: sees every owner's agents
-        self.store = store
         self.policy = policy
+        self.host_lists = host_lists  # the host's paths.toml, which only root may be able to read
+        self.monitor = monitor
         self.channel = channel
-        self.lock = Lock(f"owner-{owner.uid}")
-        self.keeper: Keeper | None = None  # for `run`, started before the handler is even imported
+        self.places = Places(owner.uid)
+        self.store = Store(self.places.state)
+        self.lock = Lock(self.places, "owner")
 
     def notice(self, text: str, hint: str = "") -> None:
         """News for the caller's stderr."""
         if self.channel:
-            self.channel.tell({"notice": text, "hint": hint})
+            self.channel.tell(Notice(text, hint))
 
     def progress(self, done: int) -> None:
         if self.channel:
-            self.channel.tell({"progress": done})
+            self.channel.tell(Progress(done))
 
-    def record(self, agent: str, action: str, detail: Message, result: str = "ok") -> None:
-        audit.record(self.store, self.actor, self.owner.uid, agent, action, detail, result)
+    def record(
+        self,
+        agent: str,
+        action: str,
+        detail: Mapping[str, object],
+        result: str | None = "ok",
+        finishes: int | None = None,
+    ) -> int:
+        """Add to the audit log. Without a result, a change has begun, and a later record finishes it."""
+        text = json.dumps(detail, default=vars)
+        if len(text) > _MAX_DETAIL:
+            text = json.dumps({"truncated": text[:_MAX_DETAIL]})
+        return self.monitor.ask(Record(agent[:100], action, text, result and result[:500], finishes)).value
 
     def find(self, name: str) -> Agent | None:
-        return queries.agent_named(self.store, self.owner.uid, names.check_name(name))
+        return agents.named(self.store, names.check_name(name))
 
     def agent(self, name: str) -> Agent:
         """The owner's agent of that name, which must exist."""
@@ -59,14 +73,3 @@ class Context:
         if (dry_run or name == names.DEFAULT_AGENT) and self.find(name) is None:
             return None
         return self.agent(name)
-
-    def visible(self) -> list["Context"]:
-        """A context for each owner whose agents the caller may see."""
-        if not self.admin:
-            return [self]
-        return [self.for_owner(uid) for uid in queries.owners(self.store)]
-
-    def for_owner(self, uid: int) -> "Context":
-        if uid == self.owner.uid:
-            return self
-        return Context(owners.by_uid(uid), self.actor, False, self.store, self.policy, self.channel)

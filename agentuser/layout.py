@@ -6,7 +6,7 @@ GROUP = "agentuser"
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/sbin:/usr/local/bin"
 
 INSTALL = "/opt/agentuser"
-HELPER = INSTALL + "/bin/agentuser-helper"
+MONITOR = INSTALL + "/bin/agentuser-helper"  # sudo rules that admins keep elsewhere name this path
 LAUNCHER = "/usr/local/bin/agentuser"
 SUDOERS = "/etc/sudoers.d/agentuser"
 PAM_FILE = "/etc/pam.d/agentuser"
@@ -16,12 +16,21 @@ CONFIG = CONFIG_DIR + "/config.toml"
 OWNER_CONFIG_DIR = ".config/agentuser"  # relative to the owner's home
 
 STATE_DIR = "/var/lib/agentuser"
-STATE = STATE_DIR + "/state.db"
+LEDGER = STATE_DIR + "/ledger.json"
+AUDIT_DIR = STATE_DIR + "/audit"
+OWNERS_DIR = STATE_DIR + "/owners"
+FORMAT_1_STATE = STATE_DIR + "/state.db"
 AGENTS_DIR = STATE_DIR + "/agents"
 
 RUN_DIR = "/run/agentuser"
+OWNERS_RUN_DIR = RUN_DIR + "/owners"
 
 DATA_DIR = __file__.rpartition("/")[0] + "/data"
+
+
+def home_of(user: str) -> str:
+    """Inside a folder of root's, so that no chmod by the agent opens its home to anyone else."""
+    return f"{AGENTS_DIR}/{user}/home"
 
 
 def python_command(module: str) -> list[str]:

@@ -69,10 +69,10 @@ def _programs() -> str:
 
 def _install() -> str:
     """sudo runs this code as root, so whoever can change any of it is root."""
-    if not os.path.exists(layout.HELPER):
+    if not os.path.exists(layout.MONITOR):
         if os.geteuid() == 0:
             raise Caution("this host is not set up, so only root can use agentuser", SETUP)
-        raise Error(f"there is no {layout.HELPER}", SETUP)
+        raise Error(f"there is no {layout.MONITOR}", SETUP)
     top = Path(layout.INSTALL)
     python = (top / "bin/python").resolve()
     for path in (*top.parents, top, *top.rglob("*"), python, *python.parents):

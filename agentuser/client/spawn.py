@@ -48,6 +48,6 @@ def _command() -> list[str]:
         # Root runs the code that it already runs, so it needs no setup.
         return layout.python_command("service.main")
     for folder in layout.SYSTEM_PATH.split(":"):
-        if os.path.exists(f"{folder}/sudo") and os.path.exists(layout.HELPER):
-            return [f"{folder}/sudo", "-n", layout.HELPER]
+        if os.path.exists(f"{folder}/sudo") and os.path.exists(layout.MONITOR):
+            return [f"{folder}/sudo", "-n", layout.MONITOR]
     raise not_set_up()

@@ -10,7 +10,8 @@ from agentuser.grants.survey import Focus
 from agentuser.linux.walker import Folder
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.lists import Lists
-from agentuser.model.records import Grant, Guard, Owner
+from agentuser.model.owner import Owner
+from agentuser.model.records import Grant, Guard
 from agentuser.model.rules import Scope
 from agentuser.store.database import Store
 

@@ -12,7 +12,7 @@ from agentuser.errors import Error
 from agentuser.grants import opening
 from agentuser.linux import files, mounts, walker
 from agentuser.model import names, view
-from agentuser.model.records import Owner
+from agentuser.model.owner import Owner
 from agentuser.model.view import COVER, READ_ONLY, Mount
 from agentuser.monitor.owners import AsOwner
 

@@ -9,7 +9,8 @@ from agentuser.errors import Error
 from agentuser.linux import files
 from agentuser.model import names, tomlfile
 from agentuser.model.policy import Policy
-from agentuser.model.records import Grant, Owner
+from agentuser.model.owner import Owner
+from agentuser.model.records import Grant
 
 
 def open_path(path: str) -> int:

@@ -13,7 +13,8 @@ from agentuser.grants import opening, survey
 from agentuser.grants.survey import Focus
 from agentuser.linux import files
 from agentuser.model import guards, names, rules
-from agentuser.model.records import Grant, Guard, Owner
+from agentuser.model.owner import Owner
+from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
 from agentuser.monitor.owners import AsOwner
 from agentuser.store import queries, reviews

@@ -58,7 +58,7 @@ def update(dry_run: bool) -> bool:
     with tempfile.TemporaryDirectory() as downloads:
         found = packages.own_files() | _dependency_files(python, downloads)
         files: Files = {f"{python.site_packages}/{name}": source for name, source in found.items()}
-        files[os.path.relpath(layout.HELPER, _INSTALL)] = script("agentuser.helper.main")
+        files[os.path.relpath(layout.MONITOR, _INSTALL)] = script("agentuser.helper.main")
         if _is_current(python, files):
             return False
         if not dry_run:

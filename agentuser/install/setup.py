@@ -232,8 +232,8 @@ def _sudoers_text() -> str:
     def checked(settings: Sequence[str]) -> str:
         # The rule names the script, never the interpreter: sudo matches by inode, and Python
         # would take its packages from wherever the caller put a link to it. "" forbids arguments.
-        text = _HEADER + "".join(f"Defaults!{layout.HELPER} {setting}\n" for setting in settings)
-        text += f'%{layout.GROUP} ALL = (root) NOPASSWD:NOSETENV: {layout.HELPER} ""\n'
+        text = _HEADER + "".join(f"Defaults!{layout.MONITOR} {setting}\n" for setting in settings)
+        text += f'%{layout.GROUP} ALL = (root) NOPASSWD:NOSETENV: {layout.MONITOR} ""\n'
         with tempfile.NamedTemporaryFile("w") as draft:
             draft.write(text)
             draft.flush()

@@ -5,18 +5,8 @@ from typing import NamedTuple
 from agentuser import layout
 
 
-class Owner(NamedTuple):
-    name: str
-    uid: int
-    gid: int
-    groups: tuple[int, ...]
-    home: str
-    umask: int
-
-
 class Agent(NamedTuple):
     uid: int  # also its gid; uid + 1 is its gateway's
-    owner: int
     name: str
     user: str
     state: str  # adding, live or dropping: anything but live is work for the next command
@@ -31,13 +21,8 @@ class Agent(NamedTuple):
         return self.uid + 1
 
     @property
-    def folder(self) -> str:
-        """Root's, so that no chmod by the agent opens its home to anyone else."""
-        return f"{layout.AGENTS_DIR}/{self.user}"
-
-    @property
     def home(self) -> str:
-        return f"{self.folder}/home"
+        return layout.home_of(self.user)
 
 
 class Grant(NamedTuple):
@@ -80,3 +65,4 @@ class SessionRecord(NamedTuple):
     command: str  # the program's name: arguments can hold secrets
     bare: bool
     nested: bool
+    outdated: bool = False  # started by a release of state format 1, and so cannot follow changes

@@ -12,7 +12,8 @@ from agentuser.errors import Error
 from agentuser.linux import walker
 from agentuser.model import names
 from agentuser.model.policy import Policy
-from agentuser.model.records import Agent, Owner
+from agentuser.model.owner import Owner
+from agentuser.model.records import Agent
 from agentuser.store.database import Store
 from agentuser.store.locks import Lock
 

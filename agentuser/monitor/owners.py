@@ -4,7 +4,7 @@ import os
 import pwd
 
 from agentuser.errors import Error
-from agentuser.model.records import Owner
+from agentuser.model.owner import Owner
 
 
 def by_uid(uid: int, umask: int = 0o022) -> Owner:

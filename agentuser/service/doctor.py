@@ -46,7 +46,7 @@ def _sudoers() -> str:
         raise Error(f"{layout.SUDOERS} can be changed by others than root", SETUP)
     programs.run("visudo", "-c", "-f", layout.SUDOERS, hint=SETUP)
     with open(layout.SUDOERS, errors="replace") as lines:
-        if not any(line.startswith(f"%{layout.GROUP} ") and layout.HELPER in line for line in lines):
+        if not any(line.startswith(f"%{layout.GROUP} ") and layout.MONITOR in line for line in lines):
             raise Error(f"{layout.SUDOERS} does not let the group run the root helper", SETUP)
     return f"the group {layout.GROUP} may run the root helper"
 

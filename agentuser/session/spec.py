@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from agentuser.model.records import Agent, Owner
+from agentuser.model.owner import Owner
+from agentuser.model.records import Agent
 from agentuser.model.view import Mount
 
 

@@ -3,7 +3,7 @@
 import time
 
 from agentuser.model import issuers, secrets
-from agentuser.model.records import Owner
+from agentuser.model.owner import Owner
 from agentuser.model.secrets import Credential, Secret, Token
 from agentuser.store.database import Store
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, cast
 from agentuser.errors import Error
 from agentuser.linux import process
 from agentuser.model import secrets, units
-from agentuser.model.records import Owner
+from agentuser.model.owner import Owner
 from agentuser.protocol import wire
 from agentuser.protocol.wire import Message
 from agentuser.tokens import jobs

@@ -1,0 +1,44 @@
+"""What a service sends its caller. A `Result` or a `Failure` comes last."""
+
+from agentuser.protocol.wire import AnyText, Message
+
+
+class News(Message):
+    pass
+
+
+class Notice(News):
+    """For the caller's stderr."""
+
+    text: AnyText
+    hint: AnyText
+
+
+class Progress(News):
+    done: int
+
+
+class Streams(News):
+    """The session is ready, and these are the descriptors that come along. See `session/supervisor.py`."""
+
+    names: list[str]
+
+
+class Stopped(News):
+    """The command was suspended."""
+
+
+class Over(News):
+    """The session has no process left, so its last output can be passed on."""
+
+    code: int
+
+
+class Partial(News):
+    """One of many results, for a request that goes on until the caller hangs up."""
+
+    value: object
+
+
+class Result(News):
+    value: object  # of the type that the request declares

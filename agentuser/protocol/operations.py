@@ -1,0 +1,215 @@
+"""All that a service can ask of root. `monitor/dispatch.py` names the function that checks and does each.
+
+`agent` is a uid, which the ledger must hold for the service's owner. FDS names the descriptors that go along.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+
+from agentuser.errors import Error
+from agentuser.protocol.wire import AnyText, Channel, Done, Message
+
+R = TypeVar("R", bound=Message)
+
+
+class Operation(Message, Generic[R]):
+    """R is its reply, which may bring descriptors too."""
+
+    FDS: ClassVar[tuple[str, ...] | None] = ()  # None for a batch
+
+
+class Number(Message):
+    value: int
+
+
+class Numbers(Message):
+    values: list[int]
+
+
+class Text(Message):
+    value: str
+
+
+# Accounts
+
+
+class ReserveUid(Operation[Number]):
+    """Two uids that were never used: an agent's, and after it its gateway's."""
+
+
+class AddAccount(Operation[Text]):
+    """For the uid that was reserved last. Replies with the user's name."""
+
+    agent: int
+    name: str
+
+
+class RemoveAccount(Operation[Done]):
+    """With its home. Also after half an `AddAccount`, and again."""
+
+    agent: int
+
+
+class EmptyHome(Operation[Number]):
+    """Replies with the number of entries that the home had."""
+
+    agent: int
+
+
+class FindInHome(Operation[Number]):
+    """Replies 1 if the home holds that path, as it holds a login's file."""
+
+    agent: int
+    path: str
+
+
+# Processes
+
+
+class EndProcesses(Operation[Number]):
+    """All of the agent's, in a session or not. Replies with their number."""
+
+    agent: int
+
+
+class ViewProcesses(Operation[Done]):
+    """For a host whose /proc hides them. Replies with a /proc that holds this agent's alone."""
+
+    agent: int
+
+
+class OpenMemoryMap(Operation[Done]):
+    """Replies with smaps_rollup of an agent's process."""
+
+    FDS = ("the process's folder in /proc",)
+
+
+# An agent's inodes
+
+
+class Change(Message):
+    """Made in this order. ACLs are in hex, and an empty default ACL removes it."""
+
+    mode: int | None = None
+    group: int | None = None  # with this, the inode becomes the owner's
+    access: str | None = None
+    default: str | None = None
+
+
+class ChangeInodes(Operation[Numbers]):
+    """One change for each descriptor. Replies with an errno, or 0, for each."""
+
+    FDS = None
+    changes: list[Change]
+
+
+class OpenFile(Operation[Done]):
+    """Replies with an agent's file, open for reading."""
+
+    FDS = ("the file",)
+
+
+class GiveFile(Operation[Done]):
+    """One of the owner's files becomes the agent's."""
+
+    FDS = ("the file",)
+    agent: int
+
+
+# A session. A monitor runs one at most.
+
+
+class PrepareSession(Operation[Done]):
+    """Start loading PAM on one core, while the service works on another."""
+
+
+class StartSession(Operation[Done]):
+    """Replies with a channel to the first process and, unless bare, the network's sockets."""
+
+    FDS = ("the session's lock", "the folder of its files")
+    agent: int
+    bare: bool
+    nested: bool
+    read_all: bool
+
+
+class AwaitSession(Operation[Number]):
+    """Replies with the first process's pid and pidfd and, unless bare, the root of its view."""
+
+
+class ChangeMounts(Operation[Done]):
+    """One step inside the session's view; `monitor/mounts.py` has each one's descriptors and checks."""
+
+    FDS = None
+    step: Literal["bind", "hide", "cover", "pin", "move", "flag", "unmount", "detach", "folder", "file", "tidy"]
+    read_only: bool = False
+    name: str = ""  # of an entry in a folder that is passed
+
+
+class SetRedirects(Operation[Done]):
+    """Send the agent's connections to the gateway: all that leave loopback, and these on it."""
+
+    loopback: list[tuple[int, int, int]]  # an IPv4 address, its prefix length and a port
+    wait: bool  # until it is in force
+
+
+class StartGateway(Operation[Done]):
+    """Replies with a channel to it."""
+
+
+class StopGateway(Operation[Done]):
+    pass
+
+
+class EndSession(Operation[Number]):
+    """With `wait`, replies 1 once its last process is known to be gone."""
+
+    wait: bool
+
+
+# The audit log and the host
+
+
+class Record(Operation[Number]):
+    """The monitor adds the time and who is asking. Replies with the record's number."""
+
+    name: AnyText
+    action: AnyText
+    detail: AnyText  # JSON
+    result: AnyText | None  # None for a change that has only begun
+    finishes: int | None = None  # the number of such a record
+
+
+class OpenAuditLog(Operation[Done]):
+    """Replies with the files of the owner's own log, the newest first."""
+
+
+class CheckHost(Operation[Text]):
+    """For `doctor`. Changes nothing, and replies with what it found."""
+
+    check: Literal["sudoers", "pam", "namespaces", "seccomp", "uids", "accounts"]
+
+
+class Connect(Operation[Done]):
+    """Replies with another channel to this monitor, for a child of the service."""
+
+
+class Monitor:
+    """The service's end."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+
+    def ask(self, operation: Operation[R], *fds: int) -> R:
+        return self.ask_for_fds(operation, *fds)[0]
+
+    def ask_for_fds(self, operation: Operation[R], *fds: int) -> tuple[R, list[int]]:
+        self.channel.tell(operation, fds)
+        declared: Any = type(operation)
+        reply: R | None = self.channel.receive(get_args(declared.__orig_bases__[0])[0])
+        if reply is None:
+            raise Error("the monitor ended early", "run `agentuser gc` to finish or undo its work")
+        return reply, self.channel.take_fds()
+
+    def open(self, operation: Operation[Done], *fds: int) -> Sequence[int]:
+        return self.ask_for_fds(operation, *fds)[1]

@@ -1,0 +1,12 @@
+"""Where one owner's service keeps its files. The monitor makes both folders, for the service's own uid."""
+
+from agentuser import layout
+
+
+class Places:
+    def __init__(self, owner: int) -> None:
+        self.state = f"{layout.OWNERS_DIR}/{owner}/state.db"
+        self.run = f"{layout.OWNERS_RUN_DIR}/{owner}"
+
+    def session(self, number: int) -> str:
+        return f"{self.run}/session-{number}"
