@@ -1,9 +1,9 @@
 """The findings of `doctor`."""
 
 from collections.abc import Callable, Mapping
+from typing import TypedDict
 
 from agentuser.errors import Error
-from agentuser.protocol.wire import Message
 
 OK, WARN, FAIL, SKIP = "ok", "warn", "fail", "skip"
 SETUP = "sudo agentuser setup"
@@ -11,15 +11,22 @@ SETUP = "sudo agentuser setup"
 Check = Callable[[], str]  # says what it found, or raises Error with the fix as its hint
 
 
+class Finding(TypedDict):
+    name: str
+    status: str
+    detail: str
+    fix: str
+
+
 class Caution(Error):
     """Agents can run, but something is missing or left over."""
 
 
-def finding(name: str, status: str, detail: str, fix: str = "") -> Message:
+def finding(name: str, status: str, detail: str, fix: str = "") -> Finding:
     return {"name": name, "status": status, "detail": detail, "fix": fix}
 
 
-def run(checks: Mapping[str, Check]) -> list[Message]:
+def run(checks: Mapping[str, Check]) -> list[Finding]:
     found = []
     for name, check in checks.items():
         try:

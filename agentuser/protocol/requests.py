@@ -1,0 +1,291 @@
+"""All that a caller can ask of its service. `service/dispatch.py` names the handler of each.
+
+`agent` is a name, a `ttl` is in seconds, and paths are absolute. The audit log keeps the order of the fields.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from agentuser.model.toolchains import Need
+from agentuser.protocol import results
+from agentuser.protocol.wire import Message
+
+R_co = TypeVar("R_co", bound=results.Noted, covariant=True)
+
+
+class Hello(Message):
+    """Comes before the request."""
+
+    version: str
+    umask: int
+
+
+class Request(Message, Generic[R_co]):
+    """Its parameter is the type of its result."""
+
+    ACTION: ClassVar[str]  # its name in the audit log
+
+
+# Agents
+
+
+class Create(Request[results.CreateResult]):
+    """For an agent that exists, sets its lifetime and profiles."""
+
+    ACTION = "create"
+    agent: str
+    ttl: int | None = None
+    profiles: Sequence[str] = ()
+    dry_run: bool = False
+
+
+class Destroy(Request[results.DestroyResult]):
+    ACTION = "destroy"
+    agent: str
+    dry_run: bool = False
+
+
+class Reset(Request[results.ResetResult]):
+    ACTION = "reset"
+    agent: str
+
+
+class Stop(Request[results.StopResult]):
+    ACTION = "stop"
+    agent: str
+
+
+class Gc(Request[results.GcResult]):
+    ACTION = "gc"
+    wait: bool = True  # or else skip an owner whose lock is held: that command recovers by itself
+
+
+class Purge(Request[results.PurgeResult]):
+    """Every agent and secret of this owner. Only root may ask."""
+
+    ACTION = "purge"
+
+
+# Paths
+
+
+class Grant(Request[results.GrantResult]):
+    ACTION = "grant"
+    agent: str
+    path: str
+    rights: str
+    ttl: int | None = None
+    include_private: bool = False
+    unprotect: Sequence[str] = ()
+    traverse: bool = False
+    sensitive: bool = False
+    accept_exposure: bool = False
+    dry_run: bool = False
+
+
+class Deny(Request[results.DenyResult]):
+    ACTION = "deny"
+    agent: str
+    path: str
+    ahead: bool = False  # the grant around it is yet to come
+    dry_run: bool = False
+
+
+class Revoke(Request[results.RevokeResult]):
+    ACTION = "revoke"
+    agent: str
+    path: str
+    keep_running: bool = False
+    dry_run: bool = False
+
+
+class Sync(Request[results.SyncResult]):
+    ACTION = "sync"
+    agent: str
+    dry_run: bool = False
+
+
+# The network
+
+
+class NetAllow(Request[results.NetAllowResult]):
+    ACTION = "net.allow"
+    agent: str
+    host: str
+    ttl: int | None = None
+    local: bool = False
+    accept_exposure: bool = False
+    dry_run: bool = False
+
+
+class NetRevoke(Request[results.NetRevokeResult]):
+    ACTION = "net.revoke"
+    agent: str
+    host: str
+    dry_run: bool = False
+
+
+class Publish(Request[results.PublishResult]):
+    ACTION = "net.publish"
+    agent: str
+    port: int
+    accept_exposure: bool = False
+    dry_run: bool = False
+
+
+class Unpublish(Request[results.UnpublishResult]):
+    ACTION = "net.unpublish"
+    agent: str
+    port: int
+    dry_run: bool = False
+
+
+# Secrets and tokens
+
+
+class SecretAdd(Request[results.SecretAddResult]):
+    ACTION = "secret.add"
+    name: str
+    value: str = ""
+    hosts: Sequence[str] = ()
+    local: bool = False
+    variable: str = ""
+    header: str = "bearer"
+    username: str = ""
+    issuer: str = "fixed"
+    settings: Mapping[str, str] = {}
+    dry_run: bool = False
+
+
+class SecretRemove(Request[results.SecretRemoveResult]):
+    ACTION = "secret.remove"
+    name: str
+    dry_run: bool = False
+
+
+class TokenIssue(Request[results.TokenIssueResult]):
+    ACTION = "token.issue"
+    agent: str
+    secret: str
+    ttl: int | None = None
+    allow: Sequence[str] = ()
+    reveal: bool = False
+    renew: bool = False
+    accept_exposure: bool = False
+    dry_run: bool = False
+
+
+class TokenRevoke(Request[results.TokenRevokeResult]):
+    ACTION = "token.revoke"
+    agent: str
+    secret: str
+    dry_run: bool = False
+
+
+# Sessions
+
+
+class RunKey(NamedTuple):
+    """A profile's key. Without a value, it stands for the stored secret that has its variable."""
+
+    name: str
+    header: str
+    hosts: str  # separated by spaces
+    env: str
+    value: str = ""
+
+
+class Run(Request[results.RunResult]):
+    ACTION = "run"
+    agent: str
+    argv: list[str]
+    cwd: str
+    terminals: list[bool]  # which of the three streams is one
+    joined: bool = False  # stdout and stderr are the same file
+    rm: bool = False
+    create: bool = False
+    here: bool = False  # grant the current folder, for as long as the agent lasts
+    profiles: Sequence[str] = ()  # those that the caller has applied already
+    grants: Mapping[str, str] = {}
+    hosts: Sequence[str] = ()
+    ports: Sequence[int] = ()
+    secrets: Sequence[str] = ()
+    keys: Sequence[RunKey] = ()
+    aliases: Sequence[Sequence[str]] = ()  # groups of variables that name the same key
+    login_ports: Mapping[str, int] = {}
+    login_keys: Sequence[str] = ()
+    toolchains: Sequence[str] = ()  # granted rx, for as long as the agent lasts
+    needs: Sequence[Need] = ()  # only ever lead to a message
+    env: Mapping[str, str] = {}
+    path: Sequence[str] = ()
+    git: Mapping[str, str] = {}
+    proxy: Mapping[str, str] = {}
+    home_files: Mapping[str, str] = {}
+    timeout: int | None = None
+    memory: int | None = None
+    max_procs: int | None = None
+    bare: bool = False
+    nested: bool = False
+    read_all: bool = False
+    accept_exposure: bool = False
+
+
+# Requests that only read
+
+
+class ListAgents(Request[results.ListAgentsResult]):
+    ACTION = "list"
+
+
+class Show(Request[results.ShowResult]):
+    ACTION = "show"
+    agent: str
+
+
+class Ps(Request[results.PsResult]):
+    ACTION = "ps"
+    agent: str | None = None
+
+
+class Log(Request[results.LogResult]):
+    ACTION = "log"
+    agent: str | None = None
+    limit: int = 100
+    denied: bool = False
+    follow: bool = False  # send each batch as a `Partial`, until the caller hangs up
+
+
+class Review(Request[results.ReviewResult]):
+    ACTION = "review"
+    agent: str | None = None
+
+
+class WhyPath(Request[results.WhyPathResult]):
+    ACTION = "why.path"
+    agent: str
+    path: str
+
+
+class WhyHost(Request[results.WhyHostResult]):
+    ACTION = "why.host"
+    agent: str
+    host: str
+
+
+class SecretList(Request[results.SecretListResult]):
+    ACTION = "secret.list"
+
+
+class TokenList(Request[results.TokenListResult]):
+    ACTION = "token.list"
+    agent: str | None = None
+
+
+class Exposure(Request[results.ExposureResult]):
+    ACTION = "exposure"
+    agent: str
+
+
+class Inspect(Request[results.InspectResult]):
+    ACTION = "inspect"
+    host: bool = True  # or else only the owner's "leftovers"

@@ -1,0 +1,435 @@
+"""What requests return: the results of `agentuser.api`, and what the command line prints with --json.
+
+Times are text in UTC, as ISO 8601 has it; a `ttl` is in seconds. A `session` on a grant, port or token
+means that it lasts for that one run.
+"""
+
+from typing import Literal, NotRequired, TypedDict
+
+from agentuser.model.health import Finding as Finding  # noqa: PLC0414
+
+
+class Note(TypedDict):
+    message: str
+    hint: str
+
+
+class Noted(TypedDict):
+    notes: NotRequired[list[Note]]  # the client adds the notices that came before the result
+
+
+class Changed(Noted):
+    changed: bool
+
+
+# What an agent has
+
+
+class GrantInfo(TypedDict):
+    path: str
+    rights: str
+    ttl: int | None
+    expires: str | None
+    include_private: bool
+    unprotect: list[str]
+    traverse: bool
+    sensitive: bool
+    session: int | None
+    stale: bool
+
+
+class DenyInfo(TypedDict):
+    path: str
+
+
+class NetGrantInfo(TypedDict):
+    host: str
+    local: bool
+    ttl: int | None
+    expires: str | None
+    session: int | None
+
+
+class PortInfo(TypedDict):
+    port: int
+    session: int | None
+
+
+class TokenInfo(TypedDict):
+    agent: str
+    secret: str
+    issuer: str
+    hosts: list[str]
+    env: str | None
+    allow: list[str]
+    reveal: bool
+    ttl: int | None
+    expires: str | None
+    session: int | None
+
+
+class SessionInfo(TypedDict):
+    id: int
+    pid: int
+    started: str | None
+    command: str
+    bare: bool
+    nested: bool
+
+
+class AgentInfo(TypedDict):
+    name: str
+    user: str
+    uid: int
+    gid: int
+    home: str
+    owner: str
+    created: str | None
+    ttl: int | None
+    expires: str | None
+    throwaway: bool
+    profiles: list[str]
+    grants: list[GrantInfo]
+    denies: list[DenyInfo]
+    net: list[NetGrantInfo]
+    published: list[PortInfo]
+    tokens: list[TokenInfo]
+    sessions: list[SessionInfo]
+
+
+# Agents
+
+
+class CreateResult(Changed, total=False):
+    """As `AgentInfo`. A dry run for an agent that is yet to be made has only its `name`."""
+
+    name: str
+    user: str
+    uid: int
+    gid: int
+    home: str
+    owner: str
+    created: str | None
+    ttl: int | None
+    expires: str | None
+    throwaway: bool
+    profiles: list[str]
+    grants: list[GrantInfo]
+    denies: list[DenyInfo]
+    net: list[NetGrantInfo]
+    published: list[PortInfo]
+    tokens: list[TokenInfo]
+    sessions: list[SessionInfo]
+
+
+class DestroyResult(Changed):
+    agent: str
+    unreachable: list[str]
+
+
+class ResetResult(Changed):
+    agent: str
+
+
+class StopResult(Changed):
+    agent: str
+    sessions: list[int]
+    processes: int
+
+
+class GcAction(TypedDict):
+    owner: str
+    action: str
+
+
+class GcResult(Changed):
+    done: list[GcAction]
+
+
+class PurgedAgent(TypedDict):
+    owner: str
+    name: str
+
+
+class PurgeResult(Changed):
+    destroyed: list[PurgedAgent]
+
+
+class ListAgentsResult(Noted):
+    agents: list[AgentInfo]
+
+
+class ShowResult(AgentInfo, Noted):
+    pass
+
+
+# Paths
+
+
+class ClosedPath(TypedDict):
+    path: str
+    reason: str
+
+
+class GrantResult(Changed):
+    agent: str
+    path: str
+    rights: str
+    expires: str | None
+    traversed: list[str]
+    opened: int
+    written: int
+    handed_back: int
+    closed: list[ClosedPath]
+    closed_count: int
+    protected: list[str]
+    skipped: dict[str, int]
+
+
+class DenyResult(Changed):
+    agent: str
+    path: str
+    written: int
+
+
+class RevokeResult(Changed):
+    agent: str
+    path: str
+    unreachable: list[str]
+    ended: list[int]
+    partial: bool
+
+
+class SyncResult(Changed):
+    agent: str
+    written: int
+    handed_back: int
+    unreachable: list[str]
+
+
+class DecidingGrant(TypedDict):
+    path: str
+    rights: str
+
+
+class WhyPathResult(Noted):
+    """`reasons` and `fixes` have the keys read, write and execute."""
+
+    agent: str
+    path: str
+    reasons: dict[str, str]
+    fixes: dict[str, str | None]
+    grant: DecidingGrant | None
+    read: bool
+    write: bool
+    execute: bool
+
+
+class Risk(TypedDict):
+    kind: str
+    path: str
+    detail: str | None
+    restore: str | None
+
+
+class ChangedFile(TypedDict):
+    path: str
+    change: str
+
+
+class ReviewResult(Noted):
+    agent: str | None
+    started: str | None
+    ended: str | None
+    risks: list[Risk]
+    files: list[ChangedFile]
+    file_count: int
+
+
+# The network
+
+
+class NetAllowResult(NetGrantInfo, Changed):
+    agent: str
+
+
+class NetRevokeResult(Changed):
+    agent: str
+    host: str
+    remaining: list[str]
+    tokens: list[str]
+
+
+class PublishResult(Changed):
+    agent: str
+    port: int
+
+
+UnpublishResult = PublishResult
+
+
+class Attempt(TypedDict):
+    time: str | None
+    result: str
+
+
+class WhyHostResult(Noted):
+    agent: str
+    host: str
+    port: int
+    allowed: bool
+    hint: str
+    grant: NetGrantInfo | None
+    token: str | None
+    last: Attempt | None
+    reason: str
+
+
+# Secrets, tokens and exposure
+
+
+class SecretInfo(TypedDict):
+    name: str
+    hosts: list[str]
+    local: bool
+    env: str | None
+    header: str | None
+    username: str | None
+    issuer: str
+    settings: dict[str, str]
+
+
+class SecretAddResult(Changed):
+    secret: SecretInfo
+
+
+class SecretRemoveResult(Changed):
+    name: str
+    revoked: list[str]
+
+
+class SecretListResult(Noted):
+    secrets: list[SecretInfo]
+
+
+class TokenIssueResult(Changed):
+    token: TokenInfo
+
+
+class TokenRevokeResult(Changed):
+    agent: str
+    secret: str
+
+
+class TokenListResult(Noted):
+    tokens: list[TokenInfo]
+
+
+class ExposedPath(TypedDict):
+    path: str
+    granted: bool
+    since: str | None
+    writable: bool
+    sensitive: bool
+
+
+class RevealedSecret(TypedDict):
+    secret: str
+    granted: bool
+    since: str | None
+
+
+class Outlet(TypedDict):
+    kind: str
+    name: str
+    sent: int | None
+    granted: bool
+
+
+class SharedPath(TypedDict):
+    path: str
+    agent: str
+    writers: list[str]
+
+
+class ExposureResult(Noted):
+    agent: str
+    sensitive: bool
+    reads: list[ExposedPath]
+    revealed: list[RevealedSecret]
+    outlets: list[Outlet]
+    shared: list[SharedPath]
+
+
+# Sessions, the log and the host
+
+
+class RunResult(Noted, total=False):
+    """Only `profiles`, and no session, if the agent has profiles that the caller has yet to apply."""
+
+    code: int
+    agent: str
+    session: int
+    profiles: list[str]
+
+
+class Process(TypedDict):
+    pid: int
+    ppid: int
+    name: str
+    command: list[str]
+    cpu_seconds: float
+    cpu_percent: float
+    memory: int
+
+
+class RunningAgent(TypedDict):
+    name: str
+    owner: str
+    sessions: list[SessionInfo]
+    processes: list[Process]
+
+
+class PsResult(Noted):
+    agents: list[RunningAgent]
+
+
+class ChangeRecord(TypedDict):
+    id: int
+    time: str | None
+    actor: str
+    owner: str
+    agent: str
+    action: str
+    detail: dict[str, object]
+    result: str
+    kind: Literal["change"]
+
+
+class TrafficRecord(TypedDict):
+    id: int
+    time: str | None
+    owner: str
+    agent: str
+    action: str
+    host: str
+    port: int
+    detail: str
+    result: str
+    denied: bool
+    sent: int
+    received: int
+    count: int
+    kind: Literal["traffic"]
+
+
+LogRecord = ChangeRecord | TrafficRecord
+
+
+class LogResult(Noted):
+    records: list[LogRecord]
+    times: NotRequired[list[float]]  # each record's exact time, by which root's client merges owners' logs
+
+
+class InspectResult(Noted):
+    checks: list[Finding]
