@@ -1,1 +1,1 @@
-"""The state file, its migrations and the audit log."""
+"""One owner's state file, its migrations, and all the SQL of the package."""

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from agentuser.model.records import Agent
 from agentuser.store.database import Store
 
-KEPT_PER_OWNER = 100
+KEPT = 100
 MAX_FINDINGS = 5000
 
 
 class Review(NamedTuple):
     id: int
-    owner: int
     agent: int
     name: str
     started: float
@@ -21,17 +20,16 @@ class Review(NamedTuple):
     roots: str  # a JSON list of the paths that were writable
 
 
-def unfinished(store: Store, owner: int) -> dict[int, float]:
-    return dict(store.rows("SELECT agent, started FROM reviews WHERE owner = ? AND ended IS NULL", owner))
+def unfinished(store: Store) -> dict[int, float]:
+    """The agents whose files are not handed back yet, and since when."""
+    return dict(store.rows("SELECT agent, started FROM reviews WHERE ended IS NULL"))
 
 
 def begin(store: Store, agent: Agent, started: float) -> None:
     """Sessions that overlap share one review."""
-    if agent.uid not in unfinished(store, agent.owner):
+    if agent.uid not in unfinished(store):
         store.change("DELETE FROM reviews WHERE agent = ?", agent.uid)
-        store.insert(
-            "reviews", owner=agent.owner, agent=agent.uid, name=agent.name, started=started, roots="[]"
-        )
+        store.insert("reviews", agent=agent.uid, name=agent.name, started=started, roots="[]")
 
 
 def add_roots(store: Store, agent: int, paths: Iterable[str]) -> None:
@@ -47,15 +45,15 @@ def add(store: Store, findings: Iterable[tuple[int, str, str, str]]) -> None:
     store.change_many(insert, findings)
 
 
-def finish(store: Store, owner: int, agent: int, ended: float) -> None:
+def finish(store: Store, agent: int, ended: float) -> None:
     store.change("UPDATE reviews SET ended = ? WHERE agent = ? AND ended IS NULL", ended, agent)
-    old = "SELECT id FROM reviews WHERE owner = ? AND ended IS NOT NULL ORDER BY id DESC LIMIT -1 OFFSET ?"
-    store.change(f"DELETE FROM reviews WHERE id IN ({old})", owner, KEPT_PER_OWNER)
+    old = "SELECT id FROM reviews WHERE ended IS NOT NULL ORDER BY id DESC LIMIT -1 OFFSET ?"
+    store.change(f"DELETE FROM reviews WHERE id IN ({old})", KEPT)
 
 
-def latest(store: Store, owner: int, name: str | None) -> Review | None:
-    sql = "SELECT * FROM reviews WHERE owner = ? AND coalesce(name = ?, 1)"
-    rows = store.rows(f"{sql} ORDER BY coalesce(ended, started) DESC LIMIT 1", owner, name)
+def latest(store: Store, name: str | None) -> Review | None:
+    sql = "SELECT * FROM reviews WHERE coalesce(name = ?, 1)"
+    rows = store.rows(f"{sql} ORDER BY coalesce(ended, started) DESC LIMIT 1", name)
     return Review(*rows[0]) if rows else None
 
 

@@ -1,19 +1,18 @@
 """Host grants, published ports, the network log and the totals sent, in the state file."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from agentuser.model.hosts import Rule
 from agentuser.model.records import Agent
 from agentuser.model.traffic import Event
-from agentuser.protocol.wire import Message
 from agentuser.store.database import Store
 
-# For each owner, and apart for denials, so that a flood of those cannot push out what got through.
+# Denials are counted apart, so that a flood of those cannot push out what got through.
 KEPT = 20_000
 
-_COLUMNS = "time, owner, agent, action, host, port, detail, result, denied, sent, received, count"
+_COLUMNS = "time, agent, action, host, port, detail, result, denied, sent, received, count"
 
 
 class NetGrant(NamedTuple):
@@ -21,6 +20,21 @@ class NetGrant(NamedTuple):
     session: int | None
     ttl: int | None
     expires: float | None
+
+
+class TrafficRow(NamedTuple):
+    id: int
+    time: float
+    agent: str
+    action: str
+    host: str
+    port: int
+    detail: str
+    result: str
+    denied: bool
+    sent: int
+    received: int
+    times: int  # the column `count`, a name that tuples have taken
 
 
 def net_grants(store: Store, agent: int) -> list[NetGrant]:
@@ -34,9 +48,51 @@ def net_grants(store: Store, agent: int) -> list[NetGrant]:
     return [NetGrant(Rule(host, port, bool(local)), *rest) for host, port, local, *rest in rows]
 
 
+def add_net_grant(store: Store, agent: int, grant: NetGrant) -> None:
+    """In place of a lasting grant of the same host and port, if it is a lasting one itself."""
+    rule = grant.rule
+    with store:
+        if grant.session is None:
+            sql = "DELETE FROM net_grants WHERE agent = ? AND host = ? AND port = ? AND session IS NULL"
+            store.change(sql, agent, rule.host, rule.port)
+        store.insert(
+            "net_grants",
+            agent=agent,
+            session=grant.session,
+            ttl=grant.ttl,
+            expires=grant.expires,
+            **rule._asdict(),
+        )
+        add_sent(store, agent, host_outlet(rule), 0)
+
+
+def delete_net_grants(store: Store, agent: int, rule: Rule) -> None:
+    """Those of single runs too."""
+    store.change(
+        "DELETE FROM net_grants WHERE agent = ? AND host = ? AND port = ?", agent, rule.host, rule.port
+    )
+
+
+def drop_expired(store: Store) -> None:
+    """Only tidies: expired grants are never read. Looking first spares the launch a write lock."""
+    if store.value("SELECT 1 FROM net_grants WHERE expires <= ?", time.time()):
+        store.change("DELETE FROM net_grants WHERE expires <= ?", time.time())
+
+
 def published(store: Store, agent: int) -> list[tuple[int, int | None]]:
     """Each port, with its session if it is for one run."""
     return store.rows("SELECT port, session FROM published WHERE agent = ? ORDER BY port, session", agent)
+
+
+def publish(store: Store, agent: int, session: int | None, port: int) -> None:
+    with store:
+        store.insert("published", agent=agent, session=session, port=port)
+        add_sent(store, agent, port_outlet(port), 0)
+
+
+def unpublish(store: Store, agent: int, port: int) -> None:
+    """From single runs too."""
+    store.change("DELETE FROM published WHERE agent = ? AND port = ?", agent, port)
 
 
 def host_outlet(rule: Rule) -> str:
@@ -61,27 +117,39 @@ def add_sent(store: Store, agent: int, outlet: str, sent: int) -> None:
     )
 
 
+def forget_outlets(store: Store, agent: int) -> None:
+    store.change("DELETE FROM outlets WHERE agent = ?", agent)
+
+
 def append(store: Store, agent: Agent, events: Iterable[Event]) -> None:
-    rows = ((time.time(), agent.owner, agent.name, *event) for event in events)
-    store.change_many(f"INSERT INTO traffic ({_COLUMNS}) VALUES ({', '.join('?' * 12)})", rows)
+    rows = ((time.time(), agent.name, *event) for event in events)
+    store.change_many(f"INSERT INTO traffic ({_COLUMNS}) VALUES ({', '.join('?' * 11)})", rows)
 
 
-def trim(store: Store, owner: int) -> None:
-    same = "FROM traffic WHERE owner = ?1 AND denied = ?2"
-    oldest = f"SELECT id {same} ORDER BY id DESC LIMIT 1 OFFSET ?3"
+def trim(store: Store) -> None:
+    same = "FROM traffic WHERE denied = ?1"
+    oldest = f"SELECT id {same} ORDER BY id DESC LIMIT 1 OFFSET ?2"
     for denied in (False, True):
-        store.change(f"DELETE {same} AND id <= ({oldest})", owner, denied, KEPT)
+        store.change(f"DELETE {same} AND id <= ({oldest})", denied, KEPT)
 
 
 def read(
-    store: Store, owner: int | None, agent: str | None, after: int | None, limit: int, denied_only: bool
-) -> list[Message]:
+    store: Store, agent: str | None, after: int | None, limit: int, denied_only: bool
+) -> list[TrafficRow]:
     """Oldest first: the records that follow `after`, or without it the latest."""
     rows = store.rows(
-        f"SELECT id, {_COLUMNS} FROM traffic"
-        " WHERE id > ? AND coalesce(owner = ?, 1) AND coalesce(agent = ?, 1) AND denied >= ?"
+        f"SELECT id, {_COLUMNS} FROM traffic WHERE id > ? AND coalesce(agent = ?, 1) AND denied >= ?"
         f" ORDER BY id {'ASC' if after else 'DESC'} LIMIT ?",
-        *(after or 0, owner, agent, denied_only, limit),
+        *(after or 0, agent, denied_only, limit),
     )
-    records = [dict(zip(["id", *_COLUMNS.split(", ")], row, strict=True)) for row in sorted(rows)]
-    return [{**record, "denied": bool(record["denied"])} for record in records]
+    return [row._replace(denied=bool(row.denied)) for row in map(TrafficRow._make, sorted(rows))]
+
+
+def last_attempt(store: Store, agent: str, host: str, ports: Sequence[int]) -> tuple[float, str] | None:
+    """The time and result of the latest look-up of the host, or connection to one of these ports."""
+    rows = store.rows(
+        "SELECT time, result FROM traffic WHERE agent = ? AND host = ?"
+        f" AND port IN (0{', ?' * len(ports)}) ORDER BY id DESC LIMIT 1",
+        *(agent, host, *ports),
+    )
+    return rows[0] if rows else None

@@ -1,9 +1,9 @@
--- Every uid ever given out. Rows are never deleted: a copied file can carry an ACL entry anywhere.
-CREATE TABLE uids (uid INTEGER PRIMARY KEY, owner INTEGER NOT NULL);
+-- Every uid that the owner's agents ever had.
+-- Rows are never deleted: a copied file can carry an ACL entry anywhere.
+CREATE TABLE uids (uid INTEGER PRIMARY KEY);
 
 CREATE TABLE agents (
     uid INTEGER PRIMARY KEY REFERENCES uids,
-    owner INTEGER NOT NULL,
     name TEXT NOT NULL,
     user TEXT NOT NULL UNIQUE,
     state TEXT NOT NULL,
@@ -12,7 +12,7 @@ CREATE TABLE agents (
     expires REAL,
     throwaway INTEGER NOT NULL,
     profiles TEXT NOT NULL,
-    UNIQUE (owner, name)
+    UNIQUE (name)
 );
 
 -- A row is deleted once its processes are gone; what lasts for one run goes with it.
@@ -24,7 +24,8 @@ CREATE TABLE sessions (
     ended REAL,
     command TEXT NOT NULL,
     bare INTEGER NOT NULL,
-    nested INTEGER NOT NULL
+    nested INTEGER NOT NULL,
+    outdated INTEGER NOT NULL DEFAULT 0
 );
 
 CREATE TABLE grants (
@@ -58,29 +59,26 @@ CREATE TABLE guards (
 
 -- Baselines that cannot be derived from the ACL that was written over them.
 CREATE TABLE baselines (
-    owner INTEGER NOT NULL,
     inode INTEGER NOT NULL,
     is_default INTEGER NOT NULL,
     written BLOB NOT NULL,
     identity TEXT NOT NULL,
     baseline BLOB NOT NULL,
-    PRIMARY KEY (owner, inode, is_default, written)
+    PRIMARY KEY (inode, is_default, written)
 ) WITHOUT ROWID;
 
 -- Group and permissions of files that differ from their folder's, for when an agent replaces one.
 CREATE TABLE originals (
-    owner INTEGER NOT NULL,
     folder TEXT NOT NULL,
     name TEXT NOT NULL,
     gid INTEGER NOT NULL,
     acl BLOB NOT NULL,
-    PRIMARY KEY (owner, folder, name)
+    PRIMARY KEY (folder, name)
 ) WITHOUT ROWID;
 
 -- What an agent's latest sessions left. `ended` is set at handback. A review outlives a throwaway agent.
 CREATE TABLE reviews (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
-    owner INTEGER NOT NULL,
     agent INTEGER NOT NULL UNIQUE,
     name TEXT NOT NULL,
     started REAL NOT NULL,
@@ -94,15 +92,3 @@ CREATE TABLE findings (
     detail TEXT NOT NULL,
     PRIMARY KEY (review, path, kind)
 ) WITHOUT ROWID;
-
-CREATE TABLE audit (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    time REAL NOT NULL,
-    actor TEXT NOT NULL,
-    owner INTEGER NOT NULL,
-    agent TEXT NOT NULL,
-    action TEXT NOT NULL,
-    detail TEXT NOT NULL,
-    result TEXT NOT NULL
-);
-CREATE INDEX audit_by_owner ON audit (owner, id);

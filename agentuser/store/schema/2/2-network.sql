@@ -28,7 +28,6 @@ CREATE TABLE outlets (
 CREATE TABLE traffic (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     time REAL NOT NULL,
-    owner INTEGER NOT NULL,
     agent TEXT NOT NULL,
     action TEXT NOT NULL,
     host TEXT NOT NULL,
@@ -40,4 +39,4 @@ CREATE TABLE traffic (
     received INTEGER NOT NULL,
     count INTEGER NOT NULL
 );
-CREATE INDEX traffic_by_owner ON traffic (owner, denied, id);
+CREATE INDEX traffic_by_denied ON traffic (denied, id);

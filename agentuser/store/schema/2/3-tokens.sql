@@ -1,7 +1,6 @@
 -- A row with a session stands for a key from the caller's environment. Its value is never stored.
 CREATE TABLE secrets (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
-    owner INTEGER NOT NULL,
     session INTEGER REFERENCES sessions ON DELETE CASCADE,
     name TEXT NOT NULL,
     hosts TEXT NOT NULL,
@@ -14,7 +13,7 @@ CREATE TABLE secrets (
     value TEXT NOT NULL,
     rotated TEXT NOT NULL
 );
-CREATE UNIQUE INDEX secrets_by_name ON secrets (owner, name, coalesce(session, 0));
+CREATE UNIQUE INDEX secrets_by_name ON secrets (name, coalesce(session, 0));
 
 CREATE TABLE tokens (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -33,7 +32,6 @@ CREATE UNIQUE INDEX tokens_by_agent ON tokens (agent, secret, coalesce(session, 
 -- until it is revoked at the source, which is why it has its own copy of the issuer's settings.
 CREATE TABLE credentials (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
-    owner INTEGER NOT NULL,
     secret INTEGER REFERENCES secrets ON DELETE SET NULL,
     token INTEGER REFERENCES tokens ON DELETE SET NULL,
     issuer TEXT NOT NULL,

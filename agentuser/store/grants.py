@@ -1,0 +1,64 @@
+"""Grants and denies of paths, and the guards inside them, in the state file."""
+
+from collections.abc import Iterable
+
+from agentuser.model.records import Grant, Guard
+from agentuser.store.database import Store
+
+
+def every(store: Store) -> list[Grant]:
+    """In every state, oldest first."""
+    return [Grant(*row) for row in store.rows("SELECT * FROM grants ORDER BY id")]
+
+
+def in_force(store: Store, agent: int, now: float) -> list[Grant]:
+    """The agent's grants and denies, those of single runs too, oldest first."""
+    sql = "SELECT * FROM grants WHERE agent = ? AND state = 'live' AND coalesce(expires > ?, 1) ORDER BY id"
+    return [Grant(*row) for row in store.rows(sql, agent, now)]
+
+
+def has_any(store: Store, agent: int) -> bool:
+    return bool(store.value("SELECT 1 FROM grants WHERE agent = ?", agent))
+
+
+def add(store: Store, grant: Grant) -> int:
+    return store.insert("grants", **{name: value for name, value in grant._asdict().items() if name != "id"})
+
+
+def mark_live(store: Store, grant: Grant, replaces: Grant | None) -> None:
+    with store:
+        if replaces:
+            delete(store, [replaces])
+        store.change("UPDATE grants SET state = 'live' WHERE id = ?", grant.id)
+
+
+def mark_dropping(store: Store, grants: Iterable[Grant]) -> None:
+    store.change_many("UPDATE grants SET state = 'dropping' WHERE id = ?", ((grant.id,) for grant in grants))
+
+
+def mark_scanned(store: Store, grants: Iterable[Grant], moment: float, checked: bool) -> None:
+    changes = ((moment, moment if checked else grant.checked, grant.id) for grant in grants)
+    store.change_many("UPDATE grants SET scanned = ?, checked = ? WHERE id = ?", changes)
+
+
+def move(store: Store, grants: Iterable[Grant], old: str, new: str) -> None:
+    """For grants at or inside `old`, which is now `new`."""
+    changes = ((new + grant.path[len(old) :], grant.id) for grant in grants)
+    store.change_many("UPDATE grants SET path = ? WHERE id = ?", changes)
+
+
+def delete(store: Store, grants: Iterable[Grant]) -> None:
+    store.change_many("DELETE FROM grants WHERE id = ?", ((grant.id,) for grant in grants))
+
+
+def guards(store: Store, agent: int) -> list[Guard]:
+    return [Guard(*row) for row in store.rows("SELECT * FROM guards WHERE agent = ?", agent)]
+
+
+def add_guards(store: Store, found: Iterable[Guard]) -> None:
+    store.change_many("INSERT OR REPLACE INTO guards VALUES (?, ?, ?, ?)", found)
+
+
+def delete_guards(store: Store, gone: Iterable[Guard]) -> None:
+    keys = ((guard.agent, guard.path, guard.kind) for guard in gone)
+    store.change_many("DELETE FROM guards WHERE (agent, path, kind) = (?, ?, ?)", keys)

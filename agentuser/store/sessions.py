@@ -1,0 +1,36 @@
+"""Sessions in the state file. A row says that one was started; only its lock says that it still runs."""
+
+import time
+from collections.abc import Iterable
+
+from agentuser.model.records import SessionRecord
+from agentuser.store.database import Store
+
+
+def every(store: Store) -> list[SessionRecord]:
+    return [SessionRecord(*row) for row in store.rows("SELECT * FROM sessions")]
+
+
+def unended(store: Store, agent: int) -> list[SessionRecord]:
+    """Those that are only starting too."""
+    sql = "SELECT * FROM sessions WHERE agent = ? AND ended IS NULL"
+    return [SessionRecord(*row) for row in store.rows(sql, agent)]
+
+
+def is_bare(store: Store, session: int) -> bool:
+    return bool(store.value("SELECT bare FROM sessions WHERE id = ?", session))
+
+
+def add(store: Store, record: SessionRecord) -> int:
+    return store.insert(
+        "sessions", **{name: value for name, value in record._asdict().items() if name != "id"}
+    )
+
+
+def mark_ended(store: Store, session: int) -> None:
+    store.change("UPDATE sessions SET ended = ? WHERE id = ?", time.time(), session)
+
+
+def delete(store: Store, sessions: Iterable[int]) -> None:
+    """With the hosts, ports, keys and tokens that lasted for those runs."""
+    store.change_many("DELETE FROM sessions WHERE id = ?", ((session,) for session in sessions))
