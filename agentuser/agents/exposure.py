@@ -6,24 +6,23 @@ from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.model import names, rights, secrets, units
 from agentuser.model.records import Agent, Grant, SessionRecord
-from agentuser.protocol.wire import Message
-from agentuser.store import queries, traffic
-from agentuser.store import tokens as state
+from agentuser.protocol import requests, results
+from agentuser.store import agents, grants, sessions, tokens, traffic
+from agentuser.store import exposure as exposed
 from agentuser.store.database import Store
 
 BARE = "network all"  # the outlet of a --bare session, whose bytes nobody counts
 
 
-def exposure(ctx: Context, *, agent: str) -> Message:
+def exposure(ctx: Context, request: requests.Exposure) -> results.ExposureResult:
+    agent = request.agent
     found = ctx.existing(agent)
     if found is None:
         return {"agent": agent, "sensitive": False, "reads": [], "revealed": [], "outlets": [], "shared": []}
     store = ctx.store
     reads, open_now = _reads(store, found), _open_outlets(store, found)
-    revealing = {secret.name for token, secret in state.tokens(store, "agent = ?", found.uid) if token.reveal}
-    revealed = dict.fromkeys(revealing) | dict(
-        store.rows("SELECT name, since FROM exposed_secrets WHERE agent = ?", found.uid)
-    )
+    revealing = {secret.name for token, secret in tokens.of_agent(store, found.uid) if token.reveal}
+    revealed: dict[str, float | None] = {**dict.fromkeys(revealing), **exposed.secrets(store, found.uid)}
     return {
         "agent": agent,
         "sensitive": any(read["sensitive"] and read["since"] for read in reads),
@@ -51,10 +50,10 @@ def check_outlet(ctx: Context, agent: Agent, accept: bool) -> None:
     """Before an agent gets a host, a port, a token or a --bare session that it does not have."""
     if accept:
         return
-    read = ctx.store.value("SELECT path FROM exposed_paths WHERE agent = ? AND sensitive", agent.uid)
+    read = exposed.first_sensitive(ctx.store, agent.uid)
     granted = next((grant.path for grant in _grants(ctx.store, agent) if grant.sensitive), None)
     # A session that is starting has its row already, but has not been recorded yet.
-    starting = ctx.store.value("SELECT 1 FROM sessions WHERE agent = ? AND ended IS NULL", agent.uid)
+    starting = sessions.unended(ctx.store, agent.uid)
     if read or (granted and starting):
         raise Error(
             f"{agent.name} {'may have read' if read else 'can read'} the sensitive {read or granted}, "
@@ -81,32 +80,31 @@ def record_session(ctx: Context, agent: Agent, session: SessionRecord) -> None:
     """Hosts, ports and tokens are noted when they are granted."""
     for grant in _grants(ctx.store, agent):
         if grant.session in (None, session.id) or session.bare:  # ACL entries do not know about sessions
-            _record(ctx.store, agent, grant.path, bool(grant.rights & rights.W), bool(grant.sensitive))
+            exposed.add_path(
+                ctx.store, agent.uid, grant.path, bool(grant.rights & rights.W), bool(grant.sensitive)
+            )
     if session.bare and BARE not in traffic.outlets(ctx.store, agent.uid):
         traffic.add_sent(ctx.store, agent.uid, BARE, 0)
 
 
 def record_read(ctx: Context, agent: Agent, path: str, sensitive: bool) -> None:
     writable = any(grant.path == path and grant.rights & rights.W for grant in _grants(ctx.store, agent))
-    _record(ctx.store, agent, path, writable, sensitive)
+    exposed.add_path(ctx.store, agent.uid, path, writable, sensitive)
 
 
 def record_reveal(store: Store, agent: Agent, secret: str) -> None:
-    if not store.value("SELECT 1 FROM exposed_secrets WHERE agent = ? AND name = ?", agent.uid, secret):
-        store.change("INSERT OR IGNORE INTO exposed_secrets VALUES (?, ?, ?)", agent.uid, secret, time.time())
+    exposed.add_secret(store, agent.uid, secret)
 
 
 def has_read(ctx: Context, agent: Agent, path: str) -> bool:
-    rows = ctx.store.rows("SELECT path FROM exposed_paths WHERE agent = ?", agent.uid)
-    return any(_overlap(path, other) for (other,) in rows)
+    return any(_overlap(path, read.path) for read in exposed.paths(ctx.store, agent.uid))
 
 
 def clear(ctx: Context, agent: Agent) -> None:
     """Once its processes are gone and its home is empty."""
     with ctx.store:
-        ctx.store.change("DELETE FROM exposed_paths WHERE agent = ?", agent.uid)
-        ctx.store.change("DELETE FROM exposed_secrets WHERE agent = ?", agent.uid)
-        ctx.store.change("DELETE FROM outlets WHERE agent = ?", agent.uid)
+        exposed.forget(ctx.store, agent.uid)
+        traffic.forget_outlets(ctx.store, agent.uid)
         for label in _open_outlets(ctx.store, agent):
             traffic.add_sent(ctx.store, agent.uid, label, 0)
         for grant in _grants(ctx.store, agent):
@@ -114,49 +112,41 @@ def clear(ctx: Context, agent: Agent) -> None:
                 record_read(ctx, agent, grant.path, bool(grant.sensitive))
 
 
-def _record(store: Store, agent: Agent, path: str, writable: bool, sensitive: bool) -> None:
-    """Looks first, since most launches add nothing and a write waits for the disk."""
-    known = "SELECT 1 FROM exposed_paths WHERE agent = ? AND path = ? AND writable >= ? AND sensitive >= ?"
-    if not store.value(known, agent.uid, path, writable, sensitive):
-        store.change(
-            """INSERT INTO exposed_paths VALUES (?, ?, ?, ?, ?) ON CONFLICT (agent, path) DO UPDATE
-               SET writable = writable | excluded.writable, sensitive = sensitive | excluded.sensitive""",
-            *(agent.uid, path, writable, sensitive, time.time()),
-        )
-
-
 def _grants(store: Store, agent: Agent) -> list[Grant]:
-    return [grant for grant in queries.grants(store, agent.uid, time.time()) if grant.rights]
+    return [grant for grant in grants.in_force(store, agent.uid, time.time()) if grant.rights]
 
 
 def _open_outlets(store: Store, agent: Agent) -> set[str]:
     labels = {traffic.host_outlet(grant.rule) for grant in traffic.net_grants(store, agent.uid)}
     labels |= {traffic.port_outlet(port) for port, _ in traffic.published(store, agent.uid)}
-    held = state.tokens(store, "agent = ?", agent.uid)
+    held = tokens.of_agent(store, agent.uid)
     labels |= {secrets.outlet(secret.name) for _, secret in held if secret.hosts}
-    bare = store.value("SELECT 1 FROM sessions WHERE agent = ? AND bare AND ended IS NULL", agent.uid)
+    bare = any(session.bare for session in sessions.unended(store, agent.uid))
     return labels | {BARE} if bare else labels
 
 
-def _reads(store: Store, agent: Agent) -> list[Message]:
+def _reads(store: Store, agent: Agent) -> list[results.ExposedPath]:
     """What its sessions could read, and what is granted for the next one."""
-    grants = _grants(store, agent)
-    rows = store.rows("SELECT path, writable, sensitive, since FROM exposed_paths WHERE agent = ?", agent.uid)
-    rows += [(grant.path, grant.rights & rights.W, grant.sensitive, None) for grant in grants]
-    granted = {grant.path for grant in grants}
-    reads: dict[str, Message] = {}
+    held = _grants(store, agent)
+    rows = exposed.paths(store, agent.uid)
+    rows += [exposed.ExposedPath(g.path, bool(g.rights & rights.W), g.sensitive, None) for g in held]
+    granted = {grant.path for grant in held}
+    reads: dict[str, results.ExposedPath] = {}
     for path, writable, sensitive, since in rows:
-        first = {"path": path, "granted": path in granted, "since": units.timestamp(since)}
-        read = reads.setdefault(path, {**first, "writable": False, "sensitive": False})
+        first = units.timestamp(since)
+        read = reads.setdefault(
+            path,
+            {"path": path, "granted": path in granted, "since": first, "writable": False, "sensitive": False},
+        )
         read["writable"] |= bool(writable)
         read["sensitive"] |= bool(sensitive)
     return [read for _, read in sorted(reads.items())]
 
 
-def _shared(ctx: Context, agent: Agent, reads: list[Message]) -> list[Message]:
+def _shared(ctx: Context, agent: Agent, reads: list[results.ExposedPath]) -> list[results.SharedPath]:
     """Where this agent and another of its owner's could pass things on, since one of them could write."""
     shared: dict[tuple[str, str], set[str]] = {}
-    for other in queries.agents(ctx.store, ctx.owner.uid):
+    for other in agents.every(ctx.store):
         for theirs in _reads(ctx.store, other) if other.uid != agent.uid else ():
             for ours in reads:
                 writers = {one.name for one, read in ((agent, ours), (other, theirs)) if read["writable"]}

@@ -13,8 +13,8 @@ from agentuser.grants.apply_rules import secret_places
 from agentuser.linux import files
 from agentuser.model import acl, names, rights
 from agentuser.model.lists import Lists
-from agentuser.model.policy import Policy
 from agentuser.model.owner import Owner
+from agentuser.model.policy import Policy
 from agentuser.model.rights import R, W, X
 
 _MAX_STEPS = 10_000

@@ -11,7 +11,8 @@ from agentuser.model import names, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W
 from agentuser.session import control
-from agentuser.store import queries
+from agentuser.session.control import Followed
+from agentuser.store import agents, grants, journal
 
 if TYPE_CHECKING:
     from agentuser.grants.checks import Target
@@ -22,25 +23,21 @@ MAX_GRANTS = 500  # for each agent
 
 def trees(ctx: Context, proposed: Iterable[Grant] = ()) -> Trees:
     running = {session.agent for session in control.running(ctx)}
-    return Trees(ctx.owner, ctx.store, running, ctx.progress, proposed)
+    return Trees(ctx, running, proposed)
 
 
 def check(ctx: Context, path: str, rights: int, include_private: bool = False) -> "Target":
-    from agentuser.grants import checks
-    from agentuser.monitor.owners import AsOwner
+    from agentuser.grants import checks  # most launches grant nothing
 
     found = trees(ctx)
     lists = found.lists()
-    with AsOwner(ctx.owner):
-        checks.check_route(path, [row.path for row in found.rows if row.rights & W])
-        return checks.grantable(path, rights, ctx.owner, ctx.policy, lists, include_private)
+    checks.check_route(path, [row.path for row in found.rows if row.rights & W])
+    return checks.grantable(path, rights, ctx.owner, ctx.policy, lists, include_private)
 
 
 def draft(ctx: Context, agent: int, target: "Target", rights: int, ttl: int | None = None) -> Grant:
     """A grant that is not stored yet. What was frozen at the tree's first grant stays so."""
-    earlier = [
-        row for row in queries.owners_grants(ctx.store, ctx.owner.uid) if row.identity == target.identity
-    ]
+    earlier = [row for row in grants.every(ctx.store) if row.identity == target.identity]
     lifetime = ctx.policy.lifetime("grant", ttl) if rights else None
     return Grant(
         id=0,
@@ -65,7 +62,7 @@ def draft(ctx: Context, agent: int, target: "Target", rights: int, ttl: int | No
 
 def walk(ctx: Context, grant: Grant, dry_run: bool = False, replaces: Grant | None = None) -> "Tally":
     """Bring the grant's tree in line, with a tally of what the grant opens."""
-    from agentuser.grants.job import Tally
+    from agentuser.grants.job import Tally  # most launches walk nothing
 
     found = trees(ctx, [grant] if not grant.id else [])
     root = found.root_of(grant.path)
@@ -80,13 +77,13 @@ def walk(ctx: Context, grant: Grant, dry_run: bool = False, replaces: Grant | No
 
 def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None) -> "Tally":
     """All or nothing."""
-    if len(queries.grants(ctx.store, agent.uid, 0)) >= MAX_GRANTS and not replaces:
+    held = grants.in_force(ctx.store, agent.uid, 0)
+    if len(held) >= MAX_GRANTS and not replaces:
         raise Error(
             f"an agent can have at most {MAX_GRANTS} grants and denies",
             "grant a folder in place of its files",
         )
-    columns = {name: value for name, value in grant._asdict().items() if name != "id"}
-    grant = grant._replace(id=ctx.store.insert("grants", **columns))
+    grant = grant._replace(id=grants.add(ctx.store, grant))
     try:
         tally = walk(ctx, grant, replaces=replaces)
     except Exception as error:
@@ -96,29 +93,25 @@ def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None
                 f"cannot grant {grant.path}: {error.message}; nothing was changed", error.hint
             ) from None
         raise
-    with ctx.store:
-        ctx.store.change("DELETE FROM grants WHERE id = ?", replaces and replaces.id)
-        ctx.store.change("UPDATE grants SET state = 'live' WHERE id = ?", grant.id)
-    control.refresh(ctx, agent)
+    grants.mark_live(ctx.store, grant, replaces)
+    control.refresh(ctx, agent, takes_away=replaces is not None or _may_narrow(grant, held))
     return tally
 
 
-def drop(
-    ctx: Context, rows: list[Grant], keep_running: bool = False
-) -> tuple[list[str], list[dict[str, object]]]:
+def drop(ctx: Context, rows: list[Grant], keep_running: bool = False) -> tuple[list[str], list[Followed]]:
     """Undo grants and denies. Returns the paths that could not be reached, and what the sessions said."""
     if not rows:
         return [], []
     store, replies = ctx.store, []
-    store.change_many("UPDATE grants SET state = 'dropping' WHERE id = ?", [(row.id,) for row in rows])
-    agents = [
-        agent for agent in queries.agents(store, ctx.owner.uid) if agent.uid in {row.agent for row in rows}
-    ]
-    for agent in agents:
+    grants.mark_dropping(store, rows)
+    holders = [agent for agent in agents.every(store) if agent.uid in {row.agent for row in rows}]
+    losing = _losing(ctx, rows)
+    for agent in holders:
         # Mounts go before ACLs, but a cover stays until the walk has found what to guard beneath it.
-        left = queries.grants(store, agent.uid, time.time())
+        left = grants.in_force(store, agent.uid, time.time())
         if view.narrowed([*left, *(row for row in rows if row.agent == agent.uid)], left):
-            replies += control.refresh(ctx, agent, keep_running)
+            replies += control.refresh(ctx, agent, keep_running, takes_away=agent.uid in losing)
+            losing.discard(agent.uid)
     found = trees(ctx)
     for root in found.roots(rows):
         if failures := found.walk(root).skipped["unwritable"]:
@@ -134,31 +127,39 @@ def drop(
             f"could not reach {path}: it was moved, deleted or replaced, so its ACL entries were not removed",
             "no session sees it; if it has moved, granting and revoking its new path cleans it",
         )
-    _forget(ctx, rows, agents)
-    remount(ctx, found.remount | {agent.uid for agent in agents})
+    _forget(ctx, rows, holders)
+    remount(ctx, losing, takes_away=True)
+    remount(ctx, (found.remount | {agent.uid for agent in holders}) - losing)
     return lost, replies
 
 
-def remount(ctx: Context, uids: set[int]) -> None:
-    for agent in queries.agents(ctx.store, ctx.owner.uid) if uids else ():
+def remount(ctx: Context, uids: set[int], *, takes_away: bool = False) -> None:
+    for agent in agents.every(ctx.store) if uids else ():
         if agent.uid in uids:
-            control.refresh(ctx, agent)
+            control.refresh(ctx, agent, takes_away=takes_away)
 
 
-def _forget(ctx: Context, rows: list[Grant], agents: list[Agent]) -> None:
-    from agentuser.grants import journal
+def _may_narrow(new: Grant, held: list[Grant]) -> bool:
+    """A grant inside another takes its place there. One for a single run leaves other sessions alone."""
+    around = (row for row in held if names.inside(new.path, row.path))
+    gives_less = any(row.rights & ~new.rights or row.include_private or row.unprotect for row in around)
+    return new.session is None and (gives_less or not new.rights)
 
+
+def _losing(ctx: Context, rows: list[Grant]) -> set[int]:
+    """The agents whose running sessions may have had one of these grants."""
+    running = {None, *(session.id for session in control.running(ctx))}
+    return {row.agent for row in rows if row.rights and row.state != "adding" and row.session in running}
+
+
+def _forget(ctx: Context, rows: list[Grant], holders: list[Agent]) -> None:
     store = ctx.store
     with store:
-        store.change_many("DELETE FROM grants WHERE id = ?", [(row.id,) for row in rows])
-        left = queries.owners_grants(store, ctx.owner.uid)
-        for agent in agents:
+        grants.delete(store, rows)
+        left = grants.every(store)
+        for agent in holders:
             tops = [row.path for row in left if row.agent == agent.uid and row.rights]
-            loose = [
-                g[:2]
-                for g in queries.guards(store, agent.uid)
-                if not any(names.inside(g.path, t) for t in tops)
-            ]
-            store.change_many("DELETE FROM guards WHERE agent = ? AND path = ?", loose)
+            known = grants.guards(store, agent.uid)
+            grants.delete_guards(store, (g for g in known if not any(names.inside(g.path, t) for t in tops)))
         if not any(row.rights for row in left):
-            journal.forget(store, ctx.owner.uid)
+            journal.forget(store)

@@ -1,29 +1,23 @@
 """What a command needs in view: granting what its profile lists, and naming the grant for the rest."""
 
 import time
+from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.errors import Error, quote, usage
+from agentuser.errors import Error, quote
 from agentuser.grants import granting, opening
 from agentuser.grants.trees import closed_ancestors
 from agentuser.model import names, rights, rules, view
 from agentuser.model.records import Agent, Grant, SessionRecord
 from agentuser.model.toolchains import Need
-from agentuser.monitor.owners import AsOwner
-from agentuser.store import queries
+from agentuser.store import grants
 
-_MAX_NEEDS = 2000
+MAX_NEEDS = 2000  # of a request; the rest are not looked at
 _MAX_NAMED = 4
 
 
-def parse(entries: list[dict[str, str]]) -> list[Need]:
-    if any(set(entry) != set(Need._fields) for entry in entries):
-        raise usage("the request 'run' has a bad field 'needs'")
-    return [Need(**entry) for entry in entries[:_MAX_NEEDS]]
-
-
 def provide(
-    ctx: Context, agent: Agent, record: SessionRecord, here: str | None, toolchains: list[str]
+    ctx: Context, agent: Agent, record: SessionRecord, here: str | None, toolchains: Sequence[str]
 ) -> None:
     """What cannot be granted is no reason to stop: the session starts without it."""
     wanted = [(here, rights.RWX, "", "cd into a project, or name one with --grant")] if here else []
@@ -37,11 +31,9 @@ def provide(
 
 def _grant(ctx: Context, agent: Agent, record: SessionRecord, path: str, letters: int, what: str) -> None:
     """Never over a grant or deny that the owner has made there, unless its folder has been replaced."""
-    held = rules.nearest(view.in_session(queries.grants(ctx.store, agent.uid, time.time()), record.id), path)
-    if held:
-        with AsOwner(ctx.owner):
-            if not opening.stale([held]):
-                return
+    held = rules.nearest(view.in_session(grants.in_force(ctx.store, agent.uid, time.time()), record.id), path)
+    if held and not opening.stale([held]):
+        return
     target = granting.check(ctx, path, letters)
     if target.path != path:  # what the caller saw has just been swapped for a link
         raise Error(f"cannot grant {path}: it is a symlink", "name the real folder")
@@ -85,8 +77,7 @@ def advice(agent: Agent, unmet: list[Need], here: bool) -> list[tuple[str, str]]
 def warn_of_closed_way(ctx: Context, agent: Agent, grant: Grant | None) -> None:
     """A --bare session has no mounts to lead it past a closed home."""
     if grant and grant.rights and not grant.traverse:
-        with AsOwner(ctx.owner):
-            closed = closed_ancestors(grant.path)
+        closed = closed_ancestors(grant.path)
         if closed:
             option = names.agent_option(agent.name)
             again = f"agentuser grant{option} {quote(grant.path)} {rights.show(grant.rights)}"

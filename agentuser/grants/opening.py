@@ -1,5 +1,6 @@
 """The one way to open a user's path. All of this runs with the owner's credentials."""
 
+import functools
 import os
 import stat
 from collections.abc import Iterable
@@ -8,8 +9,8 @@ from agentuser import layout
 from agentuser.errors import Error
 from agentuser.linux import files
 from agentuser.model import names, tomlfile
-from agentuser.model.policy import Policy
 from agentuser.model.owner import Owner
+from agentuser.model.policy import Policy
 from agentuser.model.records import Grant
 
 
@@ -64,6 +65,14 @@ def read_small(path: str) -> bytes | None:
         return os.read(fd, tomlfile.MAX_SIZE + 1) if stat.S_ISREG(os.fstat(fd).st_mode) else None
     finally:
         os.close(fd)
+
+
+@functools.cache
+def packaged_lists() -> tuple[str, bytes]:
+    """Cached, so that it can be read ahead where the owner cannot read the installation."""
+    path = f"{layout.DATA_DIR}/paths.toml"
+    with open(path, "rb") as file:
+        return path, file.read()
 
 
 def list_files(owner: Owner) -> list[tuple[str, bytes]]:

@@ -3,72 +3,71 @@
 import os
 import time
 
-from agentuser.agents import accounts as lifecycle
-from agentuser.agents import exposure
+from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, quote, usage
 from agentuser.grants import checks, granting, opening
 from agentuser.grants.job import Tally
-from agentuser.grants.live import stale_notice
+from agentuser.grants.plan import stale_notice
 from agentuser.grants.trees import closed_ancestors
-from agentuser.model import guards, names, rules, units, view
-from agentuser.model import rights as letters
+from agentuser.model import guards, names, rights, rules, units, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W, X
-from agentuser.monitor.owners import AsOwner
-from agentuser.protocol.wire import Message
-from agentuser.store import queries
+from agentuser.protocol import requests, results
+from agentuser.store import grants
 
 _NO_AGENT = 0xFFFFFFFE  # stands in, in a dry run, for the uid of an agent that is yet to be made
 _MAX_LISTED = 1000
 _SKIPPED = ("symlinks", "mounts", "hard_links", "not_yours", "setgid", "unreadable", "unwritable")
 
 
-def grant(
-    ctx: Context,
-    *,
-    agent: str,
-    path: str,
-    rights: str,
-    ttl: int | None = None,
-    include_private: bool = False,
-    unprotect: list[str] | None = None,
-    traverse: bool = False,
-    sensitive: bool = False,
-    accept_exposure: bool = False,
-    dry_run: bool = False,
-) -> Message:
-    wanted, found = letters.parse(rights), ctx.existing(agent, dry_run)
-    target = granting.check(ctx, path, wanted, include_private)
-    new = granting.draft(ctx, found.uid if found else _NO_AGENT, target, wanted, ttl)._replace(
-        include_private=include_private,
-        unprotect="\0".join(sorted({_relative(part, target.path) for part in unprotect or []})),
-        traverse=traverse,
-        sensitive=sensitive,
+def grant(ctx: Context, request: requests.Grant) -> results.GrantResult:
+    agent, dry_run = request.agent, request.dry_run
+    wanted, found = rights.parse(request.rights), ctx.existing(agent, dry_run)
+    target = granting.check(ctx, request.path, wanted, request.include_private)
+    new = granting.draft(ctx, found.uid if found else _NO_AGENT, target, wanted, request.ttl)._replace(
+        include_private=request.include_private,
+        unprotect="\0".join(sorted({_relative(part, target.path) for part in request.unprotect})),
+        traverse=request.traverse,
+        sensitive=request.sensitive,
     )
-    passed = _passable(ctx, target.path) if traverse else []
+    passed = _passable(ctx, target.path) if request.traverse else []
     old = _lasting(ctx, found, target.path)
-    if found and sensitive and not (old and old.sensitive):
-        exposure.check_sensitive(ctx, found, accept_exposure)
+    if found and request.sensitive and not (old and old.sensitive):
+        exposure.check_sensitive(ctx, found, request.accept_exposure)
     if found and not dry_run:
         _follow_move(ctx, found, target.path, target.identity)
     changed, tally = _put(ctx, agent, new, dry_run)
-    if traverse and not dry_run:
-        exposure.record_read(ctx, ctx.agent(agent), target.path, sensitive)
-    result = {"agent": agent, "path": target.path, "rights": letters.show(wanted), "changed": changed}
+    if request.traverse and not dry_run:
+        exposure.record_read(ctx, ctx.agent(agent), target.path, request.sensitive)
     now = new if dry_run else _lasting(ctx, ctx.agent(agent), target.path) or new
     _advise(ctx, agent, now, tally, passed)
-    return {**result, "expires": units.timestamp(now.expires), "traversed": passed, **_summary(tally, now)}
+    mine = sorted(g for g in tally.guards if g.agent == now.agent and names.inside(g.path, now.path))
+    closed = [guard for guard in mine if guard.kind in guards.COVERED]
+    return {
+        "agent": agent,
+        "path": target.path,
+        "rights": rights.show(wanted),
+        "changed": changed,
+        "expires": units.timestamp(now.expires),
+        "traversed": passed,
+        "opened": tally.opened,
+        "written": tally.written,
+        "handed_back": tally.handed_back,
+        "closed": [{"path": guard.path, "reason": guard.kind} for guard in closed[:_MAX_LISTED]],
+        "closed_count": len(closed),
+        "protected": [guard.path for guard in mine if guard.kind == guards.PROTECTED][:_MAX_LISTED],
+        "skipped": {kind: tally.skipped[kind] for kind in _SKIPPED},
+    }
 
 
-def deny(ctx: Context, *, agent: str, path: str, ahead: bool = False, dry_run: bool = False) -> Message:
-    """With `ahead`, the grant around it is yet to come."""
-    found = ctx.existing(agent, dry_run)
-    with AsOwner(ctx.owner):
-        real = checks.resolve(path, "deny")
-    held = queries.grants(ctx.store, found.uid, time.time()) if found else []
+def deny(ctx: Context, request: requests.Deny) -> results.DenyResult:
+    agent = request.agent
+    found = ctx.existing(agent, request.dry_run)
+    real = checks.resolve(request.path, "deny")
+    held = grants.in_force(ctx.store, found.uid, time.time()) if found else []
     above = rules.nearest((row for row in held if row.rights and row.path != real), real)
-    if not (above or ahead or any(row.path == real and not row.rights for row in held)):
+    if not (above or request.ahead or any(row.path == real and not row.rights for row in held)):
         if any(row.path == real for row in held):
             raise Error(
                 f"{real} is itself the grant", f"drop it with: agentuser revoke -a {agent} {quote(real)}"
@@ -77,36 +76,34 @@ def deny(ctx: Context, *, agent: str, path: str, ahead: bool = False, dry_run: b
             f"{real} is not inside any grant of {agent}", f"see: agentuser why -a {agent} {quote(real)}"
         )
     new = granting.draft(ctx, found.uid if found else _NO_AGENT, checks.Target(real, "", False), 0)
-    changed, tally = _put(ctx, agent, new, dry_run)
+    changed, tally = _put(ctx, agent, new, request.dry_run)
     return {"agent": agent, "path": real, "changed": changed, "written": tally.written}
 
 
-def revoke(
-    ctx: Context, *, agent: str, path: str, keep_running: bool = False, dry_run: bool = False
-) -> Message:
+def revoke(ctx: Context, request: requests.Revoke) -> results.RevokeResult:
     """Takes the path from single runs too. It need not exist any more."""
+    agent, path, dry_run = request.agent, request.path, request.dry_run
     found = ctx.existing(agent, dry_run)
     if not path.startswith("/"):
         raise usage(f"'{path}' is not an absolute path")
-    held = queries.grants(ctx.store, found.uid, time.time()) if found else []
-    with AsOwner(ctx.owner):
-        # A granted folder may have been replaced by a symlink, so the path as it is written comes first.
-        spellings = [
-            os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),
-            os.path.realpath(path),
-        ]
-        real = next((one for one in spellings if any(row.path == one for row in held)), spellings[-1])
-        identity = opening.identity(real)
+    held = grants.in_force(ctx.store, found.uid, time.time()) if found else []
+    # A granted folder may have been replaced by a symlink, so the path as it is written comes first.
+    spellings = [
+        os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),
+        os.path.realpath(path),
+    ]
+    real = next((one for one in spellings if any(row.path == one for row in held)), spellings[-1])
+    identity = opening.identity(real)
     if found and not dry_run and _follow_move(ctx, found, real, identity):
-        held = queries.grants(ctx.store, found.uid, time.time())
+        held = grants.in_force(ctx.store, found.uid, time.time())
     rows = [row for row in held if row.path == real]
     left = [row for row in held if row.path != real]
-    lost, replies = granting.drop(ctx, rows, keep_running) if not dry_run else ([], [])
+    lost, replies = granting.drop(ctx, rows, request.keep_running) if not dry_run else ([], [])
     if outer := rules.nearest((row for row in left if view.rights_at(left, real)), real):
         hint = f"close it with: agentuser deny -a {agent} {quote(real)}"
         was_deny = any(not row.rights for row in rows)
         ctx.notice(
-            f"{agent} has {letters.show(outer.rights)} there through {outer.path}", "" if was_deny else hint
+            f"{agent} has {rights.show(outer.rights)} there through {outer.path}", "" if was_deny else hint
         )
     elif found and any(row.rights for row in rows) and exposure.has_read(ctx, found, real):
         ctx.notice(
@@ -117,12 +114,13 @@ def revoke(
         "path": real,
         "changed": bool(rows),
         "unreachable": lost,
-        "ended": [reply["session"] for reply in replies if reply.get("ended")],
-        "partial": any(reply.get("partial") for reply in replies),
+        "ended": [reply.session for reply in replies if reply.ended],
+        "partial": any(reply.partial for reply in replies),
     }
 
 
-def sync(ctx: Context, *, agent: str, dry_run: bool = False) -> Message:
+def sync(ctx: Context, request: requests.Sync) -> results.SyncResult:
+    agent, dry_run = request.agent, request.dry_run
     found = ctx.existing(agent, dry_run)
     trees = granting.trees(ctx)
     rows = [row for row in trees.rows if found and row.agent == found.uid]
@@ -154,31 +152,25 @@ def _put(ctx: Context, name: str, new: Grant, dry_run: bool) -> tuple[bool, Tall
         return bool(tally.written or tally.handed_back), tally
     if dry_run:
         return True, granting.walk(ctx, new, dry_run, old)
-    agent = lifecycle.ensure(ctx, name)
+    agent = accounts.ensure(ctx, name)
     if old and old.rights and new.rights and old.identity != new.identity:
         ctx.notice(f"{new.path} was replaced since it was last granted; the grant is now for the new one")
     return True, granting.give(ctx, agent, new._replace(agent=agent.uid), old)
 
 
 def _lasting(ctx: Context, agent: Agent | None, path: str) -> Grant | None:
-    held = queries.grants(ctx.store, agent.uid, 0) if agent else []
+    held = grants.in_force(ctx.store, agent.uid, 0) if agent else []
     return next((row for row in held if row.path == path and row.session is None), None)
 
 
 def _follow_move(ctx: Context, agent: Agent, path: str, identity: str) -> bool:
     """A granted folder that is named by its new path takes its grant, and those inside it, along."""
-    held = queries.grants(ctx.store, agent.uid, 0)
-    with AsOwner(ctx.owner):
-        moved = [
-            r for r in held if r.rights and r.identity == identity and r.path != path and opening.stale([r])
-        ]
+    held = grants.in_force(ctx.store, agent.uid, 0)
+    moved = [r for r in held if r.rights and r.identity == identity and r.path != path and opening.stale([r])]
     if not moved or any(names.inside(row.path, path) for row in held):
         return False
     inner = [row for row in held if names.inside(row.path, moved[0].path)]
-    ctx.store.change_many(
-        "UPDATE grants SET path = ? WHERE id = ?",
-        [(path + row.path[len(moved[0].path) :], row.id) for row in inner],
-    )
+    grants.move(ctx.store, inner, moved[0].path, path)
     return True
 
 
@@ -192,14 +184,13 @@ def _relative(part: str, root: str) -> str:
 
 
 def _passable(ctx: Context, path: str) -> list[str]:
-    with AsOwner(ctx.owner):
-        closed = closed_ancestors(path)
-        for above in closed:
-            if (found := opening.lstat(above)) and found.st_uid != ctx.owner.uid:
-                raise Error(
-                    f"cannot let the agent through {above}: it is not yours; nothing was changed",
-                    "leave out --traverse, which sessions do not need, or move the project",
-                )
+    closed = closed_ancestors(path)
+    for above in closed:
+        if (found := opening.lstat(above)) and found.st_uid != ctx.owner.uid:
+            raise Error(
+                f"cannot let the agent through {above}: it is not yours; nothing was changed",
+                "leave out --traverse, which sessions do not need, or move the project",
+            )
     return closed
 
 
@@ -212,17 +203,3 @@ def _advise(ctx: Context, agent: str, grant: Grant, tally: Tally, passed: list[s
             f"outside a session, {agent} can pass through {', '.join(reversed(passed))} "
             "and read by name whatever is world-readable in there"
         )
-
-
-def _summary(tally: Tally, grant: Grant) -> Message:
-    mine = sorted(g for g in tally.guards if g.agent == grant.agent and names.inside(g.path, grant.path))
-    closed = [{"path": guard.path, "reason": guard.kind} for guard in mine if guard.kind in guards.COVERED]
-    return {
-        "opened": tally.opened,
-        "written": tally.written,
-        "handed_back": tally.handed_back,
-        "closed": closed[:_MAX_LISTED],
-        "closed_count": len(closed),
-        "protected": [guard.path for guard in mine if guard.kind == guards.PROTECTED][:_MAX_LISTED],
-        "skipped": {kind: tally.skipped[kind] for kind in _SKIPPED},
-    }

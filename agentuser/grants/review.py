@@ -10,24 +10,23 @@ from agentuser.grants import opening, survey
 from agentuser.linux import files
 from agentuser.linux.walker import Folder
 from agentuser.model import guards, names, risks, rules, units
-from agentuser.monitor.owners import AsOwner
-from agentuser.protocol.wire import Message
+from agentuser.protocol import requests, results
 from agentuser.store import reviews
 
 MAX_LISTED = 5000
 
 
-def review(ctx: Context, *, agent: str | None = None) -> Message:
+def review(ctx: Context, request: requests.Review) -> results.ReviewResult:
     """Without a name, the owner's latest session of all, since a throwaway agent's name is soon forgotten."""
-    found = reviews.latest(ctx.store, ctx.owner.uid, agent and names.check_name(agent))
+    agent = request.agent
+    found = reviews.latest(ctx.store, agent and names.check_name(agent))
     if found is None:
         if agent:
             ctx.existing(agent)
         return {"agent": agent, "started": None, "ended": None, "risks": [], "files": [], "file_count": 0}
     order = list(risks.KINDS)
     listed = sorted(reviews.findings(ctx.store, found.agent), key=lambda item: order.index(item[1]))
-    with AsOwner(ctx.owner):
-        changes = _changes(json.loads(found.roots), found.started, found.ended or time.time())
+    changes = _changes(json.loads(found.roots), found.started, found.ended or time.time())
     return {
         "agent": found.name,
         "started": units.timestamp(found.started),
@@ -38,7 +37,7 @@ def review(ctx: Context, *, agent: str | None = None) -> Message:
     }
 
 
-def _risk(path: str, kind: str, detail: str) -> Message:
+def _risk(path: str, kind: str, detail: str) -> results.Risk:
     restore = f"mv {quote(detail)} {quote(path)}" if kind == guards.DISARMED else None
     return {"kind": kind, "path": path, "detail": detail or None, "restore": restore}
 

@@ -5,20 +5,18 @@ The caller holds the owner's lock.
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from agentuser import layout
+from agentuser.context import Context
 from agentuser.grants import opening, survey
 from agentuser.grants.survey import Focus
 from agentuser.linux import files
 from agentuser.model import guards, names, rules
-from agentuser.model.owner import Owner
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
-from agentuser.monitor.owners import AsOwner
-from agentuser.store import queries, reviews
-from agentuser.store.database import Store
+from agentuser.store import agents, grants, reviews
 
 if TYPE_CHECKING:
     from agentuser.grants.job import Job, Tally
@@ -29,19 +27,12 @@ _CHECKED_AT_LAUNCH = 200
 
 
 class Trees:
-    def __init__(
-        self,
-        owner: Owner,
-        store: Store,
-        running: Collection[int],
-        progress: Callable[[int], object] | None = None,
-        proposed: Iterable[Grant] = (),
-    ) -> None:
-        self.owner = owner
-        self.store = store
+    def __init__(self, ctx: Context, running: Collection[int], proposed: Iterable[Grant] = ()) -> None:
+        self.ctx = ctx
+        self.owner = ctx.owner
+        self.store = ctx.store
         self.running = frozenset(running)
-        self.progress = progress
-        self.rows = [*queries.owners_grants(store, owner.uid), *proposed]
+        self.rows = [*grants.every(ctx.store), *proposed]
         self.remount: set[int] = set()  # agents whose guards changed
         self._stale: set[int] | None = None
         self._mounts: list[str] = []
@@ -50,8 +41,7 @@ class Trees:
     @property
     def stale(self) -> set[int]:
         if self._stale is None:
-            with AsOwner(self.owner):
-                self._stale = set(opening.stale(self.rows))
+            self._stale = set(opening.stale(self.rows))
         return self._stale
 
     def in_force(self) -> list[Grant]:
@@ -75,20 +65,17 @@ class Trees:
             default=None,
         )
 
-    def roots(self, grants: Iterable[Grant]) -> list[str]:
-        return sorted({root for grant in grants if (root := self.root_of(grant.path))})
+    def roots(self, rows: Iterable[Grant]) -> list[str]:
+        return sorted({root for grant in rows if (root := self.root_of(grant.path))})
 
     def lists(self) -> "Lists":
         if self._lists is None:
-            from agentuser.model import lists
+            from agentuser.model import lists  # most launches walk nothing
 
-            sources = []
-            for path in (f"{layout.DATA_DIR}/paths.toml", f"{layout.CONFIG_DIR}/paths.toml"):
-                if (raw := opening.read_small(path)) is not None:
-                    sources.append((path, raw))
-            with AsOwner(self.owner):
-                sources += opening.list_files(self.owner)
-            self._lists = lists.parse(sources)
+            sources = [opening.packaged_lists()]
+            if self.ctx.host_lists is not None:
+                sources.append((f"{layout.CONFIG_DIR}/paths.toml", self.ctx.host_lists))
+            self._lists = lists.parse([*sources, *opening.list_files(self.owner)])
         return self._lists
 
     def walk(
@@ -115,8 +102,7 @@ class Trees:
 
     def traverse(self, grant: Grant, dry_run: bool = False) -> int:
         """Bring the folders above a grant in line; the number of ACLs written."""
-        with AsOwner(self.owner):
-            above = [(path, opening.lstat(path)) for path in names.ancestors(grant.path)]
+        above = [(path, opening.lstat(path)) for path in names.ancestors(grant.path)]
         own = [path for path, found in above if found and found.st_uid == self.owner.uid]
         written = 0
         for path in own:
@@ -129,10 +115,7 @@ class Trees:
     def mark(self, root: str, began: float, checked: bool) -> None:
         """Note that the tree has been looked at. With no agent at work, that covers the walk's own writes."""
         moment = began if self.running else time.time()
-        changes = [
-            (moment, moment if checked else r.checked, r.id) for r in self.rows if self._holds(root, r.path)
-        ]
-        self.store.change_many("UPDATE grants SET scanned = ?, checked = ? WHERE id = ?", changes)
+        grants.mark_scanned(self.store, (r for r in self.rows if self._holds(root, r.path)), moment, checked)
 
     def last_look(self, root: str, checked: bool = False) -> float:
         """0 if the clock has been set back since, so that everything counts as new."""
@@ -143,8 +126,7 @@ class Trees:
     def hand_back(self, root: str, started: float) -> None:
         """After an agent's last session: look only at folders whose entries changed."""
         began, since = survey.now(), min(started, self.last_look(root)) if started <= time.time() else 0.0
-        with AsOwner(self.owner):
-            changed = survey.changed_folders(root, since)
+        changed = survey.changed_folders(root, since)
         if changed:
             self.walk(root, Focus(frozenset(changed), since))
             self.mark(root, began, checked=False)
@@ -152,15 +134,12 @@ class Trees:
     def check_before_launch(self, agent: int) -> None:
         """Find secrets and protected files that have appeared in the likeliest places, without a walk."""
         mine = [row for row in self.rows if row.agent == agent and row.state == "live" and row.rights]
-        likely = {row.path for row in mine} | {
-            names.parent(g.path) for g in queries.guards(self.store, agent)
-        }
+        likely = {row.path for row in mine} | {names.parent(g.path) for g in grants.guards(self.store, agent)}
         changed = []
-        with AsOwner(self.owner):
-            for path in sorted(likely, key=len)[: _CHECKED_AT_LAUNCH + len(mine)]:
-                grant, found = rules.nearest(mine, path), opening.lstat(path)
-                if grant and found and survey.newer(found.st_ctime, grant.scanned):
-                    changed.append(path)
+        for path in sorted(likely, key=len)[: _CHECKED_AT_LAUNCH + len(mine)]:
+            grant, found = rules.nearest(mine, path), opening.lstat(path)
+            if grant and found and survey.newer(found.st_ctime, grant.scanned):
+                changed.append(path)
         for root in {self.root_of(path) for path in changed}:
             if root:
                 self.walk(
@@ -170,11 +149,8 @@ class Trees:
 
     def note_edits(self, agent: int, started: float) -> None:
         """Build files that were edited in place, which no look at folders can show."""
-        watched = [guard.path for guard in queries.guards(self.store, agent) if guard.kind == guards.BUILD]
-        with AsOwner(self.owner):
-            edited = [
-                path for path in watched if (found := opening.lstat(path)) and found.st_mtime >= started
-            ]
+        watched = [guard.path for guard in grants.guards(self.store, agent) if guard.kind == guards.BUILD]
+        edited = [path for path in watched if (found := opening.lstat(path)) and found.st_mtime >= started]
         if edited:
             reviews.add(self.store, [(agent, path, guards.BUILD, "") for path in edited])
 
@@ -184,20 +160,19 @@ class Trees:
     def _job(
         self, root: str, focus: Focus | None, subject: Grant | None = None, dry_run: bool = False
     ) -> "Job":
-        from agentuser.grants.job import Job
+        from agentuser.grants.job import Job  # most launches walk nothing
 
         in_force = self.in_force()
         traverse: dict[str, set[int]] = {}
-        with AsOwner(self.owner):
-            for grant in in_force:
-                for path in closed_ancestors(grant.path) if grant.traverse else ():
-                    traverse.setdefault(path, set()).add(grant.agent)
+        for grant in in_force:
+            for path in closed_ancestors(grant.path) if grant.traverse else ():
+                traverse.setdefault(path, set()).add(grant.agent)
         former = [row for row in self.rows if self._holds(root, row.path)]
-        known = [g for agent in {row.agent for row in former} for g in queries.guards(self.store, agent)]
-        uids = {row[0] for row in self.store.raw_rows("SELECT uid FROM uids WHERE owner = ?", self.owner.uid)}
+        known = [g for agent in {row.agent for row in former} for g in grants.guards(self.store, agent)]
         return Job(
             owner=self.owner,
             store=self.store,
+            monitor=self.ctx.monitor,
             lists=self.lists(),
             root=root,
             grants=[grant for grant in in_force if self._holds(root, grant.path)],
@@ -208,21 +183,20 @@ class Trees:
                 for g in known
                 if self._holds(root, names.parent(g.path) if g.kind == guards.MOUNT else g.path)
             ],
-            agents=frozenset(uids | {row.agent for row in former}),
+            agents=frozenset(agents.uids_ever(self.store) | {row.agent for row in former}),
             running=self.running,
-            started=reviews.unfinished(self.store, self.owner.uid),
+            started=reviews.unfinished(self.store),
             focus=focus,
             subject=subject,
             dry_run=dry_run,
-            progress=self.progress,
+            progress=self.ctx.progress,
         )
 
     def _run(self, job: "Job") -> "Tally":
         """The tally's guards are complete: those that the walk did not look at again are carried over."""
-        from agentuser.grants.reconcile import reconcile
+        from agentuser.grants.reconcile import reconcile  # most launches walk nothing
 
-        with AsOwner(self.owner):
-            tally = reconcile(job)
+        tally = reconcile(job)
         if job.focus:
             seen = {(guard.agent, guard.path) for guard in tally.guards}
             for guard in job.known:
@@ -233,10 +207,8 @@ class Trees:
 
     def _save(self, job: "Job", tally: "Tally") -> None:
         old, new = set(job.known), _capped(tally.guards)
-        self.store.change_many(
-            "DELETE FROM guards WHERE (agent, path, kind) = (?, ?, ?)", (g[:3] for g in old - new)
-        )
-        self.store.change_many("INSERT OR REPLACE INTO guards VALUES (?, ?, ?, ?)", new - old)
+        grants.delete_guards(self.store, old - new)
+        grants.add_guards(self.store, new - old)
         self.remount.update(guard.agent for guard in old ^ new if guard.kind != guards.BUILD)
         reviews.add(self.store, tally.findings)
 

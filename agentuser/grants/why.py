@@ -7,12 +7,11 @@ from typing import NamedTuple
 from agentuser.context import Context
 from agentuser.errors import quote
 from agentuser.grants import acls, checks, granting, opening
-from agentuser.grants.live import Plan, stale_notice
+from agentuser.grants.plan import Plan, stale_notice
 from agentuser.model import guards, names, rights, rules, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import RWX, R, W, X
-from agentuser.monitor.owners import AsOwner
-from agentuser.protocol.wire import Message
+from agentuser.protocol import requests, results
 
 _RIGHTS = {"read": R, "write": W, "execute": X}
 
@@ -25,7 +24,8 @@ class Limit(NamedTuple):
     fix: str = ""
 
 
-def why_path(ctx: Context, *, agent: str, path: str) -> Message:
+def why_path(ctx: Context, request: requests.WhyPath) -> results.WhyPathResult:
+    agent, path = request.agent, request.path
     found = ctx.existing(agent)
     if found and ctx.lock.acquire(wait=False):  # what a launch would find first
         try:
@@ -35,35 +35,41 @@ def why_path(ctx: Context, *, agent: str, path: str) -> Message:
         finally:
             ctx.lock.release()
     plan = Plan(ctx, found, None) if found else None
-    with AsOwner(ctx.owner):
-        real = path if found and names.inside(path, found.home) else checks.resolve(path, "explain")
-        grant = rules.nearest(plan.grants, real) if plan else None
-        limits = _Why(ctx, agent, found, plan, real, grant).limits()
-    result: Message = {"agent": agent, "path": real, "reasons": {}, "fixes": {}}
-    result["grant"] = grant and {"path": grant.path, "rights": rights.show(grant.rights)}
+    real = path if found and names.inside(path, found.home) else checks.resolve(path, "explain")
+    grant = rules.nearest(plan.grants, real) if plan else None
+    limits = _Why(ctx, agent, found, plan, real, grant).limits()
     source = f"the grant of {rights.show(grant.rights)} on {grant.path}" if grant else "its mode"
+    reasons: dict[str, str] = {}
+    fixes: dict[str, str | None] = {}
+    allowed = RWX
     for name, bit in _RIGHTS.items():
-        limit = next((limit for limit in limits if not limit.allows & bit), None)
-        result[name] = limit is None
-        result["reasons"][name] = (
-            limit.reason if limit else source if grant and grant.rights & bit else "its mode"
-        )
-        result["fixes"][name] = limit.fix or None if limit else None
-    return result
+        if limit := next((limit for limit in limits if not limit.allows & bit), None):
+            allowed &= ~bit
+            reasons[name], fixes[name] = limit.reason, limit.fix or None
+        else:
+            reasons[name], fixes[name] = source if grant and grant.rights & bit else "its mode", None
+    return {
+        "agent": agent,
+        "path": real,
+        "reasons": reasons,
+        "fixes": fixes,
+        "grant": {"path": grant.path, "rights": rights.show(grant.rights)} if grant else None,
+        "read": bool(allowed & R),
+        "write": bool(allowed & W),
+        "execute": bool(allowed & X),
+    }
 
 
 class _Why:
     def __init__(
         self, ctx: Context, name: str, agent: Agent | None, plan: Plan | None, path: str, grant: Grant | None
     ) -> None:
-        self.ctx, self.name, self.agent, self.plan, self.path, self.grant = (
-            ctx,
-            name,
-            agent,
-            plan,
-            path,
-            grant,
-        )
+        self.ctx = ctx
+        self.name = name
+        self.agent = agent
+        self.plan = plan
+        self.path = path
+        self.grant = grant
         self.uid = agent.uid if agent else -1
         self.flag = names.agent_option(name)
 

@@ -1,95 +1,147 @@
-"""All that a caller can ask of root. A request's fields are its handler's keyword arguments."""
+"""From a request to its handler. Each kind has its own dealings with the lock and the audit log."""
 
-import sys
-import types
+import os
+import sqlite3
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import TypeVar
 
-from agentuser.errors import usage
-from agentuser.protocol.wire import Message
-
-CHANGES = "changes"  # runs under the owner's lock, after settling, and is audited
-READS = "reads"  # settles only if that needs no waiting
-OWN = "own"  # locks, settles and audits by itself
-
-# name: (module under agentuser.helper, handler, kind)
-REQUESTS = {
-    "create": ("agents", "create", CHANGES),
-    "destroy": ("agents", "destroy", CHANGES),
-    "reset": ("agents", "reset", CHANGES),
-    "stop": ("agents", "stop", OWN),
-    "gc": ("agents", "gc", OWN),
-    "purge": ("agents", "purge", OWN),
-    "grant": ("grants", "grant", CHANGES),
-    "deny": ("grants", "deny", CHANGES),
-    "revoke": ("grants", "revoke", CHANGES),
-    "sync": ("grants", "sync", CHANGES),
-    "net.allow": ("net", "allow", CHANGES),
-    "net.revoke": ("net", "revoke", CHANGES),
-    "net.publish": ("net", "publish", CHANGES),
-    "net.unpublish": ("net", "unpublish", CHANGES),
-    "secret.add": ("secrets", "add", CHANGES),
-    "secret.remove": ("secrets", "remove", CHANGES),
-    "token.issue": ("tokens", "issue", CHANGES),
-    "token.revoke": ("tokens", "revoke", CHANGES),
-    "run": ("run", "run", OWN),
-    "list": ("reports", "list_agents", READS),
-    "show": ("reports", "show", READS),
-    "ps": ("reports", "ps", READS),
-    "log": ("reports", "log", READS),
-    "review": ("review", "review", READS),
-    "why.path": ("why", "why_path", READS),
-    "why.host": ("net", "why_host", READS),
-    "secret.list": ("secrets", "list_secrets", READS),
-    "token.list": ("tokens", "list_tokens", READS),
-    "exposure": ("exposure", "exposure", READS),
-    "inspect": ("inspect", "inspect", READS),
-}
+from agentuser.context import Context
+from agentuser.errors import Error, explain_os, usage
+from agentuser.protocol import requests, results
+from agentuser.protocol.requests import Request
+from agentuser.service.recover import recover, recover_if_free
+from agentuser.store import database
 
 UNLOGGED = frozenset({"value", "env", "argv", "proxy", "keys"})  # fields that can hold secrets
 
-
-class Request(NamedTuple):
-    name: str
-    kind: str
-    handler: Callable[..., Message]
-    fields: Message
+Q = TypeVar("Q", bound=Request[results.Noted])
 
 
-def parse(name: object, fields: object) -> Request:
-    """Check a request against its handler's signature, field by field."""
-    if not isinstance(name, str) or name not in REQUESTS or not isinstance(fields, dict):
-        raise usage("the root helper does not know this request", "run `sudo agentuser setup` to update it")
-    module, function, kind = REQUESTS[name]
-    __import__(f"agentuser.helper.{module}")
-    handler = getattr(sys.modules[f"agentuser.helper.{module}"], function)
-    code = handler.__code__
-    known = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-    for field in known:
-        if field not in fields and field not in (handler.__kwdefaults__ or {}):
-            raise usage(f"the request '{name}' lacks its field '{field}'")
-    for field, value in fields.items():
-        if field not in known or not conforms(value, handler.__annotations__[field]):
-            raise usage(f"the request '{name}' has a bad field '{field[:60]}'")
-    return Request(name, kind, handler, fields)
+def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
+    """Handlers are imported late, so that a launch loads no other, and no other request loads a launch."""
+    if isinstance(request, requests.Run):
+        from agentuser.service.run import run
+
+        return run(ctx, request)
+
+    from agentuser.agents import exposure
+    from agentuser.grants import requests as grants
+    from agentuser.grants import review, why
+    from agentuser.network import requests as network
+    from agentuser.service import agents, doctor, log, reports
+    from agentuser.tokens import requests as tokens
+    from agentuser.tokens import secrets
+
+    if isinstance(request, requests.Destroy | requests.Reset):
+        database.use_reserve(ctx.store)
+    match request:
+        # These lock, recover and audit by themselves, as `run` does.
+        case requests.Stop():
+            return agents.stop(ctx, request)
+        case requests.Gc():
+            return agents.gc(ctx, request)
+        case requests.Purge():
+            return agents.purge(ctx, request)
+
+        case requests.Create():
+            return _changes(agents.create, ctx, request)
+        case requests.Destroy():
+            return _changes(agents.destroy, ctx, request)
+        case requests.Reset():
+            return _changes(agents.reset, ctx, request)
+        case requests.Grant():
+            return _changes(grants.grant, ctx, request)
+        case requests.Deny():
+            return _changes(grants.deny, ctx, request)
+        case requests.Revoke():
+            return _changes(grants.revoke, ctx, request)
+        case requests.Sync():
+            return _changes(grants.sync, ctx, request)
+        case requests.NetAllow():
+            return _changes(network.allow, ctx, request)
+        case requests.NetRevoke():
+            return _changes(network.revoke, ctx, request)
+        case requests.Publish():
+            return _changes(network.publish, ctx, request)
+        case requests.Unpublish():
+            return _changes(network.unpublish, ctx, request)
+        case requests.SecretAdd():
+            return _changes(secrets.add, ctx, request)
+        case requests.SecretRemove():
+            return _changes(secrets.remove, ctx, request)
+        case requests.TokenIssue():
+            return _changes(tokens.issue, ctx, request)
+        case requests.TokenRevoke():
+            return _changes(tokens.revoke, ctx, request)
+
+        case requests.ListAgents():
+            return _reads(reports.list_agents, ctx, request)
+        case requests.Show():
+            return _reads(reports.show, ctx, request)
+        case requests.Ps():
+            return _reads(reports.ps, ctx, request)
+        case requests.Log():
+            return _reads(log.log, ctx, request)
+        case requests.Review():
+            return _reads(review.review, ctx, request)
+        case requests.WhyPath():
+            return _reads(why.why_path, ctx, request)
+        case requests.WhyHost():
+            return _reads(network.why_host, ctx, request)
+        case requests.SecretList():
+            return _reads(secrets.list_secrets, ctx, request)
+        case requests.TokenList():
+            return _reads(tokens.list_tokens, ctx, request)
+        case requests.Exposure():
+            return _reads(exposure.exposure, ctx, request)
+        case requests.Inspect():
+            return _reads(doctor.inspect, ctx, request)
+    raise usage("the service does not know this request", "run `sudo agentuser setup` to update it")
 
 
-def conforms(value: Any, kind: Any) -> bool:
-    """Types are str, int, bool, None, and unions, lists and string-keyed dicts of them."""
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin is types.UnionType:
-        return any(conforms(value, part) for part in parts)
-    if origin is list:
-        return type(value) is list and all(conforms(item, parts[0]) for item in value)
-    if origin is dict:
-        return type(value) is dict and all(
-            conforms(k, str) and conforms(v, parts[1]) for k, v in value.items()
-        )
-    if type(value) is not kind:
-        return False
-    if kind is str:
+def explain(ctx: Context, error: BaseException) -> Error:
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, sqlite3.Error):
+        return database.explain(error, ctx.store.path)
+    if isinstance(error, OSError):
+        return explain_os(error)
+    place, step = "", error.__traceback__
+    while step:
+        place = f"{os.path.basename(step.tb_frame.f_code.co_filename)}:{step.tb_lineno}"
+        step = step.tb_next
+    return Error(
+        f"internal error at {place}: {type(error).__name__}: {error}",
+        "please report it, and run `agentuser gc`",
+    )
+
+
+def _reads(handler: Callable[[Context, Q], results.Noted], ctx: Context, request: Q) -> results.Noted:
+    """Recovers only if that needs no waiting."""
+    recover_if_free(ctx)
+    return handler(ctx, request)
+
+
+def _changes(handler: Callable[[Context, Q], results.Changed], ctx: Context, request: Q) -> results.Changed:
+    """Under the owner's lock, after recovering, and audited."""
+    with ctx.lock:
+        recover(ctx)
+        return handler(ctx, request) if vars(request).get("dry_run") else _audited(handler, ctx, request)
+
+
+def _audited(handler: Callable[[Context, Q], results.Changed], ctx: Context, request: Q) -> results.Changed:
+    """The first record is written before the host is changed, so that a crash leaves one too."""
+    detail = {name: value for name, value in vars(request).items() if value and name not in UNLOGGED}
+    agent = detail.pop("agent", "")
+    number = ctx.record(agent, request.ACTION, detail, result=None)
+    try:
+        result = handler(ctx, request)
+    except Exception as error:
+        failure = explain(ctx, error)
         try:
-            return b"\0" not in value.encode(errors="surrogateescape")
-        except UnicodeEncodeError:
-            return False
-    return kind is not int or abs(value) < 1 << 62
+            ctx.record(agent, request.ACTION, detail, f"failed: {failure.message}", finishes=number)
+        except (Error, OSError):
+            pass  # the log shows it as unfinished, and the caller needs the first failure
+        raise failure from None
+    ctx.record(agent, request.ACTION, detail, "ok" if result["changed"] else "unchanged", finishes=number)
+    return result

@@ -5,100 +5,101 @@ Every command does this before it acts, and a session when it ends, so nothing n
 
 import time
 
-from agentuser.agents import accounts as lifecycle
+from agentuser.agents import accounts
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import granting
 from agentuser.model import rights
-from agentuser.model.records import Agent, SessionRecord
-from agentuser.network import requests as net
+from agentuser.model.records import Agent, Grant, SessionRecord
+from agentuser.service import removal
 from agentuser.session import control
-from agentuser.store import queries, reviews
+from agentuser.store import agents, grants, reviews, sessions, traffic
 from agentuser.tokens import requests as tokens
 
 
-def if_free(ctx: Context) -> None:
+def recover_if_free(ctx: Context) -> None:
     """For commands that only read: they neither wait behind a walk nor fail with it."""
-    if queries.agents(ctx.store, ctx.owner.uid) and ctx.lock.acquire(wait=False):
+    if agents.every(ctx.store) and ctx.lock.acquire(wait=False):
         try:
-            settle(ctx)
+            recover(ctx)
         except Error as error:
             ctx.notice(error.message, error.hint)
         finally:
             ctx.lock.release()
 
 
-def settle(ctx: Context) -> list[str]:
+def recover(ctx: Context) -> list[str]:
     """The caller holds the owner's lock. Returns a line for each thing done."""
-    store, owner, now = ctx.store, ctx.owner.uid, time.time()
-    agents = {agent.uid: agent for agent in queries.agents(store, owner)}
-    sessions = queries.sessions(store, owner)
-    over = [session for session in sessions if not control.is_alive(session.id)]
-    busy = {session.agent for session in sessions if session not in over}
-    done = [_bury(ctx, agents[session.agent], session, busy) for session in over if session.ended is None]
-    tokens.settle(ctx)
-    net.settle(ctx)
-    for agent in agents.values():
+    store, now = ctx.store, time.time()
+    by_uid = {agent.uid: agent for agent in agents.every(store)}
+    started = sessions.every(store)
+    over = [session for session in started if not control.is_alive(ctx, session.id)]
+    busy = {session.agent for session in started if session not in over}
+    done = [_bury(ctx, by_uid[session.agent], session, busy) for session in over if session.ended is None]
+    tokens.recover(ctx)
+    traffic.drop_expired(store)
+    for agent in by_uid.values():
         if reason := _doom(agent, agent.uid in busy, now):
-            lifecycle.remove(ctx, agent, reason)
+            removal.remove(ctx, agent, reason)
             ctx.record(agent.name, "destroy", {"reason": reason})
             done.append(f"destroyed {agent.name}: {reason}")
     ended = {session.id for session in over}
     due = [
         row
-        for row in queries.owners_grants(store, owner)
+        for row in grants.every(store)
         if row.state != "live" or row.session in ended or (row.expires is not None and row.expires <= now)
     ]
-    waiting = {uid: since for uid, since in reviews.unfinished(store, owner).items() if uid not in busy}
-    if waiting:
-        found = granting.trees(ctx)
-        walked_anyway = found.roots(due)
-        for uid, started in waiting.items():
-            found.note_edits(uid, started)
-            for root in found.roots(found.writable(uid)):
-                if root not in walked_anyway:
-                    found.hand_back(root, started)
-            done.append(
-                f"handed back the files of {agents[uid].name}" if uid in agents else "handed back files"
-            )
-        granting.remount(ctx, found.remount)
+    waiting = {uid: since for uid, since in reviews.unfinished(store).items() if uid not in busy}
+    outdated = {session.agent for session in over if session.outdated}
+    if waiting or outdated:
+        _hand_back(ctx, waiting, outdated, due)
+    for uid in waiting:
+        done.append(f"handed back the files of {by_uid[uid].name}" if uid in by_uid else "handed back files")
     granting.drop(ctx, due)
     for row in due:
         if row.session is None:
+            name = by_uid[row.agent].name
             reason = "it expired" if row.state == "live" else "it was left unfinished"
             ctx.record(
-                agents[row.agent].name,
-                "revoke",
-                {"path": row.path, "rights": rights.show(row.rights), "reason": reason},
+                name, "revoke", {"path": row.path, "rights": rights.show(row.rights), "reason": reason}
             )
-            done.append(f"revoked {row.path} from {agents[row.agent].name}: {reason}")
+            done.append(f"revoked {row.path} from {name}: {reason}")
     for session in over:
-        control.clear_session(session.id)
+        control.clear_session(ctx, session.id)
     if over or waiting:
         with store:
-            store.change_many("DELETE FROM sessions WHERE id = ?", [(session.id,) for session in over])
+            sessions.delete(store, ended)
             for uid in waiting:
-                reviews.finish(store, owner, uid, time.time())
+                reviews.finish(store, uid, time.time())
     if ctx.lock.is_broken():  # its holder may have changed the state, and died before the sessions heard
-        granting.remount(ctx, busy)
+        granting.remount(ctx, busy, takes_away=True)
         ctx.lock.mend()
     return done
 
 
-def next_deadline(ctx: Context, agent: Agent, after: float = 0) -> float | None:
-    both = "SELECT expires FROM grants WHERE agent = ?1 UNION SELECT expires FROM agents WHERE uid = ?1"
-    moment: float | None = ctx.store.value(
-        f"SELECT min(expires) FROM ({both}) WHERE expires > ?2", agent.uid, after
-    )
-    return moment
+def _hand_back(ctx: Context, waiting: dict[int, float], outdated: set[int], due: list[Grant]) -> None:
+    """An older release's watcher worked from its own copy of the grants, so its trees need a whole walk."""
+    trees = granting.trees(ctx)
+    for uid, started in waiting.items():
+        trees.note_edits(uid, started)
+    walked = set(trees.roots(due))  # when those grants are dropped
+    for root in trees.roots(row for row in trees.rows if row.agent in outdated):
+        if root not in walked:
+            trees.walk(root)
+            walked.add(root)
+    for uid, started in waiting.items():
+        for root in trees.roots(trees.writable(uid)):
+            if root not in walked:
+                trees.hand_back(root, started)
+    granting.remount(ctx, trees.remount)
 
 
 def _bury(ctx: Context, agent: Agent, session: SessionRecord, busy: set[int]) -> str:
     """A session whose supervisor never saw it end."""
     if session.bare and agent.uid not in busy:  # no namespace took its processes along
-        lifecycle.end_processes(ctx, agent, "")
+        accounts.end_processes(ctx, agent, "")
     with ctx.store:
-        ctx.store.change("UPDATE sessions SET ended = ? WHERE id = ?", time.time(), session.id)
+        sessions.mark_ended(ctx.store, session.id)
         ctx.record(agent.name, "exit", {"session": session.id}, "its supervisor was lost")
     return f"cleared session {session.id} of {agent.name}"
 

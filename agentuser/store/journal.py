@@ -30,7 +30,8 @@ def baselines(store: Store, inode: int, is_default: bool, identity: str) -> list
 
 
 def add_baselines(store: Store, hidden: Iterable[tuple[Written, bytes]]) -> None:
-    sql = "INSERT OR REPLACE INTO baselines (inode, is_default, identity, written, baseline) VALUES (?, ?, ?, ?, ?)"
+    sql = """INSERT OR REPLACE INTO baselines (inode, is_default, identity, written, baseline)
+             VALUES (?, ?, ?, ?, ?)"""
     store.change_many(sql, ((*written, baseline) for written, baseline in hidden))
 
 

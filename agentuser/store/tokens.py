@@ -117,7 +117,7 @@ def delete_secrets_tokens(store: Store, secret: int) -> None:
 
 
 def drop_ended(store: Store) -> None:
-    """The tokens that have expired, or whose session is over. Looking first spares the launch a write lock."""
+    """Tokens that have expired, or whose session is over. Looking first spares the launch a write lock."""
     over = "FROM tokens WHERE expires <= ? OR session IN (SELECT id FROM sessions WHERE ended NOTNULL)"
     if store.value(f"SELECT 1 {over}", time.time()):
         store.change(f"DELETE {over}", time.time())

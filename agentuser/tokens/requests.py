@@ -2,47 +2,35 @@
 
 import os
 import time
+from collections.abc import Sequence
 
-from agentuser.agents import exposure
+from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.model import issuers, names, units
 from agentuser.model import secrets as model
-from agentuser.model.hosts import Rule
 from agentuser.model.records import Agent
 from agentuser.model.secrets import Secret, Token
-from agentuser.network import requests as net
-from agentuser.protocol import wire
-from agentuser.protocol.wire import Message
+from agentuser.network import requests as network
+from agentuser.protocol import requests, results
+from agentuser.protocol.requests import RunKey
 from agentuser.session import control
-from agentuser.store import queries, traffic
-from agentuser.store import tokens as state
+from agentuser.store import agents, sessions, tokens, traffic
 from agentuser.store.database import Store
 
 RunKeys = dict[int, str]  # by the secret's id, the values that are kept in memory alone
 
 
-def issue(
-    ctx: Context,
-    *,
-    agent: str,
-    secret: str,
-    ttl: int | None = None,
-    allow: list[str] | None = None,
-    reveal: bool = False,
-    renew: bool = False,
-    accept_exposure: bool = False,
-    dry_run: bool = False,
-) -> Message:
-    from agentuser.agents import accounts as lifecycle
-    from agentuser.model.allow import parse
+def issue(ctx: Context, request: requests.TokenIssue) -> results.TokenIssueResult:
+    from agentuser.model import allow  # a launch has no rules to parse
 
-    source, rules = _secret(ctx, secret), "\n".join(parse(allow or []))
+    agent, ttl, reveal, renew = request.agent, request.ttl, request.reveal, request.renew
+    source, rules = _secret(ctx, request.secret), "\n".join(allow.parse(list(request.allow)))
     _check_use(ctx, source, reveal, rules)
     seconds = _lifetime(ctx, ttl)
-    found = ctx.existing(agent, dry_run)
-    lasting = "agent = ? AND secret = ? AND tokens.session IS NULL"
-    old = next((token for token, _ in state.tokens(ctx.store, lasting, found and found.uid, source.id)), None)
+    found = ctx.existing(agent, request.dry_run)
+    lasting = tokens.lasting(ctx.store, found.uid) if found else []
+    old = next((token for token, _ in lasting if token.secret == source.id), None)
     if old and renew and not (rules or reveal):  # asking for more time must not widen a token
         rules, reveal = old.allow, bool(old.reveal)
     if old and (old.allow, old.reveal) == (rules, reveal) and ttl in (None, old.ttl):
@@ -50,29 +38,30 @@ def issue(
             return {"changed": False, "token": _shown(agent, old, source)}
         seconds = min(old.ttl, ctx.policy.max_token_ttl or old.ttl)
     elif found and not (old and _within(rules, reveal, old)):
-        exposure.check_outlet(ctx, found, accept_exposure)
+        exposure.check_outlet(ctx, found, request.accept_exposure)
     token = Token(0, 0, None, source.id, _stand_in(), rules, reveal, seconds, time.time() + seconds)
-    if not dry_run:
-        found = found or lifecycle.ensure(ctx, agent)
+    if not request.dry_run:
+        found = found or accounts.ensure(ctx, agent)
         if old:
             # Running programs hold the stand-in in their environment, so it stays the same.
             _change(ctx, old, token._replace(id=old.id, agent=old.agent, value=old.value), source, renew)
         else:
             _add(ctx, token._replace(agent=found.uid), source)
-        control.refresh(ctx, found)
+        control.refresh(ctx, found, takes_away=old is not None)
     return {"changed": True, "token": _shown(agent, token, source)}
 
 
-def revoke(ctx: Context, *, agent: str, secret: str, dry_run: bool = False) -> Message:
+def revoke(ctx: Context, request: requests.TokenRevoke) -> results.TokenRevokeResult:
     """Takes the secret from single runs too."""
-    found = ctx.existing(agent, dry_run)
-    held = state.tokens(
-        ctx.store, "agent = ? AND name = ?", found and found.uid, names.check_name(secret, "secret")
-    )
-    if found and held and not dry_run:
-        ctx.store.change_many("DELETE FROM tokens WHERE id = ?", [(token.id,) for token, _ in held])
-        control.refresh(ctx, found)
-        settle(ctx)
+    agent, secret = request.agent, request.secret
+    found = ctx.existing(agent, request.dry_run)
+    names.check_name(secret, "secret")
+    every = tokens.of_agent(ctx.store, found.uid) if found else []
+    held = [(token, source) for token, source in every if source.name == secret]
+    if found and held and not request.dry_run:
+        tokens.delete_tokens(ctx.store, (token for token, _ in held))
+        control.refresh(ctx, found, takes_away=True)
+        recover(ctx)
         if any(token.reveal and not issuers.KINDS[source.issuer].revocable for token, source in held):
             ctx.notice(
                 f"{agent} may still hold the real credential of '{secret}', which works until it expires"
@@ -80,29 +69,21 @@ def revoke(ctx: Context, *, agent: str, secret: str, dry_run: bool = False) -> M
     return {"changed": bool(held), "agent": agent, "secret": secret}
 
 
-def list_tokens(ctx: Context, *, agent: str | None = None) -> Message:
-    agents = queries.agents(ctx.store, ctx.owner.uid) if agent is None else [ctx.existing(agent)]
-    return {"tokens": [token for one in agents if one for token in describe(ctx.store, one)["tokens"]]}
+def list_tokens(ctx: Context, request: requests.TokenList) -> results.TokenListResult:
+    asked = agents.every(ctx.store) if request.agent is None else [ctx.existing(request.agent)]
+    return {"tokens": [token for one in asked if one for token in describe(ctx.store, one)["tokens"]]}
 
 
-def describe(store: Store, agent: Agent) -> Message:
-    return {"tokens": [_shown(agent.name, *pair) for pair in state.tokens(store, "agent = ?", agent.uid)]}
-
-
-def host_rules(store: Store, agent: int) -> list[tuple[Rule, str]]:
-    """The hosts that the agent's tokens open, each with its secret's name."""
-    held = state.tokens(store, "agent = ?", agent)
-    return [(rule, secret.name) for _, secret in held for rule in model.rules(secret)]
+def describe(store: Store, agent: Agent) -> results.TokenListResult:
+    return {"tokens": [_shown(agent.name, *pair) for pair in tokens.of_agent(store, agent.uid)]}
 
 
 def find_secret(ctx: Context, name: str) -> Secret | None:
     names.check_name(name, "secret")
-    return next(
-        (secret for secret in state.stored_secrets(ctx.store, ctx.owner) if secret.name == name), None
-    )
+    return next((secret for secret in tokens.stored_secrets(ctx.store) if secret.name == name), None)
 
 
-def check_secrets(ctx: Context, names: list[str]) -> list[Secret]:
+def check_secrets(ctx: Context, names: Sequence[str]) -> list[Secret]:
     """The secrets of `run --token`."""
     found = [_secret(ctx, name) for name in dict.fromkeys(names)]
     for secret in found:
@@ -114,17 +95,16 @@ def issue_for_run(
     ctx: Context,
     agent: Agent,
     session_id: int,
-    secrets: list[str],
-    keys: list[dict[str, str]],
+    secrets: Sequence[str],
+    keys: Sequence[RunKey],
     accept_exposure: bool,
 ) -> RunKeys:
-    """A key has name, hosts, env and header. Without a value it stands for the secret with that variable."""
     if not (secrets or keys):
         return {}
     named = check_secrets(ctx, secrets)
-    lasting = state.tokens(ctx.store, "agent = ? AND tokens.session IS NULL", agent.uid)
+    lasting = tokens.lasting(ctx.store, agent.uid)
     wanted = named + _for_keys(ctx, session_id, keys, named, [secret for _, secret in lasting])
-    if wanted and ctx.store.value("SELECT bare FROM sessions WHERE id = ?", session_id):
+    if wanted and sessions.is_bare(ctx.store, session_id):
         if named:
             raise Error(
                 "a --bare session has no gateway to swap a token", "use `agentuser token issue --reveal`"
@@ -137,30 +117,27 @@ def issue_for_run(
     for secret in wanted:
         value = _stand_in() if secret in named else _steady_stand_in(agent, secret)
         if secret.session:
-            secret = secret._replace(id=state.insert(ctx.store, secret._replace(value="")))
+            secret = secret._replace(id=tokens.add_secret(ctx.store, secret._replace(value="")))
             run_keys[secret.id] = secret.value
         _add(ctx, Token(0, agent.uid, session_id, secret.id, value, "", False, _lifetime(ctx), None), secret)
     return run_keys
 
 
-def settle(ctx: Context) -> None:
+def recover(ctx: Context) -> None:
     """Drop the tokens that are over, and revoke their credentials at the source."""
-    over = """FROM tokens WHERE agent IN (SELECT uid FROM agents WHERE owner = ?)
-              AND (expires <= ? OR session IN (SELECT id FROM sessions WHERE ended NOTNULL))"""
-    if ctx.store.value(f"SELECT 1 {over}", ctx.owner.uid, time.time()):  # looking takes no write lock
-        ctx.store.change(f"DELETE {over}", ctx.owner.uid, time.time())
-    if state.drop_spent(ctx.store, ctx.owner.uid):
-        from agentuser.tokens import renewer as keeper
+    tokens.drop_ended(ctx.store)
+    if tokens.drop_spent(ctx.store):
+        from agentuser.tokens import renewer  # most launches ask no issuer
 
         try:
-            wire.checked(keeper.start_revoking(ctx.policy, ctx.owner.uid).result())
+            renewer.start_revoking(ctx).result()
         except Error as error:
-            ctx.notice(*keeper.not_revoked(error))
+            ctx.notice(*renewer.not_revoked(error))
 
 
 def before_destroy(ctx: Context, agent: Agent) -> None:
-    if ctx.store.change("DELETE FROM tokens WHERE agent = ?", agent.uid):
-        settle(ctx)
+    if tokens.delete_agents_tokens(ctx.store, agent.uid):
+        recover(ctx)
 
 
 def _secret(ctx: Context, name: str) -> Secret:
@@ -174,25 +151,25 @@ def _secret(ctx: Context, name: str) -> Secret:
 
 
 def _for_keys(
-    ctx: Context, session: int, keys: list[dict[str, str]], named: list[Secret], held: list[Secret]
+    ctx: Context, session: int, keys: Sequence[RunKey], named: list[Secret], held: list[Secret]
 ) -> list[Secret]:
     """A token that the owner issued for the variable comes first: it may have been narrowed on purpose."""
     taken = {secret.env for secret in named + held}
-    stored = state.stored_secrets(ctx.store, ctx.owner)
+    stored = tokens.stored_secrets(ctx.store)
     found: dict[str, Secret] = {}
     for key in keys:
-        variable, value = model.check_variable(key.get("env", "")), key.get("value", "").strip()
-        name = names.check_name(key.get("name", ""), "secret")
+        variable, value = model.check_variable(key.env), key.value.strip()
+        name = names.check_name(key.name, "secret")
         if variable in taken:
             continue
         taken.add(variable)
         if value:
-            header = model.check_header(key.get("header") or model.BEARER)
+            header = model.check_header(key.header or model.BEARER)
             if fault := model.header_fault(value, header):
                 raise Error(f"the key in {variable} {fault}", f"correct {variable}, or unset it")
-            hosts = " ".join(model.check_hosts(key.get("hosts", "").split(), model.FIXED))
+            hosts = " ".join(model.check_hosts(key.hosts.split(), model.FIXED))
             name = name if name not in found else f"{name}.{variable}"
-            place = (0, ctx.owner.uid, session, name, hosts, False)
+            place = (0, session, name, hosts, False)
             found[name] = Secret(*place, variable, header, "", model.FIXED, "{}", value, "")
         elif secret := next((secret for secret in stored if secret.env == variable), None):
             found[f" {secret.name}"] = secret
@@ -202,7 +179,7 @@ def _for_keys(
 
 
 def _check_use(ctx: Context, secret: Secret, reveal: bool, rules: str) -> None:
-    net.check_hosts(ctx, secret.hosts.split())
+    network.check_hosts(ctx, secret.hosts.split())
     if reveal and not issuers.KINDS[secret.issuer].revealable:
         raise Error(
             f"'{secret.name}' has the issuer {secret.issuer}, whose values are never revealed",
@@ -246,30 +223,25 @@ def _steady_stand_in(agent: Agent, secret: Secret) -> str:
 
 def _add(ctx: Context, token: Token, secret: Secret) -> None:
     with ctx.store:
-        sql = (
-            "DELETE FROM tokens WHERE agent = ? AND secret = ? AND session IS ?"  # one that has just expired
-        )
-        ctx.store.change(sql, token.agent, token.secret, token.session)
-        token = token._replace(id=state.insert(ctx.store, token))
+        token = token._replace(id=tokens.add_token(ctx.store, token))
         if secret.issuer == model.FIXED:
             _note_outlet(ctx, token, secret)
             return
     try:
         _obtain(ctx, token, secret, False)
     except Error:
-        ctx.store.change("DELETE FROM tokens WHERE id = ?", token.id)
+        tokens.delete_tokens(ctx.store, [token])
         raise
     _note_outlet(ctx, token, secret)
 
 
 def _change(ctx: Context, old: Token, new: Token, secret: Secret, renew: bool) -> None:
-    sql = "UPDATE tokens SET allow = ?, reveal = ?, ttl = ?, expires = ? WHERE id = ?"
-    ctx.store.change(sql, new.allow, new.reveal, new.ttl, new.expires, old.id)
+    tokens.set_terms(ctx.store, new)
     try:
         if secret.issuer != model.FIXED:
             _obtain(ctx, new, secret, renew or secret.issuer == model.SSH)
     except Error:
-        ctx.store.change(sql, old.allow, old.reveal, old.ttl, old.expires, old.id)
+        tokens.set_terms(ctx.store, old)
         raise
 
 
@@ -280,17 +252,17 @@ def _note_outlet(ctx: Context, token: Token, secret: Secret) -> None:
 
 def _obtain(ctx: Context, token: Token, secret: Secret, force: bool) -> None:
     """Ask the issuer now, so that whoever issues the token hears of a failure."""
-    credential = state.credential(ctx.store, token, secret)
+    credential = tokens.credential(ctx.store, token, secret)
     if force or model.is_due(token, credential):
-        from agentuser.tokens import renewer as keeper
+        from agentuser.tokens import renewer  # most launches ask no issuer
 
         try:
-            wire.checked(keeper.start_renewal(ctx.policy, token, secret, force).result())
+            renewer.start_renewal(ctx, token, secret, force).result()
         except Error as error:
-            raise keeper.failed(secret, error) from None
+            raise renewer.failed(secret, error) from None
 
 
-def _shown(agent: str, token: Token, secret: Secret) -> Message:
+def _shown(agent: str, token: Token, secret: Secret) -> results.TokenInfo:
     return {
         "agent": agent,
         "secret": secret.name,

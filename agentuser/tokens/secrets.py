@@ -7,52 +7,37 @@ from agentuser.errors import Error, usage
 from agentuser.model import issuers, names, secrets
 from agentuser.model.records import Agent
 from agentuser.model.secrets import Secret
-from agentuser.network import requests as net
-from agentuser.protocol.wire import Message
+from agentuser.network import requests as network
+from agentuser.protocol import requests, results
 from agentuser.session import control
-from agentuser.store import queries
-from agentuser.store import tokens as state
-from agentuser.store.database import Store
-from agentuser.tokens import renewer as keeper
-from agentuser.tokens import requests as tokens
+from agentuser.store import agents, tokens
+from agentuser.tokens import renewer
+from agentuser.tokens.requests import find_secret, recover
 
 MAX_SECRETS = 200
 
 
-def add(
-    ctx: Context,
-    *,
-    name: str,
-    value: str = "",
-    hosts: list[str] | None = None,
-    local: bool = False,
-    variable: str = "",
-    header: str = secrets.BEARER,
-    username: str = "",
-    issuer: str = secrets.FIXED,
-    settings: dict[str, str] | None = None,
-    dry_run: bool = False,
-) -> Message:
-    header = secrets.check_header(header)
+def add(ctx: Context, request: requests.SecretAdd) -> results.SecretAddResult:
+    name, issuer, variable = request.name, request.issuer, request.variable
+    header = secrets.check_header(request.header)
     secret = Secret(
         id=0,
-        owner=ctx.owner.uid,
         session=None,
         name=names.check_name(name, "secret"),
-        settings=json.dumps(issuers.check_settings(issuer, settings or {})),
-        hosts=" ".join(secrets.check_hosts(hosts or [], issuer)),
-        local=local,
+        settings=json.dumps(issuers.check_settings(issuer, dict(request.settings))),
+        hosts=" ".join(secrets.check_hosts(list(request.hosts), issuer)),
+        local=request.local,
         env=variable and secrets.check_variable(variable),
         header=header,
-        username=secrets.check_username(username, header),
+        username=secrets.check_username(request.username, header),
         issuer=issuer,
-        value=secrets.check_value(value, issuer, header),
+        value=secrets.check_value(request.value, issuer, header),
         rotated="",
     )
-    net.check_hosts(ctx, secret.hosts.split())
+    network.check_hosts(ctx, secret.hosts.split())
     if issuer == secrets.SSH and (variable or header != secrets.BEARER):
         raise usage("an SSH certificate has no variable and no header", "leave out --env and --header")
-    stored = {other.name: other for other in state.stored_secrets(ctx.store, ctx.owner)}
+    stored = {other.name: other for other in tokens.stored_secrets(ctx.store)}
     old = stored.get(name)
     if old is None and len(stored) >= MAX_SECRETS:
         raise Error(
@@ -60,50 +45,39 @@ def add(
         )
     changed = old is None or secret != old._replace(id=0, rotated="")
     if changed and issuer != secrets.FIXED:
-        keeper.check(ctx.store, secret)
-    if changed and not dry_run:
+        renewer.check(ctx, secret)
+    if changed and not request.dry_run:
         if old:
             _replace(ctx, old, secret)
         else:
-            state.insert(ctx.store, secret)
+            tokens.add_secret(ctx.store, secret)
     return {"changed": changed, "secret": _shown(secret)}
 
 
-def remove(ctx: Context, *, name: str, dry_run: bool = False) -> Message:
-    old = tokens.find_secret(ctx, name)
+def remove(ctx: Context, request: requests.SecretRemove) -> results.SecretRemoveResult:
+    name = request.name
+    old = find_secret(ctx, name)
     holders = _holders(ctx, old) if old else []
-    if old and not dry_run:
-        ctx.store.change("DELETE FROM secrets WHERE id = ?", old.id)
+    if old and not request.dry_run:
+        tokens.delete_secret(ctx.store, old.id)
         _tell(ctx, holders)
     return {"changed": old is not None, "name": name, "revoked": [agent.name for agent in holders]}
 
 
-def list_secrets(ctx: Context) -> Message:
-    return {"secrets": [_shown(secret) for secret in state.stored_secrets(ctx.store, ctx.owner)]}
-
-
-def purge(store: Store) -> None:
-    """Erase every owner's secrets."""
-    with store:
-        store.change("DELETE FROM credentials")
-        store.change("DELETE FROM secrets")
-    state.erase_deleted(store)
+def list_secrets(ctx: Context, request: requests.SecretList) -> results.SecretListResult:
+    return {"secrets": [_shown(secret) for secret in tokens.stored_secrets(ctx.store)]}
 
 
 def _replace(ctx: Context, old: Secret, new: Secret) -> None:
     """Tokens go on with a new value, but not for new hosts: those would be outlets that nobody issued."""
     holders = _holders(ctx, old)
     same_reach = (old.hosts, old.local, old.issuer) == (new.hosts, new.local, new.issuer)
-    columns = {key: item for key, item in new._asdict().items() if key not in ("id", "rotated")}
     with ctx.store:
         if (old.issuer, old.value, old.settings) != (new.issuer, new.value, new.settings):
-            state.disown_credentials(ctx.store, old)
-        if (old.issuer, old.value) != (new.issuer, new.value):
-            columns["rotated"] = ""
-        assignments = ", ".join(f"{column} = ?" for column in columns)
-        ctx.store.change(f"UPDATE secrets SET {assignments} WHERE id = ?", *columns.values(), old.id)
+            tokens.disown_credentials(ctx.store, old)
+        tokens.replace_secret(ctx.store, old, new)
         if not same_reach:
-            ctx.store.change("DELETE FROM tokens WHERE secret = ?", old.id)
+            tokens.delete_secrets_tokens(ctx.store, old.id)
     if holders and not same_reach:
         ctx.notice(
             f"the hosts or the issuer of '{old.name}' changed, so its tokens were revoked",
@@ -113,18 +87,18 @@ def _replace(ctx: Context, old: Secret, new: Secret) -> None:
 
 
 def _holders(ctx: Context, secret: Secret) -> list[Agent]:
-    uids = {token.agent for token, _ in state.tokens(ctx.store, "secret = ?", secret.id)}
-    return [agent for agent in queries.agents(ctx.store, ctx.owner.uid) if agent.uid in uids]
+    uids = tokens.holders(ctx.store, secret.id)
+    return [agent for agent in agents.every(ctx.store) if agent.uid in uids]
 
 
 def _tell(ctx: Context, holders: list[Agent]) -> None:
     for agent in holders:
-        control.refresh(ctx, agent)
-    tokens.settle(ctx)
-    state.erase_deleted(ctx.store)
+        control.refresh(ctx, agent, takes_away=True)
+    recover(ctx)
+    tokens.erase_deleted(ctx.store)
 
 
-def _shown(secret: Secret) -> Message:
+def _shown(secret: Secret) -> results.SecretInfo:
     return {
         "name": secret.name,
         "hosts": secret.hosts.split(),

@@ -1,0 +1,45 @@
+"""Which mounts a session of an agent gets."""
+
+import time
+
+from agentuser.context import Context
+from agentuser.errors import quote
+from agentuser.grants import opening
+from agentuser.grants.trees import closed_ancestors
+from agentuser.model import names, rules, view
+from agentuser.model.records import Agent, Grant, Guard
+from agentuser.model.view import COVER, Mount
+from agentuser.store import grants
+
+
+def stale_notice(agent: str, path: str) -> tuple[str, str]:
+    return (
+        f"{path} was moved, deleted or replaced since it was granted, so {agent} does not get it",
+        f"grant it again, or drop it with: agentuser revoke -a {agent} {quote(path)}",
+    )
+
+
+class Plan:
+    """What a session of this agent sees, as the state file and the owner's files stand now."""
+
+    def __init__(self, ctx: Context, agent: Agent, session: int | None, read_all: bool = False) -> None:
+        held = view.in_session(grants.in_force(ctx.store, agent.uid, time.time()), session)
+        self.guards: list[Guard] = grants.guards(ctx.store, agent.uid)
+        self.mounts: dict[str, Mount] = {}
+        self.forbidden = [
+            g.path for g in held if g.rights and opening.forbidden_by(ctx.policy, ctx.owner, g.path)
+        ]
+        held = [grant._replace(rights=0) if grant.path in self.forbidden else grant for grant in held]
+        stale = opening.stale(held)
+        self.grants: list[Grant] = [] if read_all else rules.reachable(held, stale)
+        for path, mount in view.plan(self.grants, self.guards).items():
+            if identity := mount.identity or opening.identity(path):
+                self.mounts[path] = mount._replace(identity=identity)
+            in_system = any(names.inside(path, folder) for folder in ctx.policy.system_paths)
+            if in_system and not view.enclosing(self.mounts, path) and (closed := closed_ancestors(path)):
+                self.mounts[closed[-1]] = Mount(closed[-1], COVER)  # gives a way through, and shows nothing
+        self.stale = [row.path for row in held if row.id in stale and row.path not in self.mounts]
+
+    def shows(self, path: str) -> bool:
+        mount = view.serving(self.mounts, path)
+        return mount is not None and mount.kind != COVER
