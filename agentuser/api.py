@@ -5,27 +5,40 @@
     with Client().throwaway({"./proj": "rw"}, net=["pypi.org"]) as agent:
         done = agent.run(["pytest"], cwd="./proj", capture_output=True)
 
-A refusal or failure raises `Error`, which has a `message` and a `hint`.
+A refusal or failure raises `Error`, which has a `message` and a `hint`. Results are plain dicts; their types
+are here and in `results`, such as `results.GrantResult`.
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypedDict, Unpack
 
-from agentuser.client import launch
-from agentuser.client.apply import ApplyMethods
-from agentuser.client.connection import Connection
+from agentuser.client import doctor, everyone, launch
+from agentuser.client.converge import converge
 from agentuser.client.net import NetMethods
 from agentuser.client.profiles import ProfileMethods
+from agentuser.client.results import AppliedChange, ApplyResult, DoctorResult, ProfileInfo, ProfileSummary
 from agentuser.client.tokens import TokenMethods
 from agentuser.errors import Error, usage
 from agentuser.model import names, units
 from agentuser.model import rights as letters
 from agentuser.model.names import DEFAULT_AGENT
-from agentuser.protocol.wire import Message
+from agentuser.protocol import requests, results
 
-__all__ = ["Client", "Completed", "Error", "RunOptions", "Throwaway"]
+__all__ = [
+    "AppliedChange",
+    "ApplyResult",
+    "Client",
+    "Completed",
+    "DoctorResult",
+    "Error",
+    "ProfileInfo",
+    "ProfileSummary",
+    "RunOptions",
+    "Throwaway",
+    "results",
+]
 
 StrPath = str | os.PathLike[str]
 
@@ -58,7 +71,7 @@ class RunOptions(TypedDict, total=False):
     capture_output: bool
 
 
-class Client(NetMethods, TokenMethods, ProfileMethods, ApplyMethods):
+class Client(NetMethods, TokenMethods, ProfileMethods):
     """Acts for the calling user; root can name another as `owner`.
 
     Methods that change something return a dict with `changed`, and can be repeated. With `dry_run`
@@ -67,31 +80,34 @@ class Client(NetMethods, TokenMethods, ProfileMethods, ApplyMethods):
 
     def create(
         self, name: str, *, profiles: Sequence[str] = (), ttl: str | None = None, dry_run: bool = False
-    ) -> Message:
+    ) -> results.CreateResult:
         """Make an agent, or set the profiles and lifetime of one that exists."""
         self._check_profiles(profiles)
-        fields = {"ttl": _seconds(ttl), "profiles": list(profiles), "dry_run": dry_run}
-        return self._ask("create", agent=names.check_name(name), **fields)
+        return self._ask(
+            requests.Create(
+                agent=names.check_name(name), ttl=_seconds(ttl), profiles=list(profiles), dry_run=dry_run
+            )
+        )
 
-    def destroy(self, name: str, *, dry_run: bool = False) -> Message:
+    def destroy(self, name: str, *, dry_run: bool = False) -> results.DestroyResult:
         """Remove an agent, its processes, its home and its grants."""
-        return self._ask("destroy", agent=names.check_name(name), dry_run=dry_run)
+        return self._ask(requests.Destroy(agent=names.check_name(name), dry_run=dry_run))
 
-    def stop(self, name: str = DEFAULT_AGENT) -> Message:
+    def stop(self, name: str = DEFAULT_AGENT) -> results.StopResult:
         """End all of an agent's processes."""
-        return self._ask("stop", agent=name)
+        return self._ask(requests.Stop(agent=name))
 
-    def reset(self, name: str = DEFAULT_AGENT) -> Message:
+    def reset(self, name: str = DEFAULT_AGENT) -> results.ResetResult:
         """End its processes, empty its home and clear its exposure. Its grants stay."""
-        return self._ask("reset", agent=name)
+        return self._ask(requests.Reset(agent=name))
 
-    def gc(self) -> Message:
+    def gc(self) -> results.GcResult:
         """Remove what has expired, and finish or undo what a crash left."""
-        return self._ask("gc")
+        return everyone.gc(self) if everyone.is_visible(self) else self._ask(requests.Gc())
 
-    def purge(self) -> Message:
+    def purge(self) -> results.PurgeResult:
         """Destroy every agent and secret on the host. Root only."""
-        return self._ask("purge")
+        return everyone.purge(self)
 
     def grant(
         self,
@@ -106,77 +122,109 @@ class Client(NetMethods, TokenMethods, ProfileMethods, ApplyMethods):
         sensitive: bool = False,
         accept_exposure: bool = False,
         dry_run: bool = False,
-    ) -> Message:
+    ) -> results.GrantResult:
         """Give an agent r, rx, rw or rwx on a path, in place of any grant or deny that it had there."""
         return self._ask(
-            "grant",
-            agent=agent,
-            path=launch.absolute(path),
-            rights=letters.show(letters.parse(rights)),
-            ttl=_seconds(ttl),
-            include_private=include_private,
-            unprotect=list(unprotect),
-            traverse=traverse,
-            sensitive=sensitive,
-            accept_exposure=accept_exposure,
-            dry_run=dry_run,
+            requests.Grant(
+                agent=agent,
+                path=launch.absolute(path),
+                rights=letters.show(letters.parse(rights)),
+                ttl=_seconds(ttl),
+                include_private=include_private,
+                unprotect=list(unprotect),
+                traverse=traverse,
+                sensitive=sensitive,
+                accept_exposure=accept_exposure,
+                dry_run=dry_run,
+            )
         )
 
     def deny(
         self, path: StrPath, *, agent: str = DEFAULT_AGENT, ahead: bool = False, dry_run: bool = False
-    ) -> Message:
+    ) -> results.DenyResult:
         """Close a path inside a grant; with `ahead`, inside one that is yet to be made."""
-        return self._ask("deny", agent=agent, path=launch.absolute(path), ahead=ahead, dry_run=dry_run)
+        return self._ask(requests.Deny(agent=agent, path=launch.absolute(path), ahead=ahead, dry_run=dry_run))
 
     def revoke(
         self, path: StrPath, *, agent: str = DEFAULT_AGENT, keep_running: bool = False, dry_run: bool = False
-    ) -> Message:
+    ) -> results.RevokeResult:
         """Drop a grant or a deny. A session that is still using the path ends, unless `keep_running`."""
         return self._ask(
-            "revoke", agent=agent, path=launch.absolute(path), keep_running=keep_running, dry_run=dry_run
+            requests.Revoke(
+                agent=agent, path=launch.absolute(path), keep_running=keep_running, dry_run=dry_run
+            )
         )
 
-    def sync(self, *, agent: str = DEFAULT_AGENT, dry_run: bool = False) -> Message:
+    def sync(self, *, agent: str = DEFAULT_AGENT, dry_run: bool = False) -> results.SyncResult:
         """Repair drift in the agent's trees, and hand files back."""
-        return self._ask("sync", agent=agent, dry_run=dry_run)
+        return self._ask(requests.Sync(agent=agent, dry_run=dry_run))
 
-    def agents(self) -> list[Message]:
+    def agents(self) -> list[results.AgentInfo]:
         """The owner's agents, each as `show` gives it; for real root, everyone's."""
-        return list(self._ask("list")["agents"])
+        if everyone.is_visible(self):
+            return everyone.agents(self)
+        return self._ask(requests.ListAgents())["agents"]
 
-    def show(self, name: str = DEFAULT_AGENT) -> Message:
+    def show(self, name: str = DEFAULT_AGENT) -> results.ShowResult:
         """An agent and all that it can reach."""
-        return self._ask("show", agent=name)
+        return self._ask(requests.Show(agent=name))
 
-    def ps(self, agent: str | None = None) -> list[Message]:
+    def ps(self, agent: str | None = None) -> list[results.RunningAgent]:
         """The agents that have processes, with those processes."""
-        return list(self._ask("ps", agent=agent)["agents"])
+        if everyone.is_visible(self):
+            return everyone.ps(self, agent)
+        return self._ask(requests.Ps(agent))["agents"]
 
-    def why(self, path: StrPath, *, agent: str = DEFAULT_AGENT) -> Message:
+    def why(self, path: StrPath, *, agent: str = DEFAULT_AGENT) -> results.WhyPathResult:
         """Whether a session may `read`, `write` and `execute` a path, with `reasons` and `fixes`."""
-        return self._ask("why.path", agent=agent, path=launch.absolute(path))
+        return self._ask(requests.WhyPath(agent=agent, path=launch.absolute(path)))
 
-    def review(self, agent: str | None = None) -> Message:
+    def review(self, agent: str | None = None) -> results.ReviewResult:
         """What the agent's last session, or the owner's, made or changed."""
-        return self._ask("review", agent=agent)
+        return self._ask(requests.Review(agent=agent))
 
-    def log(self, agent: str | None = None, *, limit: int = 100, denied: bool = False) -> list[Message]:
+    def log(
+        self, agent: str | None = None, *, limit: int = 100, denied: bool = False
+    ) -> list[results.LogRecord]:
         """The latest changes, sessions and connections, oldest first."""
-        return list(self._ask("log", agent=agent, limit=limit, denied=denied)["records"])
+        request = requests.Log(agent, limit, denied)
+        return everyone.log(self, request) if everyone.is_visible(self) else self._ask(request)["records"]
 
     def follow_log(
         self, agent: str | None = None, *, limit: int = 100, denied: bool = False
-    ) -> Iterator[Message]:
+    ) -> Iterator[results.LogRecord]:
         """Like `log`, and then each new record as it is written."""
-        connection = Connection(self.on_notice)
+        request = requests.Log(agent, limit, denied, follow=True)
+        if everyone.is_visible(self):
+            yield from everyone.follow_log(self, request)
+            return
+        connection = self._send(request, self.owner)
         try:
-            connection.send(
-                "log", self.owner, {"agent": agent, "limit": limit, "denied": denied, "follow": True}
-            )
             while True:
-                yield from connection.step().get("records", ())
+                yield from connection.next_batch()["records"]
         finally:
             connection.close()
+
+    def doctor(self) -> DoctorResult:
+        """`ok`, and the `checks` of this host, each with a `name`, `status`, `detail` and `fix`."""
+        return doctor.examine(self)
+
+    def apply(
+        self,
+        file: StrPath,
+        *,
+        check: bool = False,
+        prune: bool = False,
+        allow_missing: bool = False,
+        on_change: Callable[[AppliedChange], object] | None = None,
+    ) -> ApplyResult:
+        """Make the agents of a policy file match it. Returns `changed`, `changes` and `notes`.
+
+        Every step is tried as a dry run before the first is taken; `check` stops there, and with
+        `allow_missing` takes paths and secrets that do not exist for ones that are yet to come. `prune`
+        destroys the other agents of the file's owners. `on_change` hears of each change as it is made.
+        """
+        return converge(self, os.fspath(file), check, prune, check and allow_missing, on_change)
 
     def run(
         self,

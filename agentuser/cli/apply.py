@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
+from agentuser.api import AppliedChange, ApplyResult
 from agentuser.cli import output
 from agentuser.cli.options import Json, OwnerName
 from agentuser.errors import usage
 from agentuser.model import units
-from agentuser.protocol.wire import Message
 
 
 def register(app: typer.Typer) -> None:
@@ -33,11 +33,11 @@ def apply(
     if allow_missing and not check:
         raise usage("--allow-missing goes with --check", "add --check, or leave it out")
 
-    def show(change: Message) -> None:
+    def show(change: AppliedChange) -> None:
         output.bar.clear()
         output.line(change["line"])
 
-    def sum_up(result: Message) -> None:
+    def sum_up(result: ApplyResult) -> None:
         count = units.count(len(result["changes"]), "change")
         output.line(f"{count} {'to make' if check else 'made'}" if result["changed"] else "nothing to change")
 

@@ -2,9 +2,9 @@
 
 import typer
 
+from agentuser.api import DoctorResult
 from agentuser.cli import output
 from agentuser.cli.options import Json, OwnerName
-from agentuser.protocol.wire import Message
 
 
 def register(app: typer.Typer) -> None:
@@ -19,7 +19,7 @@ def doctor(owner: OwnerName = None, as_json: Json = False) -> None:
         raise typer.Exit(1)
 
 
-def _print(result: Message) -> None:
+def _print(result: DoctorResult) -> None:
     for check in result["checks"]:
         status = "FAIL" if check["status"] == "fail" else check["status"]
         output.line(f"{status:6}{check['name']:12}{check['detail']}")

@@ -10,7 +10,7 @@ from agentuser.cli import net, output
 from agentuser.cli.options import AcceptExposure, AgentName, AnyAgent, DryRun, Json, OwnerName, Ttl
 from agentuser.model import guards, hosts, risks, units
 from agentuser.model.names import DEFAULT_AGENT
-from agentuser.protocol.wire import Message
+from agentuser.protocol import results
 
 UserPath = Annotated[str, typer.Argument(metavar="PATH", help="A file or folder.", show_default=False)]
 
@@ -71,7 +71,7 @@ def grant(
     output.emit(result, as_json, lambda _: _print_grant(result, dry_run))
 
 
-def _print_grant(result: Message, dry_run: bool) -> None:
+def _print_grant(result: results.GrantResult, dry_run: bool) -> None:
     top = result["path"]
     verb = "already has" if not result["changed"] else "would get" if dry_run else "now has"
     until = f", expiring {output.time_left(result['expires'])}" if result["expires"] else ""
@@ -160,11 +160,10 @@ def why(
         output.emit(client.why(target, agent=agent), as_json, _print_why)
 
 
-def _print_why(result: Message) -> None:
+def _print_why(result: results.WhyPathResult) -> None:
     output.line(f"{result['path']}, for {result['agent']}:")
-    rows = [
-        (act, "yes" if result[act] else "no", result["reasons"][act]) for act in ("read", "write", "execute")
-    ]
+    allowed = {"read": result["read"], "write": result["write"], "execute": result["execute"]}
+    rows = [(act, "yes" if may else "no", result["reasons"][act]) for act, may in allowed.items()]
     output.table((), rows, indent="  ")
     fixes = {fix: act for act, fix in reversed(result["fixes"].items()) if fix}
     for fix, act in reversed(fixes.items()):
@@ -176,7 +175,7 @@ def review(agent: AnyAgent = None, owner: OwnerName = None, as_json: Json = Fals
     output.emit(output.client(owner).review(agent), as_json, _print_review)
 
 
-def _print_review(result: Message) -> None:
+def _print_review(result: results.ReviewResult) -> None:
     if result["started"] is None:
         output.line("no session has run yet")
         return

@@ -6,7 +6,7 @@ import sys
 
 from agentuser.client import spawn
 
-_WITHOUT_HELPER = ("setup", "doctor", "profile")
+_WITHOUT_MONITOR = ("setup", "doctor", "profile")
 _LEADING = ("-a", "--agent", "--owner")
 
 
@@ -16,7 +16,7 @@ def main() -> int:
     os.close(spare)
     arguments = _options_last(sys.argv[1:])
     command = arguments[0] if arguments else "-"
-    if command.isalpha() and command not in _WITHOUT_HELPER and not {"-h", "--help"} & set(arguments[:3]):
+    if _can_start_ahead(command, arguments):
         spawn.start_ahead()
     gc.freeze()
     gc.set_threshold(50_000)  # start-up makes many objects and no garbage
@@ -33,6 +33,14 @@ def main() -> int:
         return app.main(arguments)
     except KeyboardInterrupt:
         return 130
+
+
+def _can_start_ahead(command: str, arguments: list[str]) -> bool:
+    if not command.isalpha() or command in _WITHOUT_MONITOR or {"-h", "--help"} & set(arguments[:3]):
+        return False
+    # Root's monitor is started for one owner, and these options are yet to be parsed.
+    options = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    return os.geteuid() != 0 or not any(word.startswith("--owner") for word in options)
 
 
 def _options_last(arguments: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ from agentuser.cli import output
 from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
 from agentuser.errors import quote
 from agentuser.model.names import DEFAULT_AGENT, agent_option
-from agentuser.protocol.wire import Message
+from agentuser.protocol import results
 
 Host = Annotated[str, typer.Argument(metavar="HOST[:PORT]", help="A host, a pattern or a URL.")]
 Port = Annotated[int, typer.Argument(metavar="PORT", help="The port that the agent's server listens on.")]
@@ -104,7 +104,7 @@ def unpublish(
     output.emit(result, as_json, lambda _: output.line(f"port {port} of {agent} {state}"))
 
 
-def print_why(result: Message) -> None:
+def print_why(result: results.WhyHostResult) -> None:
     expiry = _expiry(result["grant"]) if result["grant"] else ""
     output.line(f"{'allowed' if result['allowed'] else 'refused'}: {result['reason']}{expiry}")
     if last := result["last"]:
@@ -113,5 +113,5 @@ def print_why(result: Message) -> None:
         output.line(f"to allow it: {result['hint']}")
 
 
-def _expiry(grant: Message) -> str:
+def _expiry(grant: results.NetGrantInfo) -> str:
     return f" (expires {output.time_left(grant['expires'])})" if grant["expires"] else ""

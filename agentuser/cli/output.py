@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from agentuser.api import Client
 from agentuser.cli import messages
@@ -28,6 +28,7 @@ class _Bar:
         if not sys.stderr.isatty():
             return
         if self.shown is None:
+            # Slow to import, and only a long walk on a terminal needs them.
             from rich.console import Console
             from rich.progress import BarColumn, Progress
 
@@ -67,7 +68,7 @@ def line(text: str = "") -> None:
     print(printable(text), flush=True)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]], empty: str = "", indent: str = "") -> None:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "", indent: str = "") -> None:
     """Aligned columns that are never cut or wrapped, so that grep and awk work on them."""
     cells = [[printable("-" if cell in (None, "") else str(cell)) for cell in row] for row in rows]
     if not cells:
@@ -81,7 +82,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], empty: str = "",
         print(indent + "  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
 
 
-def local_time(stamp: str) -> str:
+def local_time(stamp: str | None) -> str:
+    if stamp is None:
+        return "never"
     return datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 

@@ -1,14 +1,15 @@
 """`profile list` and `profile show`."""
 
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from agentuser import layout
+from agentuser.api import ProfileInfo
 from agentuser.cli import output
 from agentuser.cli.options import Json, OwnerName
 from agentuser.errors import quote
-from agentuser.protocol.wire import Message
 
 
 def register(app: typer.Typer) -> None:
@@ -40,8 +41,8 @@ def _origin(source: str) -> str:
     return "host" if source.startswith(layout.CONFIG_DIR + "/") else "yours" if source else "(broken)"
 
 
-def _print(found: Message) -> None:
-    def joined(items: Any) -> list[str]:
+def _print(found: ProfileInfo) -> None:
+    def joined(items: Sequence[object]) -> list[str]:
         return [" ".join(map(str, items))] if items else []
 
     sections = {
@@ -53,7 +54,7 @@ def _print(found: Message) -> None:
         + [f"{port}, until it has a key or ~/{name}" for name, port in found["login_ports"].items()],
         "tokens": [f"for {' or '.join(key['env'])}, at {', '.join(key['hosts'])}" for key in found["keys"]],
         "programs": joined(found["programs"]),
-        "may grant rx": found["folders"]
+        "may grant rx": list(found["folders"])
         + [
             f"{p}, with {key}" for key, more in found["companions"].items() for p in more.values() if p != key
         ],

@@ -8,11 +8,9 @@ import typer
 
 from agentuser.cli import output, tokens
 from agentuser.cli.options import AgentName, AnyAgent, Json, NameArgument, OwnerName
-from agentuser.model import hosts, units
+from agentuser.model import fleet, hosts, units
 from agentuser.model.names import DEFAULT_AGENT
-from agentuser.protocol.wire import Message
-
-_FLAGS = ("include_private", "traverse", "sensitive")
+from agentuser.protocol import results
 
 
 def register(app: typer.Typer) -> None:
@@ -30,7 +28,10 @@ def list_agents(owner: OwnerName = None, as_json: Json = False) -> None:
             a["name"],
             a["owner"],
             a["user"],
-            *(len(a[key]) for key in ("grants", "net", "tokens", "sessions")),
+            len(a["grants"]),
+            len(a["net"]),
+            len(a["tokens"]),
+            len(a["sessions"]),
             output.time_left(a["expires"]),
         )
         for a in agents
@@ -48,14 +49,12 @@ def show(
     """Show an agent and all that it can reach."""
     result = output.client(owner).show(name or agent)
     if toml:
-        from agentuser.model import fleet
-
         print(fleet.to_toml([result]), end="")
     else:
         output.emit(result, as_json, _print_agent)
 
 
-def _print_agent(agent: Message) -> None:
+def _print_agent(agent: results.AgentInfo) -> None:
     facts = [
         ("agent", agent["name"]),
         ("owner", agent["owner"]),
@@ -63,11 +62,20 @@ def _print_agent(agent: Message) -> None:
     ]
     facts += [("home", agent["home"]), ("expires", output.time_left(agent["expires"]))]
     output.table((), facts + [("profiles", ", ".join(agent["profiles"]))] * bool(agent["profiles"]))
-    paths = [(g["path"], g["rights"], _remarks(g)) for g in agent["grants"]]
+    paths = [(g["path"], g["rights"], _path_remarks(g)) for g in agent["grants"]]
     _section("Paths", sorted(paths + [(deny["path"], "denied", " ") for deny in agent["denies"]]))
-    _section("Hosts", [(item["host"], _remarks(item)) for item in agent["net"]])
+    _section(
+        "Hosts",
+        [
+            (item["host"], _remarks(["local"] * item["local"], item["expires"], item["session"]))
+            for item in agent["net"]
+        ],
+    )
     if agent["published"]:
-        _section("Published ports", [(item["port"], _remarks(item)) for item in agent["published"]])
+        _section(
+            "Published ports",
+            [(item["port"], _remarks([], None, item["session"])) for item in agent["published"]],
+        )
     if agent["tokens"]:
         output.line("Tokens:")
         tokens.table(agent["tokens"], "  ")
@@ -82,12 +90,21 @@ def _section(title: str, rows: Sequence[Sequence[object]]) -> None:
     output.table((), rows, indent="  ")
 
 
-def _remarks(item: Message) -> str:
-    remarks = [flag.replace("_", "-") for flag in (*_FLAGS, "local") if item.get(flag)]
-    remarks += [f"unprotect {path}" for path in item.get("unprotect", ())]
-    remarks += [f"expires {output.time_left(item['expires'])}"] if item.get("expires") else []
-    remarks += [f"for session {item['session']}"] * bool(item["session"])
-    remarks += ["moved, deleted or replaced"] * bool(item.get("stale"))
+def _path_remarks(grant: results.GrantInfo) -> str:
+    flags = {
+        "include-private": grant["include_private"],
+        "traverse": grant["traverse"],
+        "sensitive": grant["sensitive"],
+    }
+    options = [flag for flag, is_set in flags.items() if is_set]
+    options += [f"unprotect {path}" for path in grant["unprotect"]]
+    return _remarks(options, grant["expires"], grant["session"], grant["stale"])
+
+
+def _remarks(options: list[str], expires: str | None, session: int | None, stale: bool = False) -> str:
+    remarks = options + [f"expires {output.time_left(expires)}"] * bool(expires)
+    remarks += [f"for session {session}"] * bool(session)
+    remarks += ["moved, deleted or replaced"] * stale
     return ", ".join(remarks) or " "
 
 
@@ -110,13 +127,13 @@ def ps(agent: AnyAgent = None, owner: OwnerName = None, as_json: Json = False) -
     output.emit({"agents": agents}, as_json, lambda _: output.table(header, rows, "no agent is running"))
 
 
-def _command(process: Message) -> str:
+def _command(process: results.Process) -> str:
     is_ours = process["name"] == "agentuser-init"
     return "(session)" if is_ours else " ".join(process["command"])[:200] or process["name"]
 
 
-def _tree(processes: list[Message]) -> list[tuple[int, Message]]:
-    children: dict[int | None, list[Message]] = {}
+def _tree(processes: list[results.Process]) -> list[tuple[int, results.Process]]:
+    children: dict[int | None, list[results.Process]] = {}
     pids = {process["pid"] for process in processes}
     for process in reversed(processes):
         children.setdefault(process["ppid"] if process["ppid"] in pids else None, []).append(process)
@@ -154,7 +171,7 @@ def log(
     )
 
 
-def _columns(record: Message) -> tuple[str, ...]:
+def _columns(record: results.LogRecord) -> tuple[str, ...]:
     if record["kind"] == "change":
         who, result = record["actor"], record["result"]
         what = " ".join(key if value is True else f"{key}={value}" for key, value in record["detail"].items())

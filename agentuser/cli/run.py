@@ -1,7 +1,6 @@
 """`agentuser run`, parsed without typer, whose import would take as long as the launch itself."""
 
 import os
-from typing import Any
 
 from agentuser.cli import messages
 from agentuser.client.connection import Connection, Requester
@@ -39,11 +38,12 @@ class WantsHelp(Exception):
 def main(arguments: list[str]) -> int:
     try:
         given, command = parse(arguments)
-        connection = Connection()  # the helper starts up while the rest of this loads
+        one = {name: values[-1] for name, values in given.items()}
+        connection = Connection(one.get("--owner"))  # the monitor starts up while the rest of this loads
         from agentuser.client import launch
         from agentuser.model import rights
 
-        named = given.get("--agent") or (None if "--rm" in given else os.environ.get("AGENTUSER_AGENT"))
+        named = one.get("--agent") or (None if "--rm" in given else os.environ.get("AGENTUSER_AGENT"))
         run = launch.Run(
             command=command,
             agent=named or None,
@@ -54,23 +54,23 @@ def main(arguments: list[str]) -> int:
             tokens=given.get("--token", []),
             profiles=given.get("--profile", []),
             env=dict(map(_variable, given.get("--env", []))),
-            timeout=given.get("--timeout"),
-            memory=given.get("--memory"),
-            max_procs=_number("--max-procs", given["--max-procs"]) if "--max-procs" in given else None,
+            timeout=one.get("--timeout"),
+            memory=one.get("--memory"),
+            max_procs=_number("--max-procs", one["--max-procs"]) if "--max-procs" in given else None,
             bare="--bare" in given,
             nested="--nested" in given,
             accept_exposure="--accept-exposure" in given,
         )
-        client = Requester(given.get("--owner"), on_notice=messages.say)
-        return int(launch.launch(client, run, (0, 1, 2), connection)["code"])
+        client = Requester(one.get("--owner"), on_notice=messages.say)
+        return launch.launch(client, run, (0, 1, 2), connection)["code"]
     except Error as error:
         messages.say(error.message, error.hint)
         return 2 if error.code == 2 else error.code if error.code > 125 else 125
 
 
-def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+def parse(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     """Options end at `--`, or at the first word that is not one."""
-    given: dict[str, Any] = {}
+    given: dict[str, list[str]] = {}
     rest = list(arguments)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         if word in ("--help", "-h"):
@@ -78,7 +78,7 @@ def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
         name, attached, value = (word[:2], word[2:], word[2:]) if word[:2] in _SHORT else word.partition("=")
         name = _SHORT.get(name, name)
         if name not in OPTIONS:
-            from agentuser.model.tomlfile import nearest
+            from agentuser.model.tomlfile import nearest  # a launch does not need it
 
             raise usage(
                 f"run has no option {name}", nearest(name, OPTIONS) + " (the command's own go after --)"
@@ -88,7 +88,7 @@ def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
             value = rest.pop(0)
         if bool(takes) != bool(value):
             raise usage(f"{name} needs a value: {name} {takes}" if takes else f"{name} takes no value")
-        given[name] = [*given.get(name, []), value] if repeats else value
+        given[name] = [*given.get(name, []), value] if repeats else [value]
     return given, rest
 
 

@@ -13,7 +13,7 @@ from agentuser.cli import output
 from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
 from agentuser.errors import quote, usage
 from agentuser.model import issuers, names, secrets, units
-from agentuser.protocol.wire import Message
+from agentuser.protocol import results
 
 secret_app = typer.Typer(help="Store credentials that agents use and never see.", no_args_is_help=True)
 token_app = typer.Typer(help="Let an agent use a secret for a short time.", no_args_is_help=True)
@@ -134,7 +134,7 @@ def _located(command: str) -> str:
 def list_secrets(owner: OwnerName = None, as_json: Json = False) -> None:
     """List secrets, without their values."""
 
-    def show(result: Message) -> None:
+    def show(result: results.SecretListResult) -> None:
         rows = [
             (secret["name"], secret["issuer"], secret["header"], secret["env"], ",".join(secret["hosts"]))
             for secret in result["secrets"]
@@ -186,7 +186,7 @@ def issue_token(
         dry_run=dry_run,
     )
 
-    def show(result: Message) -> None:
+    def show(result: results.TokenIssueResult) -> None:
         token = result["token"]
         expiry = f"it expires {output.time_left(token['expires'])}"
         if not result["changed"]:
@@ -220,7 +220,7 @@ def list_tokens(
     output.emit(output.client(owner).token_list(agent=agent), as_json, lambda result: table(result["tokens"]))
 
 
-def table(tokens: list[Message], indent: str = "") -> None:
+def table(tokens: list[results.TokenInfo], indent: str = "") -> None:
     rows = [
         (
             token["agent"],
@@ -250,7 +250,7 @@ def revoke_token(
 
 
 def _report(
-    result: Message, as_json: bool, dry_run: bool, verb: tuple[str, str], what: str, same: str
+    result: results.Changed, as_json: bool, dry_run: bool, verb: tuple[str, str], what: str, same: str
 ) -> None:
     done = f"would {verb[1]}" if dry_run else verb[0]
     text = f"{done} {what}" if result["changed"] else f"{what} {same}"
@@ -262,14 +262,16 @@ def exposure(agent: AgentName = names.DEFAULT_AGENT, owner: OwnerName = None, as
     output.emit(output.client(owner).exposure(agent=agent), as_json, _show_exposure)
 
 
-def _show_exposure(result: Message) -> None:
-    def status(item: Message) -> str:
-        if item.get("since", "") is None:
-            return "granted, no session yet"
-        since = f", first {output.local_time(item['since'])}" if "since" in item else ""
-        return ("granted" if item["granted"] else "no longer granted") + since
+def _show_exposure(result: results.ExposureResult) -> None:
+    def granted(item: results.ExposedPath | results.RevealedSecret | results.Outlet) -> str:
+        return "granted" if item["granted"] else "no longer granted"
 
-    def sent(outlet: Message) -> str:
+    def status(item: results.ExposedPath | results.RevealedSecret) -> str:
+        if item["since"] is None:
+            return "granted, no session yet"
+        return f"{granted(item)}, first {output.local_time(item['since'])}"
+
+    def sent(outlet: results.Outlet) -> str:
         return "not counted" if outlet["sent"] is None else f"{units.show_size(outlet['sent'])} sent"
 
     agent = result["agent"]
@@ -278,7 +280,9 @@ def _show_exposure(result: Message) -> None:
         for read in result["reads"]
     ]
     reads += [(f"the credential of {item['secret']}", status(item)) for item in result["revealed"]]
-    outlets = [(outlet["kind"], outlet["name"], sent(outlet), status(outlet)) for outlet in result["outlets"]]
+    outlets = [
+        (outlet["kind"], outlet["name"], sent(outlet), granted(outlet)) for outlet in result["outlets"]
+    ]
     shared = [
         (item["path"], item["agent"], "written by " + " and ".join(item["writers"]))
         for item in result["shared"]

@@ -1,67 +1,86 @@
-"""Asking the root helper one thing."""
+"""Asking a service one thing."""
 
 import _thread
+import grp
 import os
+import pwd
 import socket
 from collections.abc import Callable
+from typing import TypeVar, cast
 
 from agentuser import __version__, layout
 from agentuser.client import spawn
 from agentuser.errors import Error, quote
 from agentuser.protocol import wire
-from agentuser.protocol.wire import Channel, Message
+from agentuser.protocol.news import News, Notice, Partial, Progress, Result
+from agentuser.protocol.requests import Hello, Request
+from agentuser.protocol.results import LogResult, Note, Noted
+from agentuser.protocol.wire import Channel
 
 OnNotice = Callable[[str, str], object]
 OnProgress = Callable[[int], object]
 
+R = TypeVar("R", bound=Noted)
+
 
 class Connection:
-    """The helper's stdin is one end of a socket pair, so no part of a request is in sudo's log."""
+    """The monitor's stdin is one end of a socket pair, so no part of a request is in sudo's log."""
 
-    def __init__(self, on_notice: OnNotice | None = None, on_progress: OnProgress | None = None) -> None:
+    def __init__(
+        self, owner: str | None, on_notice: OnNotice | None = None, on_progress: OnProgress | None = None
+    ) -> None:
+        if owner and os.geteuid() != 0 and owner != _own_name():
+            raise Error("only root can act for another user", "leave out --owner, or use sudo")
         self.on_notice = on_notice
         self.on_progress = on_progress
-        self._pid, fd, self._stderr = spawn.start()
+        self._pid, fd, self._stderr = spawn.start(owner)
         self.channel = Channel(socket.socket(fileno=fd), wire.MAX_REPLY)
 
-    def send(self, name: str, owner: str | None, fields: Message) -> None:
+    def send(self, request: Request[Noted]) -> None:
         with open("/proc/self/status") as status:  # os.umask cannot read without writing
             umask = next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
-        sudo_user = os.environ.get("SUDO_USER") if os.geteuid() == 0 else None
-        header = {"version": __version__, "owner": owner or sudo_user, "actor": sudo_user, "umask": umask}
-        self.channel.tell({**header, "request": name, "fields": fields})
+        self.channel.tell(Hello(__version__, umask))
+        self.channel.tell(request)
 
-    def step(self) -> Message:
-        """The next message. News is passed to the callbacks as well; a failure is raised."""
-        message = self.channel.receive()
-        if message is None:
+    def step(self) -> News:
+        """The next message. Notices and progress go to the callbacks as well; a failure is raised."""
+        news = self.channel.receive(News)
+        if news is None:
             raise _why_no_answer(os.pread(self._stderr, 4000, 0).decode(errors="replace").strip())
-        if "notice" in message and self.on_notice:
-            self.on_notice(message["notice"], message["hint"])
-        if "progress" in message and self.on_progress:
-            self.on_progress(message["progress"])
-        return wire.checked(message)
+        if isinstance(news, Notice) and self.on_notice:
+            self.on_notice(news.text, news.hint)
+        if isinstance(news, Progress) and self.on_progress:
+            self.on_progress(news.done)
+        return news
 
-    def result(self) -> Message:
-        notes = []
-        while "result" not in (message := self.step()):
-            if "notice" in message:
-                notes.append({"message": message["notice"], "hint": message["hint"]})
-        return {**message["result"], "notes": notes}
+    def next_batch(self) -> LogResult:
+        """Of a log that is followed."""
+        while not isinstance(news := self.step(), Partial):
+            pass
+        return cast(LogResult, news.value)
+
+    def finish(self) -> Noted:
+        """Wait for the result, add the notices to it, and close."""
+        notes: list[Note] = []
+        interrupted = False
+        try:
+            while not isinstance(news := self.step(), Result):
+                if isinstance(news, Notice):
+                    notes.append({"message": news.text, "hint": news.hint})
+        except KeyboardInterrupt:
+            interrupted = True  # the service finishes the step by itself
+            raise
+        finally:
+            self.close(wait=not interrupted)
+        return {**cast(Noted, news.value), "notes": notes}
 
     def close(self, wait: bool = True) -> None:
         self.channel.close()
         os.close(self._stderr)
         if wait:
-            self._reap()
+            spawn.reap(self._pid)
         else:
-            _thread.start_new_thread(self._reap, ())
-
-    def _reap(self) -> None:
-        try:
-            os.waitpid(self._pid, 0)
-        except ChildProcessError:
-            pass
+            _thread.start_new_thread(spawn.reap, (self._pid,))
 
 
 class Requester:
@@ -78,23 +97,27 @@ class Requester:
         self.on_notice = on_notice
         self.on_progress = on_progress
 
-    def _ask(self, request: str, /, **fields: object) -> Message:
-        connection = Connection(self.on_notice, self.on_progress)
-        interrupted = False
+    def _ask(self, request: Request[R]) -> R:
+        return cast(R, self._send(request, self.owner).finish())
+
+    def _send(self, request: Request[Noted], owner: str | None) -> Connection:
+        connection = Connection(owner, self.on_notice, self.on_progress)
         try:
-            connection.send(request, self.owner, fields)
-            return connection.result()
-        except KeyboardInterrupt:
-            interrupted = True  # the helper finishes the step by itself
+            connection.send(request)
+        except BaseException:
+            connection.close(wait=False)
             raise
-        finally:
-            connection.close(wait=not interrupted)
+        return connection
+
+
+def _own_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
 
 
 def _why_no_answer(stderr: str) -> Error:
-    import grp
-    import pwd
-
     if os.geteuid() != 0 and "sudo" in stderr:
         if "no new privileges" in stderr or os.environ.get("AGENTUSER_TOKENS"):
             return Error(
@@ -115,7 +138,7 @@ def _why_no_answer(stderr: str) -> Error:
                 f"ask an admin to run: sudo agentuser setup --user {quote(user)}",
             )
         return Error(
-            f"sudo did not start the root helper: {stderr}", "ask an admin to run: sudo agentuser doctor"
+            f"sudo did not start the monitor: {stderr}", "ask an admin to run: sudo agentuser doctor"
         )
     detail = f": {stderr.splitlines()[-1]}" if stderr else ""
-    return Error(f"the root helper ended early{detail}", "run `agentuser gc` to finish or undo its work")
+    return Error(f"the service ended early{detail}", "run `agentuser gc` to finish or undo its work")

@@ -5,15 +5,17 @@ import pwd
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from agentuser.client import launch
-from agentuser.client.connection import Requester
+from agentuser.client import launch, spawn
+from agentuser.client.connection import OnNotice, OnProgress
+from agentuser.client.results import AppliedChange, ApplyResult
 from agentuser.errors import Error, quote
 from agentuser.grants import checks
 from agentuser.model import fleet, issuers, names, tomlfile
 from agentuser.model.fleet import DENY, NET, OUTLETS, PATH, PUBLISH, TOKEN, AgentPlan, SecretPlan, Settings
-from agentuser.protocol.wire import Message
+from agentuser.protocol import results
+from agentuser.protocol.results import Changed, Note
 
 # kind of entry: (its name in a change, the client's method that sets it, the one that removes it)
 _KINDS = {
@@ -26,8 +28,28 @@ _KINDS = {
 _SIGNS = {"add": "+", "remove": "-", "change": "~", "repair": "~"}
 
 
+class Client(Protocol):
+    """`api.Client`, which this layer cannot import. `_KINDS` names more of its methods."""
+
+    owner: str | None
+    on_notice: OnNotice | None
+    on_progress: OnProgress | None
+
+    def __init__(self, owner: str | None, *, on_progress: OnProgress | None) -> None: ...
+
+    def agents(self) -> list[results.AgentInfo]: ...
+
+    def create(self, name: str, *, dry_run: bool) -> Changed: ...
+
+    def destroy(self, name: str, *, dry_run: bool) -> Changed: ...
+
+    def secret_add(self, name: str, *, dry_run: bool) -> Changed: ...
+
+    def secret_list(self) -> results.SecretListResult: ...
+
+
 class Request(Protocol):
-    def __call__(self, *, dry_run: bool) -> Message: ...
+    def __call__(self, *, dry_run: bool) -> Changed: ...
 
 
 class Step(NamedTuple):
@@ -53,27 +75,34 @@ class Step(NamedTuple):
         inside = f"{self.agent}: " if self.agent and self.kind != "agent" else ""
         return f"{inside}{self.kind} {self.name}"
 
-    def report(self, name_owner: bool) -> Message:
+    def report(self, name_owner: bool) -> AppliedChange:
         settings = _words(self.before if self.after is None else self.after)
         if self.action == "change":
             settings = f"{_words(self.before) or '(plain)'} -> {settings or '(plain)'}"
         words = [_SIGNS[self.action], f"[{self.owner}]" * name_owner, self.subject, settings]
         line = " ".join(filter(None, words)) + " (drift on disk)" * (self.action == "repair")
-        fields = ("owner", "agent", "action", "kind", "name", "before", "after")
-        return {**{field: getattr(self, field) for field in fields}, "line": line}
+        return {
+            "owner": self.owner,
+            "agent": self.agent,
+            "action": self.action,
+            "kind": self.kind,
+            "name": self.name,
+            "before": self.before,
+            "after": self.after,
+            "line": line,
+        }
 
 
 def converge(
-    caller: Requester,
+    caller: Client,
     file: str,
     check: bool,
     prune: bool,
     allow_missing: bool,
-    on_change: Callable[[Message], object] | None,
-) -> Message:
+    on_change: Callable[[AppliedChange], object] | None,
+) -> ApplyResult:
     """See `Client.apply`."""
-    sudo_user = os.environ.get("SUDO_USER") if os.geteuid() == 0 else None
-    default = caller.owner or sudo_user or pwd.getpwuid(os.geteuid()).pw_name
+    default = caller.owner or spawn.acting_for(None) or pwd.getpwuid(os.geteuid()).pw_name
     source, folder = (
         "standard input" if file == "-" else file,
         launch.absolute(os.path.dirname(file) or "."),
@@ -86,7 +115,7 @@ def converge(
 
     wanted = fleet.parse(_read(file), source, resolve)
 
-    due: list[tuple[Step, Message]] = []
+    due: list[tuple[Step, Changed]] = []
     for owner, part in wanted.by_owner(default).items():
         client = type(caller)(owner, on_progress=caller.on_progress)
         with fleet.located(source):
@@ -96,7 +125,7 @@ def converge(
                 checks.check_route(path, writable)
             due += _due(planner.steps(part, prune))
 
-    changes: list[Message] = []
+    changes: list[AppliedChange] = []
     notes = [] if file == "-" else _warn_if_writable(file, wanted.agents)
     for step, foreseen in due:
         try:
@@ -114,19 +143,19 @@ def converge(
     return {"changed": bool(changes), "changes": changes, "notes": notes}
 
 
-def _due(steps: Iterable[Step]) -> Iterator[tuple[Step, Message]]:
+def _due(steps: Iterable[Step]) -> Iterator[tuple[Step, Changed]]:
     """The steps that would change something, each with the result of its dry run."""
     for step in steps:
         with fleet.located(step.subject):
-            result = step.request(dry_run=True) if step.testable else {"changed": True, "notes": []}
+            result = step.request(dry_run=True) if step.testable else Changed(changed=True, notes=[])
         if result["changed"]:
             yield step, result
 
 
 class _Planner:
-    """The steps for one owner. `client` is an `api.Client`, which this layer cannot import."""
+    """The steps for one owner."""
 
-    def __init__(self, client: Any, owner: str, allow_missing: bool) -> None:
+    def __init__(self, client: Client, owner: str, allow_missing: bool) -> None:
         self.client, self.owner, self.allow_missing = client, owner, allow_missing
         self.shown = {agent["name"]: agent for agent in client.agents() if agent["owner"] == owner}
         self.stored = {item["name"]: fleet.secret_settings(item) for item in client.secret_list()["secrets"]}
@@ -163,7 +192,7 @@ class _Planner:
         held = now.entries if now else {kind: {} for kind in _KINDS}
         wanted = plan.entries
 
-        def step(kind: str, key: Any, after: Settings | None) -> Step:
+        def step(kind: str, key: str | int, after: Settings | None) -> Step:
             word, add, remove = _KINDS[kind]
             method = getattr(self.client, remove if after is None else add)
             request = partial(method, key, agent=plan.name, **(after or {}))
@@ -192,7 +221,7 @@ class _Planner:
         for kind in OUTLETS:
             yield from (step(kind, key, settings) for key, settings in wanted[kind].items())
 
-    def _foreseen(self, step: Step, kind: str, request: Callable[..., Message]) -> Step:
+    def _foreseen(self, step: Step, kind: str, request: Callable[..., Changed]) -> Step:
         """A dry run sees the host as it is, not as the steps before it will leave it."""
         name = str(step.name)
         if kind == TOKEN and name in self.new_secrets:
@@ -205,7 +234,7 @@ class _Planner:
         if kind != PATH:
             return step
 
-        def grant(*, dry_run: bool) -> Message:
+        def grant(*, dry_run: bool) -> Changed:
             # The outlets that stand in the way of a sensitive grant go first; those that stay were accepted.
             return request(dry_run=True, accept_exposure=True) if dry_run else request()
 
@@ -238,8 +267,8 @@ def _writable(plans: list[AgentPlan]) -> list[str]:
     return [path for plan in plans for path, grant in plan.entries[PATH].items() if "w" in grant["rights"]]
 
 
-def _warn_if_writable(file: str, agents: list[AgentPlan]) -> list[Message]:
-    real, notes = os.path.realpath(file), []
+def _warn_if_writable(file: str, agents: list[AgentPlan]) -> list[Note]:
+    real, notes = os.path.realpath(file), list[Note]()
     for plan in agents:
         entries = plan.entries[PATH] | plan.entries[DENY]
         nearest = max((path for path in entries if names.inside(real, path)), key=len, default=None)

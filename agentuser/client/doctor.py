@@ -1,4 +1,4 @@
-"""`doctor`: what any user can check, then the root helper's checks, then a real session."""
+"""`doctor`: what any user can check, then the service's checks, then a real session."""
 
 import errno
 import os
@@ -10,13 +10,14 @@ import threading
 from pathlib import Path
 
 from agentuser import __version__, layout
-from agentuser.client import launch
+from agentuser.client import everyone, launch
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Requester
+from agentuser.client.results import DoctorResult
 from agentuser.errors import Error, quote
 from agentuser.model import acl, health
 from agentuser.model.health import FAIL, OK, SETUP, SKIP, Caution
-from agentuser.protocol.wire import Message
+from agentuser.protocol.requests import Inspect
 
 _PACKAGES = {"useradd": "passwd (shadow-utils on Fedora)", "userdel": "passwd", "nft": "nftables"}
 _OLDEST_KERNEL = (5, 12)  # mount_setattr
@@ -27,7 +28,7 @@ test "$(cat given)" = given || echo 'cannot read its grant'
 """
 
 
-def examine(client: Requester) -> Message:
+def examine(client: Requester) -> DoctorResult:
     caller = Caller(client.owner)
     checks = health.run(
         {
@@ -39,16 +40,23 @@ def examine(client: Requester) -> Message:
         }
     )
     try:
-        from_root = client._ask("inspect")["checks"]
+        from_service = _inspect(client)
     except Error as error:
         checks.append(health.finding("helper", FAIL, error.message, error.hint))
-        checks.append(health.finding("run", SKIP, "needs the root helper"))
+        checks.append(health.finding("run", SKIP, "needs the service"))
     else:
-        checks += [health.finding("helper", OK, f"version {__version__} answers"), *from_root]
-        bare = any(check["name"] == "namespaces" and check["status"] == FAIL for check in from_root)
+        checks += [health.finding("helper", OK, f"version {__version__} answers"), *from_service]
+        bare = any(check["name"] == "namespaces" and check["status"] == FAIL for check in from_service)
         checks += health.run({} if bare else {"network": lambda: _network(client)})
         checks += health.run({"run": lambda: _trial(client, caller, bare)})
     return {"ok": all(check["status"] != FAIL for check in checks), "checks": checks}
+
+
+def _inspect(client: Requester) -> list[health.Finding]:
+    checks = client._ask(Inspect())["checks"]
+    if not everyone.is_visible(client):
+        return checks
+    return [everyone.leftovers(client, check) if check["name"] == "leftovers" else check for check in checks]
 
 
 def _kernel() -> str:

@@ -1,16 +1,17 @@
-"""Turning what the owner asked of `run` into the helper's request."""
+"""Turning what the owner asked of `run` into the service's request."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from agentuser.client import relay, tools
+from agentuser.client import relay, spawn, tools
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Connection, Requester
 from agentuser.errors import usage
 from agentuser.model import names, rights, units
 from agentuser.model.toolchains import COMMAND, TOOL, Need
-from agentuser.protocol.wire import Message
+from agentuser.protocol import requests
+from agentuser.protocol.results import RunResult
 
 # What describes the terminal and the language, and holds no secret.
 _KEPT = ("TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR", "LANG", "LANGUAGE", "TZ")
@@ -36,25 +37,28 @@ class Run(NamedTuple):
     accept_exposure: bool = False
 
 
-def launch(client: Requester, run: Run, fds: relay.Fds, connection: Connection | None = None) -> Message:
-    """The helper's result, with the command's exit code. `connection` may be one that is starting already."""
-    connection = connection or Connection()
-    connection.on_notice, connection.on_progress = client.on_notice, client.on_progress
+def launch(client: Requester, run: Run, fds: relay.Fds, connection: Connection | None = None) -> RunResult:
+    """The result has the command's exit code. `connection` may be one that is starting already."""
+    connection = connection or Connection(client.owner)
     try:
-        fields = _fields(run, client.owner)
-        owner = client.owner or ("root" if fields.get("read_all") and os.geteuid() == 0 else None)
-        connection.send("run", owner, {**fields, **relay.describe(fds)})
+        request = _request(run, client.owner, fds)
+        if request.read_all and not client.owner and spawn.acting_for(None):
+            # Only root's own agents read everything, and this monitor is for the user who ran sudo.
+            unused, connection = connection, Connection("root")
+            unused.close(wait=False)
+        connection.on_notice, connection.on_progress = client.on_notice, client.on_progress
+        connection.send(request)
         result = relay.Relay(connection, fds).run()
     finally:
         connection.close(wait=False)
     if "code" not in result:  # the agent has profiles of its own
-        agent = None if fields.get("create") else fields["agent"]
+        agent = None if request.create else request.agent
         return launch(client, run._replace(agent=agent, profiles=[*result["profiles"], *run.profiles]), fds)
     return result
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """Symlinks and `..` are left for the helper to resolve, as the kernel would."""
+    """Symlinks and `..` are left for the service to resolve, as the kernel would."""
     text = os.path.expanduser(path)
     if not text:
         raise usage("the path is empty", "use . for the current folder")
@@ -69,75 +73,70 @@ def _cwd() -> str:
         raise usage("the current folder has been deleted", "cd to one that exists") from None
 
 
-def _fields(run: Run, owner: str | None) -> Message:
+def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
     if run.rm and run.agent:
         raise usage("--rm makes a fresh agent, so it cannot be given a name", "leave out --rm or --agent")
     hosts = list(run.net)
     if hosts:
-        from agentuser.model.hosts import parse
+        from agentuser.model.hosts import parse  # a launch without --net does not need it
 
         hosts = [parse(host).text for host in hosts]  # a pasted URL may hold a password
     cwd = os.path.realpath(absolute(run.cwd)) if run.cwd else _cwd()
     caller, environment = Caller(owner), os.environ
     kept = {k: v for k, v in environment.items() if k in _KEPT or (k.startswith("LC_") and k.isidentifier())}
-    fields: Message = {
-        "agent": names.check_name(run.agent or names.DEFAULT_AGENT),
-        "argv": list(run.command) or ["/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"],
-        "cwd": cwd,
-        "rm": run.rm,
-        "here": run.rm and not run.grants,
-        "profiles": list(run.profiles),
-        "grants": {
-            absolute(path): rights.show(rights.parse(letters)) for path, letters in run.grants.items()
-        },
-        "hosts": hosts,
-        "ports": list(run.publish),
-        "secrets": list(run.tokens),
-        "env": kept | dict(run.env),
-        "path": tools.search_path(),
-        "git": _git_identity(cwd, caller),
-        "proxy": {k: v for k, v in environment.items() if k.lower() in _PROXIES},
-        "timeout": run.timeout and units.parse_duration(run.timeout),
-        "memory": run.memory and units.parse_size(run.memory),
-        "max_procs": run.max_procs,
-        "bare": run.bare,
-        "nested": run.nested,
-        "accept_exposure": run.accept_exposure,
-    }
+    request = requests.Run(
+        agent=names.check_name(run.agent or names.DEFAULT_AGENT),
+        argv=list(run.command) or ["/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"],
+        cwd=cwd,
+        terminals=relay.terminals(fds),
+        joined=os.path.sameopenfile(fds[1], fds[2]),
+        rm=run.rm,
+        here=run.rm and not run.grants,
+        profiles=list(run.profiles),
+        grants={absolute(path): rights.show(rights.parse(letters)) for path, letters in run.grants.items()},
+        hosts=hosts,
+        ports=list(run.publish),
+        secrets=list(run.tokens),
+        env=kept | dict(run.env),
+        path=tools.search_path(),
+        git=_git_identity(cwd, caller),
+        proxy={k: v for k, v in environment.items() if k.lower() in _PROXIES},
+        timeout=None if run.timeout is None else units.parse_duration(run.timeout),
+        memory=None if run.memory is None else units.parse_size(run.memory),
+        max_procs=run.max_procs,
+        bare=run.bare,
+        nested=run.nested,
+        accept_exposure=run.accept_exposure,
+    )
     if run.profiles:
-        return _with_profiles(fields, run, caller)
-    return fields | {"needs": [need._asdict() for need in _needs(fields, caller)]}
+        _add_profiles(request, run, caller)
+    else:
+        request.needs = _needs(request, caller)
+    return request
 
 
-def _with_profiles(fields: Message, run: Run, caller: Caller) -> Message:
+def _add_profiles(request: requests.Run, run: Run, caller: Caller) -> None:
+    # A launch without a profile does not wait for these, or for TOML.
     from agentuser.client import profiles
     from agentuser.model.profiles import project_agent
 
     profile = profiles.load(caller, run.profiles)
     if profile.command and (not run.command or run.command[0].startswith("-")):
-        fields["argv"] = [*profile.command, *run.command]
+        request.argv = [*profile.command, *run.command]
     if not (run.agent or run.rm):
         if profile.read_all:  # what it has read would bar the default agent from every outlet
-            fields["rm"] = True
+            request.rm = True
         elif profile.command:
-            fields |= {"agent": project_agent(profile.name, fields["cwd"]), "create": True, "here": True}
-    needs = _needs(fields, caller, [*profile.command[:1], *profile.programs])
-    added = profiles.fields(caller, profile, needs, run.env)
-    return {
-        **fields,
-        **added,
-        "needs": [need._asdict() for need in needs],
-        "env": added["env"] | fields["env"],
-        "hosts": [*profile.hosts, *fields["hosts"]],
-        "ports": [*profile.publish, *fields["ports"]],
-        "nested": profile.nested or run.nested,
-    }
+            request.agent = project_agent(profile.name, request.cwd)
+            request.create = request.here = True
+    request.needs = _needs(request, caller, [*profile.command[:1], *profile.programs])
+    profiles.add_to(request, caller, profile, run.env)
 
 
-def _needs(fields: Message, caller: Caller, programs: Sequence[str] = ()) -> list[Need]:
-    tracer = tools.Tracer(fields["cwd"], caller.home, fields["path"])
+def _needs(request: requests.Run, caller: Caller, programs: Sequence[str] = ()) -> list[Need]:
+    tracer = tools.Tracer(request.cwd, caller.home, request.path)
     with caller:
-        needs = tracer.program(COMMAND, fields["argv"][0]) + tracer.project()
+        needs = tracer.program(COMMAND, request.argv[0]) + tracer.project()
         return needs + [need for name in programs for need in tracer.program(TOOL, name)]
 
 

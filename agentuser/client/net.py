@@ -3,11 +3,11 @@
 from agentuser.client.connection import Requester
 from agentuser.model import hosts, units
 from agentuser.model.names import DEFAULT_AGENT
-from agentuser.protocol.wire import Message
+from agentuser.protocol import requests, results
 
 
 class NetMethods(Requester):
-    """Hosts are parsed here as well as by root, so that the password in a pasted URL is never logged."""
+    """Hosts are parsed here as well as in the service, so that a pasted URL's password is never logged."""
 
     def net_allow(
         self,
@@ -18,7 +18,7 @@ class NetMethods(Requester):
         local: bool = False,
         accept_exposure: bool = False,
         dry_run: bool = False,
-    ) -> Message:
+    ) -> results.NetAllowResult:
         """Let the agent connect to `host`, in running sessions too.
 
         `host` is a name (ports 80 and 443), `name:port`, `*.domain`, an address or CIDR block with a
@@ -28,41 +28,46 @@ class NetMethods(Requester):
         Returns `changed`, `agent`, `host` (in canonical form), `local`, `ttl` (seconds) and `expires`.
         """
         return self._ask(
-            "net.allow",
-            agent=agent,
-            host=hosts.parse(host, local).text,
-            ttl=None if ttl is None else units.parse_duration(ttl),
-            local=local,
-            accept_exposure=accept_exposure,
-            dry_run=dry_run,
+            requests.NetAllow(
+                agent=agent,
+                host=hosts.parse(host, local).text,
+                ttl=None if ttl is None else units.parse_duration(ttl),
+                local=local,
+                accept_exposure=accept_exposure,
+                dry_run=dry_run,
+            )
         )
 
-    def net_revoke(self, host: str, *, agent: str = DEFAULT_AGENT, dry_run: bool = False) -> Message:
+    def net_revoke(
+        self, host: str, *, agent: str = DEFAULT_AGENT, dry_run: bool = False
+    ) -> results.NetRevokeResult:
         """Drop a host grant, and close the connections that no other grant covers.
 
         Returns `changed`, `agent`, `host`, and the grants (`remaining`) and `tokens` that still reach it.
         """
-        return self._ask("net.revoke", agent=agent, host=hosts.parse(host).text, dry_run=dry_run)
+        return self._ask(requests.NetRevoke(agent=agent, host=hosts.parse(host).text, dry_run=dry_run))
 
     def publish(
         self, port: int, *, agent: str = DEFAULT_AGENT, accept_exposure: bool = False, dry_run: bool = False
-    ) -> Message:
+    ) -> results.PublishResult:
         """Make the agent's server on `port` reachable at that port of the host's loopback.
 
         Returns `changed`, `agent` and `port`.
         """
         return self._ask(
-            "net.publish", agent=agent, port=port, accept_exposure=accept_exposure, dry_run=dry_run
+            requests.Publish(agent=agent, port=port, accept_exposure=accept_exposure, dry_run=dry_run)
         )
 
-    def unpublish(self, port: int, *, agent: str = DEFAULT_AGENT, dry_run: bool = False) -> Message:
+    def unpublish(
+        self, port: int, *, agent: str = DEFAULT_AGENT, dry_run: bool = False
+    ) -> results.UnpublishResult:
         """Close a published port and its connections. Returns `changed`, `agent` and `port`."""
-        return self._ask("net.unpublish", agent=agent, port=port, dry_run=dry_run)
+        return self._ask(requests.Unpublish(agent=agent, port=port, dry_run=dry_run))
 
-    def why_host(self, host: str, *, agent: str = DEFAULT_AGENT) -> Message:
+    def why_host(self, host: str, *, agent: str = DEFAULT_AGENT) -> results.WhyHostResult:
         """Whether the agent may connect to `HOST[:PORT]` (443 by default), and why.
 
         Returns `agent`, `host`, `port`, `allowed`, `reason`, `hint` (the command that would allow it),
         the `grant` or `token` that allows it, and `last`: the `time` and `result` of the latest attempt.
         """
-        return self._ask("why.host", agent=agent, host=hosts.join(*hosts.parse_target(host)))
+        return self._ask(requests.WhyHost(agent=agent, host=hosts.join(*hosts.parse_target(host))))

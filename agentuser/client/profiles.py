@@ -1,30 +1,31 @@
-"""Finding profiles, and turning them into fields of a run request. The root helper never reads one."""
+"""Finding profiles, and turning them into fields of a run request. The service never reads one."""
 
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from agentuser import layout
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Requester
+from agentuser.client.results import ProfileInfo, ProfileSummary
 from agentuser.errors import Error, quote, usage
 from agentuser.grants.opening import read_small
 from agentuser.model import lists, names, profiles, tomlfile
 from agentuser.model.profiles import Profile
-from agentuser.model.toolchains import Need
-from agentuser.protocol.wire import Message
+from agentuser.protocol.requests import Run, RunKey
 
 T = TypeVar("T")
+Table = dict[str, Any]  # of another program's JSON or TOML file
 
 _MAX_COPY = 64 << 10
 
 
 class ProfileMethods(Requester):
-    def profiles(self) -> list[Message]:
+    def profiles(self) -> list[ProfileSummary]:
         """Every profile's name, description and source. One that cannot be read has an `error`."""
-        caller, listed = Caller(self.owner), []
+        caller, listed = Caller(self.owner), list[ProfileSummary]()
         for name in _names(caller):
             try:
                 found, fault = _load(caller, name), None
@@ -35,16 +36,10 @@ class ProfileMethods(Requester):
             )
         return listed
 
-    def profile(self, name: str) -> Message:
+    def profile(self, name: str) -> ProfileInfo:
         """A profile, with all that it includes."""
         found = _load(Caller(self.owner), name)
-        return {**found._asdict(), "keys": [key._asdict() for key in found.keys]}
-
-    def doctor(self) -> Message:
-        """`ok`, and the `checks` of this host, each with a `name`, `status`, `detail` and `fix`."""
-        from agentuser.client import doctor
-
-        return doctor.examine(self)
+        return cast(ProfileInfo, {**found._asdict(), "keys": [key._asdict() for key in found.keys]})
 
     def _check_profiles(self, wanted: Iterable[str]) -> None:
         for name in wanted:
@@ -55,10 +50,10 @@ def load(caller: Caller, wanted: Iterable[str]) -> Profile:
     return profiles.combine(_load(caller, name) for name in wanted)
 
 
-def fields(caller: Caller, profile: Profile, needs: list[Need], given: Iterable[str]) -> Message:
-    """What a profile adds to a run request. `given` are the variables that the caller sets by hand."""
+def add_to(request: Run, caller: Caller, profile: Profile, given: Iterable[str]) -> None:
+    """Add a profile to a request that has its `needs`. `given` are the variables that were set by hand."""
     env, home = dict(profile.env), caller.home
-    folders = [profiles.folder_of(need.path, profile.folders, home) for need in needs]
+    folders = [profiles.folder_of(need.path, profile.folders, home) for need in request.needs]
     for pattern, companions in profile.companions.items():
         if any(folder and profiles.folder_of(folder, [pattern], home) for folder in folders):
             for variable, path in companions.items():
@@ -67,27 +62,28 @@ def fields(caller: Caller, profile: Profile, needs: list[Need], given: Iterable[
                     env[variable] = path
                     folders.append(path)
     keys = [key for key in profile.keys if not set(key.env) & set(given)]
-    return {
-        "env": env,
-        "toolchains": list(dict.fromkeys(filter(None, folders))),
-        "keys": [entry for key in keys for entry in _key_entries(caller, key)],
-        "aliases": [key.env for key in profile.keys],
-        "login_ports": profile.login_ports,
-        "login_keys": list(profile.login_keys),
-        "home_files": _home_files(caller, profile),
-        "read_all": profile.read_all,
-    }
+    request.env = env | dict(request.env)
+    request.hosts = [*profile.hosts, *request.hosts]
+    request.ports = [*profile.publish, *request.ports]
+    request.toolchains = list(dict.fromkeys(filter(None, folders)))
+    request.keys = [entry for key in keys for entry in _key_entries(caller, key)]
+    request.aliases = [key.env for key in profile.keys]
+    request.login_ports = profile.login_ports
+    request.login_keys = profile.login_keys
+    request.home_files = _home_files(caller, profile)
+    request.nested = profile.nested or request.nested
+    request.read_all = profile.read_all
 
 
-def _key_entries(caller: Caller, key: profiles.Key) -> list[dict[str, str]]:
+def _key_entries(caller: Caller, key: profiles.Key) -> list[RunKey]:
     """Without a value, an entry stands for the stored secret that has its variable."""
     # Root's own keys must not go where another user's profile says.
     trusted = not (caller.acts_for_another and key.source.startswith(_folders(caller)[0]))
-    entry = {"name": key.name, "header": key.header, "hosts": " ".join(key.hosts)}
+    hosts = " ".join(key.hosts)
     for variable in key.env if trusted else ():
         if value := os.environ.get(variable, "").strip():
-            return [{**entry, "env": variable, "value": value}]
-    return [{**entry, "env": variable} for variable in key.env]
+            return [RunKey(key.name, key.header, hosts, variable, value)]
+    return [RunKey(key.name, key.header, hosts, variable) for variable in key.env]
 
 
 def _folders(caller: Caller) -> list[str]:
@@ -174,7 +170,7 @@ def _holds_secrets(name: str) -> bool:
     )
 
 
-def _settings(name: str, raw: bytes) -> Message:
+def _settings(name: str, raw: bytes) -> Table:
     """Another program's file that we cannot parse is no reason to stop."""
     try:
         table = json.loads(raw) if name.endswith(".json") else tomlfile.parse(raw, name)
@@ -183,12 +179,12 @@ def _settings(name: str, raw: bytes) -> Message:
     return table if isinstance(table, dict) else {}
 
 
-def _merged(base: Message, over: Message) -> Message:
+def _merged(base: Table, over: Table) -> Table:
     both = {k for k in over if isinstance(over[k], dict) and isinstance(base.get(k), dict)}
     return base | over | {key: _merged(base[key], over[key]) for key in both}
 
 
-def _toml(table: Message, prefix: str = "") -> str:
+def _toml(table: Table, prefix: str = "") -> str:
     """JSON's strings, numbers and lists are TOML's too."""
     text = ""
     for key, value in table.items():

@@ -5,10 +5,11 @@ import os
 import select
 import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from agentuser.client.connection import Connection
-from agentuser.protocol.wire import Message
+from agentuser.protocol.news import Over, Result, Stopped, Streams
+from agentuser.protocol.results import RunResult
 
 if TYPE_CHECKING:
     from agentuser.client.terminal import Terminal
@@ -27,9 +28,8 @@ _PASSED_ON = (
 )
 
 
-def describe(fds: Fds) -> Message:
-    """The fields of a run request that say what kind of streams the agent needs."""
-    return {"terminals": [os.isatty(fd) for fd in fds], "joined": os.path.sameopenfile(fds[1], fds[2])}
+def terminals(fds: Fds) -> list[bool]:
+    return [os.isatty(fd) for fd in fds]
 
 
 class Relay:
@@ -43,28 +43,28 @@ class Relay:
         self._suspending = False
         self._modes = _thread.allocate_lock()  # or one thread could save the raw modes that another has set
 
-    def run(self) -> Message:
-        """Returns the helper's result, once all the output has been passed on."""
+    def run(self) -> RunResult:
+        """Returns the service's result, once all the output has been passed on."""
         connection, result = self.connection, None
         try:
-            while "result" not in (message := connection.step()):
-                if "streams" in message:
-                    self._start(dict(zip(message["streams"], connection.channel.take_fds(), strict=True)))
-                elif "stopped" in message:
+            while not isinstance(news := connection.step(), Result):
+                if isinstance(news, Streams):
+                    self._start(dict(zip(news.names, connection.channel.take_fds(), strict=True)))
+                elif isinstance(news, Stopped):
                     self._suspend()
-                elif "over" in message:
-                    self._drain(message["over"] >= 124)
-            result = message["result"]
-            return dict(result)
+                elif isinstance(news, Over):
+                    self._drain(news.code >= 124)
+            result = cast(RunResult, news.value)
+            return result
         finally:
             self._drain(result is None)
             os.close(self._over)
 
     def _start(self, streams: dict[str, int]) -> None:
         if "terminal" in streams:
-            from agentuser.client.terminal import Terminal
+            from agentuser.client.terminal import Terminal  # a launch from a script does not need it
 
-            self.terminal = Terminal(streams["terminal"], self.fds, describe(self.fds)["terminals"])
+            self.terminal = Terminal(streams["terminal"], self.fds, terminals(self.fds))
             self.terminal.take()
             self._spawn(self._copy_out, os.dup(self.terminal.master), self.terminal.screen)
             if self.terminal.keyboard is not None:

@@ -1,4 +1,4 @@
-"""Starting the root helper. This imports next to nothing, so that the helper can load while we do."""
+"""Starting the monitor. This imports next to nothing, so that the monitor can load while we do."""
 
 import _socket
 import os
@@ -7,34 +7,49 @@ import sys
 from agentuser import layout
 from agentuser.errors import Error, quote
 
-_started_ahead: list[tuple[int, int, int]] = []
+Started = tuple[int, int, int]  # its pid, our end of the socket pair that is its stdin, and what it printed
+
+_MAX_NAME = 4096  # longer than any user's, and short enough for an environment
+
+_started_ahead: list[tuple[dict[str, str], Started]] = []  # with its environment
 
 
-def start() -> tuple[int, int, int]:
-    """The helper's pid, our end of the socket pair that is its stdin, and a file with what it printed."""
-    if _started_ahead:
-        return _started_ahead.pop()
-    argv = _command()
-    ours, theirs = _socket.socketpair()
-    printed = os.memfd_create("helper-output")
-    actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((theirs.fileno(), 0), (printed, 1), (printed, 2))]
+def start(owner: str | None = None) -> Started:
+    """A monitor for the caller; if that is root, for the owner that it acts for."""
+    environment = _environment(owner)
+    if not _started_ahead:
+        return _spawn(environment)
+    its_environment, ahead = _started_ahead.pop()
+    if its_environment == environment:
+        return ahead
+    pid, *fds = ahead
+    for fd in fds:
+        os.close(fd)
     try:
-        # In a session of its own, the helper gets none of the terminal's signals.
-        pid = os.posix_spawn(argv[0], argv, {"PATH": layout.SYSTEM_PATH}, file_actions=actions, setsid=True)
-    except OSError as error:
-        os.close(printed)
-        raise Error(f"cannot start {argv[0]}: {error.strerror}", "see `agentuser doctor`") from None
+        return _spawn(environment)
     finally:
-        theirs.close()
-    return pid, ours.detach(), printed
+        reap(pid)
 
 
 def start_ahead() -> None:
-    """For the next `start`, which reports any failure. A helper that gets no request does nothing."""
+    """For the next `start`, which reports any failure. A service that gets no request does nothing."""
     try:
-        _started_ahead.append(start())
+        environment = _environment(None)
+        _started_ahead.append((environment, _spawn(environment)))
     except Error:
         pass
+
+
+def reap(pid: int) -> None:
+    try:
+        os.waitpid(pid, 0)
+    except ChildProcessError:
+        pass
+
+
+def acting_for(owner: str | None) -> str | None:
+    """The user that root acts for: the one that it names, or else the one who ran sudo."""
+    return (owner or os.environ.get("SUDO_USER") or None) if os.geteuid() == 0 else None
 
 
 def not_set_up() -> Error:
@@ -43,10 +58,45 @@ def not_set_up() -> Error:
     return Error("this host is not set up for agentuser", hint)
 
 
+def _environment(owner: str | None) -> dict[str, str]:
+    """The monitor reads no request, so this is where root names the owner."""
+    environment = {"PATH": layout.SYSTEM_PATH}
+    if name := acting_for(owner):
+        if not _fits_environment(name):
+            raise Error(f"there is no user '{name}'", "check the name with `getent passwd`")
+        environment["AGENTUSER_OWNER"] = name
+        if actor := os.environ.get("SUDO_USER"):
+            environment["AGENTUSER_ACTOR"] = actor
+    return environment
+
+
+def _fits_environment(name: str) -> bool:
+    try:
+        return len(name) <= _MAX_NAME and b"\0" not in os.fsencode(name)
+    except UnicodeEncodeError:
+        return False
+
+
+def _spawn(environment: dict[str, str]) -> Started:
+    argv = _command()
+    ours, theirs = _socket.socketpair()
+    printed = os.memfd_create("monitor-output")
+    actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((theirs.fileno(), 0), (printed, 1), (printed, 2))]
+    try:
+        # In a session of its own, the monitor gets none of the terminal's signals.
+        pid = os.posix_spawn(argv[0], argv, environment, file_actions=actions, setsid=True)
+    except OSError as error:
+        os.close(printed)
+        raise Error(f"cannot start {argv[0]}: {error.strerror}", "see `agentuser doctor`") from None
+    finally:
+        theirs.close()
+    return pid, ours.detach(), printed
+
+
 def _command() -> list[str]:
     if os.geteuid() == 0:
         # Root runs the code that it already runs, so it needs no setup.
-        return layout.python_command("service.main")
+        return layout.python_command("monitor.main")
     for folder in layout.SYSTEM_PATH.split(":"):
         if os.path.exists(f"{folder}/sudo") and os.path.exists(layout.MONITOR):
             return [f"{folder}/sudo", "-n", layout.MONITOR]

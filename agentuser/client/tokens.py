@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from agentuser.client.connection import Requester
 from agentuser.model import issuers, secrets, units
-from agentuser.protocol.wire import Message
+from agentuser.protocol import requests, results
 
 
 class TokenMethods(Requester):
@@ -21,7 +21,7 @@ class TokenMethods(Requester):
         issuer: str | None = None,
         settings: Mapping[str, str | Sequence[str]] | None = None,
         dry_run: bool = False,
-    ) -> Message:
+    ) -> results.SecretAddResult:
         """Store a secret for `hosts`, or replace the one of that name. Returns `changed` and `secret`.
 
         `header` is `bearer`, `basic` or a header's name. `env` is the variable in which an agent finds
@@ -32,28 +32,29 @@ class TokenMethods(Requester):
         issuer = issuer or ("command" if (settings or {}).get("command") else secrets.FIXED)
         header = secrets.check_header(header)
         flat = {key: " ".join(_listed(words)) for key, words in (settings or {}).items()}
-        # The helper checks these again, but only after logging them, and a slip can put a key in one.
+        # The service checks these again, but only after logging them, and a slip can put a key in one.
         return self._ask(
-            "secret.add",
-            name=name,
-            value=secrets.check_value(value, issuer, header),
-            hosts=secrets.check_hosts(_listed(hosts), issuer),
-            local=local,
-            variable=secrets.check_variable(env) if env else "",
-            header=header,
-            username=secrets.check_username(username or "", header),
-            issuer=issuer,
-            settings=issuers.check_settings(issuer, flat),
-            dry_run=dry_run,
+            requests.SecretAdd(
+                name=name,
+                value=secrets.check_value(value, issuer, header),
+                hosts=secrets.check_hosts(_listed(hosts), issuer),
+                local=local,
+                variable=secrets.check_variable(env) if env else "",
+                header=header,
+                username=secrets.check_username(username or "", header),
+                issuer=issuer,
+                settings=issuers.check_settings(issuer, flat),
+                dry_run=dry_run,
+            )
         )
 
-    def secret_list(self) -> Message:
+    def secret_list(self) -> results.SecretListResult:
         """The owner's `secrets`, without their values."""
-        return self._ask("secret.list")
+        return self._ask(requests.SecretList())
 
-    def secret_remove(self, name: str, *, dry_run: bool = False) -> Message:
+    def secret_remove(self, name: str, *, dry_run: bool = False) -> results.SecretRemoveResult:
         """Erase a secret and revoke its tokens. Returns `changed`, and their agents as `revoked`."""
-        return self._ask("secret.remove", name=name, dry_run=dry_run)
+        return self._ask(requests.SecretRemove(name=name, dry_run=dry_run))
 
     def token_issue(
         self,
@@ -66,7 +67,7 @@ class TokenMethods(Requester):
         renew: bool = False,
         accept_exposure: bool = False,
         dry_run: bool = False,
-    ) -> Message:
+    ) -> results.TokenIssueResult:
         """Give the agent a token for a secret, for 15 minutes or `ttl`. Returns `changed` and `token`.
 
         `allow` holds rules such as `GET /repos/me/*`. A token that is still valid with the same rules
@@ -74,28 +75,31 @@ class TokenMethods(Requester):
         With `reveal` the agent gets the issuer's real credential.
         """
         return self._ask(
-            "token.issue",
-            agent=agent,
-            secret=secret,
-            ttl=None if ttl is None else units.parse_duration(ttl),
-            allow=_listed(allow),
-            reveal=reveal,
-            renew=renew,
-            accept_exposure=accept_exposure,
-            dry_run=dry_run,
+            requests.TokenIssue(
+                agent=agent,
+                secret=secret,
+                ttl=None if ttl is None else units.parse_duration(ttl),
+                allow=_listed(allow),
+                reveal=reveal,
+                renew=renew,
+                accept_exposure=accept_exposure,
+                dry_run=dry_run,
+            )
         )
 
-    def token_list(self, *, agent: str | None = None) -> Message:
+    def token_list(self, *, agent: str | None = None) -> results.TokenListResult:
         """The `tokens` in force: one agent's, or those of all the owner's agents."""
-        return self._ask("token.list", agent=agent)
+        return self._ask(requests.TokenList(agent=agent))
 
-    def token_revoke(self, secret: str, *, agent: str = "default", dry_run: bool = False) -> Message:
+    def token_revoke(
+        self, secret: str, *, agent: str = "default", dry_run: bool = False
+    ) -> results.TokenRevokeResult:
         """End the agent's tokens for a secret, in running sessions too. Returns `changed`."""
-        return self._ask("token.revoke", agent=agent, secret=secret, dry_run=dry_run)
+        return self._ask(requests.TokenRevoke(agent=agent, secret=secret, dry_run=dry_run))
 
-    def exposure(self, *, agent: str = "default") -> Message:
+    def exposure(self, *, agent: str = "default") -> results.ExposureResult:
         """Since the agent's last reset: its `reads`, `revealed` secrets, `outlets` and `shared` paths."""
-        return self._ask("exposure", agent=agent)
+        return self._ask(requests.Exposure(agent=agent))
 
 
 def _listed(words: str | Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 
-from agentuser.gateway import hello, proxy, relay
+from agentuser.gateway import hello, proxy, splice
 from agentuser.linux import netlink, sockets
 from agentuser.model import addresses, hosts, traffic
 from agentuser.model.addresses import Range
@@ -38,7 +38,7 @@ class Connection:
         self.sent = self.received = 0  # from the agent, and to it
         self.ended = ""  # why it was cut
         self.wide = False  # whether the kernel may grow the window for what comes from outside
-        self._from_agent: relay.Flow | None = None
+        self._from_agent: splice.Flow | None = None
         self._lock = threading.Lock()
         self._near = client
         self._far: socket.socket | None = None
@@ -76,9 +76,9 @@ class Connection:
         self.received += size
 
     def _relay(self, inner: socket.socket, outer: socket.socket) -> None:
-        self._from_agent = relay.Flow(inner, outer, self._count_sent)
-        to_agent = relay.Flow(outer, inner, self._count_received)
-        broken = relay.run(self._from_agent, to_agent)
+        self._from_agent = splice.Flow(inner, outer, self._count_sent)
+        to_agent = splice.Flow(outer, inner, self._count_received)
+        broken = splice.run(self._from_agent, to_agent)
         if broken:
             # Many programs hang up with a last word unread. That is no news unless a reply was cut short.
             self.cut(traffic.RESET if broken is outer and not to_agent.done else traffic.OK)
@@ -158,13 +158,13 @@ class Outbound(Connection):
     def serve(self) -> None:
         upstream, refusing = self._open()
         if refusing:
-            from agentuser.gateway import plain
+            from agentuser.gateway import proxied_http  # h11 would slow every gateway's start
 
             try:
-                plain.forward_request(self.client, upstream, refusing, self.host, self._count_sent)
+                proxied_http.forward_request(self.client, upstream, refusing, self.host, self._count_sent)
             except ValueError as error:
                 raise Refusal(str(error), denied=False) from None
-            if broken := relay.run(relay.Flow(upstream, self.client, self._count_received)):
+            if broken := splice.run(splice.Flow(upstream, self.client, self._count_received)):
                 self.cut(traffic.RESET if broken is upstream else traffic.OK)
             return
         if self.port == 443:

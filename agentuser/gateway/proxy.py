@@ -2,6 +2,7 @@
 
 import binascii
 import socket
+from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -20,7 +21,7 @@ class Proxy(NamedTuple):
 class Settings:
     """The usual variables, read as curl reads them: lower case wins."""
 
-    def __init__(self, variables: dict[str, str]) -> None:
+    def __init__(self, variables: Mapping[str, str]) -> None:
         def get(name: str) -> str:
             return (variables.get(name) or variables.get(name.upper()) or "").strip()
 

@@ -5,7 +5,7 @@ import time
 
 from agentuser.model import traffic
 from agentuser.model.traffic import Event
-from agentuser.protocol.wire import Message
+from agentuser.protocol.gateway import Report
 
 BURST = 2000  # records; denials have an allowance of their own
 PER_SECOND = 20
@@ -75,7 +75,7 @@ class Reporter:
             with self._lock:
                 self._sent[outlet] = self._sent.get(outlet, 0) + sent
 
-    def drain(self, last: bool = False) -> list[Message]:
+    def drain(self, last: bool = False) -> list[Report]:
         with self._lock:
             events, sent = list(self._events.values()), self._sent
             self._events, self._sent = {}, {}
@@ -84,4 +84,4 @@ class Reporter:
                 self._overflow, self._overflow_due = {}, time.monotonic() + _OVERFLOW_SECONDS
         events = [event._replace(times=event.times or 1) for event in events]
         starts = range(0, max(len(events), bool(sent)), _PER_MESSAGE)
-        return [{"events": events[at : at + _PER_MESSAGE], "sent": {} if at else sent} for at in starts]
+        return [Report(events[at : at + _PER_MESSAGE], {} if at else sent) for at in starts]

@@ -15,10 +15,11 @@ from agentuser.linux import sockets
 from agentuser.linux.loop import Loop
 from agentuser.model import hosts, traffic
 from agentuser.model.hosts import Rule
-from agentuser.protocol.wire import Channel, Message
+from agentuser.protocol.gateway import Answer, Configure, Finish, PublishPort, Start, ToGateway
+from agentuser.protocol.wire import Channel
 
 if TYPE_CHECKING:
-    from agentuser.gateway.swap import Swap
+    from agentuser.gateway.swap.admission import Swap
 
 MAX_CONNECTIONS = 512
 # A distant server needs a window of megabytes, which an agent that stops reading would keep full.
@@ -40,11 +41,11 @@ class _Open:
 
 
 class Gateway:
-    def __init__(self, channel: Channel, start: Message, make_inside: Callable[[int], socket.socket]) -> None:
+    def __init__(self, channel: Channel, start: Start, make_inside: Callable[[int], socket.socket]) -> None:
         self._channel = channel
         self._make_inside = make_inside
-        self._limits = hosts.Limits(start["forbidden"], allow_any=True)
-        self._proxies = proxy.Settings(start["proxy"])
+        self._limits = hosts.Limits(start.forbidden, allow_any=True)
+        self._proxies = proxy.Settings(start.proxy)
         self._loop = Loop()
         self._reporter = Reporter()
         self._resolver = dns.Resolver(self._objection, self._reporter)
@@ -59,41 +60,40 @@ class Gateway:
         self._running = True
 
     def run(self) -> None:
-        self._channel.send({"answer": {}})
+        self._channel.send(Answer())
         self._loop.watch(self._channel.fileno(), self._obey)
         self._tick()
         while self._running:
             self._loop.step()
 
     def _obey(self) -> None:
-        message, answer = self._channel.receive(), {}
-        if message is None:
-            self._running = False
-            return
-        if "publish" in message:
-            self._publish(message["publish"], message["outlet"])
-        elif "finish" in message:
-            self._finish()
-        else:
-            answer = self._configure(message)
-        self._channel.send({"answer": answer})
+        answer = Answer()
+        match self._channel.receive(ToGateway):
+            case Configure() as settings:
+                answer = self._configure(settings)
+            case PublishPort(port=port, outlet=outlet):
+                self._publish(port, outlet)
+            case Finish():
+                self._finish()
+            case _:
+                self._running = False
+                return
+        self._channel.send(answer)
 
     def _publish(self, port: int, outlet: str) -> None:
         self._published[port] = _sockets(self._channel.take_fds())
         for listener in self._published[port]:
             self._listen(listener, functools.partial(self._admit_inbound, port, outlet))
 
-    def _configure(self, settings: Message) -> Message:
-        self._granted, self._tokens = (
-            {Rule(*fields): outlet for fields, outlet in settings[key]} for key in ("granted", "tokens")
-        )
-        answer = {}
-        if settings["swap"] is not None:
-            from agentuser.gateway.swap import Swap
+    def _configure(self, settings: Configure) -> Answer:
+        self._granted, self._tokens = dict(settings.granted), dict(settings.tokens)
+        answer = Answer()
+        if settings.swap:
+            from agentuser.gateway.swap.admission import Swap  # cryptography is slow, and only tokens need it
 
             self._swap = self._swap or Swap(self._reporter.log)
-            answer = self._swap.configure(settings["swap"], self._channel.take_fds())
-        for port in self._published.keys() - set(settings["ports"]):
+            answer = Answer(self._swap.configure(settings.swap, self._channel.take_fds()))
+        for port in self._published.keys() - set(settings.ports):
             for listener in self._published.pop(port):
                 self._loop.unwatch(listener.fileno())
                 listener.close()
@@ -169,9 +169,11 @@ class Gateway:
         )
 
     def _swap_in(self, connection: Outbound) -> None:
+        from agentuser.gateway.swap.conversation import Conversation  # a launch must not wait for ssl and h11
+
         assert self._swap
         connection.hand_over()
-        self._swap.serve(connection)
+        Conversation(self._swap, connection).serve()
 
     def _admit_inbound(self, port: int, outlet: str, client: socket.socket) -> None:
         connection = Inbound(client, hosts.LOCALHOST, port, outlet)

@@ -1,7 +1,7 @@
 """Policy files: agents with all that they have, and the secrets that they rely on."""
 
 import os.path
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from agentuser.errors import Error, printable
 from agentuser.model import allow, hosts, issuers, names, rights, secrets, tomlfile, units
 
 Table = dict[str, Any]
+Shown = Mapping[str, Any]  # a result or a part of one, read by the names in this module's tables
 # In canonical form and without defaults, under the names of the API's keyword arguments.
 Settings = dict[str, Any]
 # (path as written, owner or None) -> the real path
@@ -211,15 +212,15 @@ def _secret(name: str, table: Table, where: str) -> SecretPlan:
     return SecretPlan(name, found.get("owner"), secret_settings(found))
 
 
-def secret_settings(listed: Table) -> Settings:
+def secret_settings(listed: Shown) -> Settings:
     """The settings of a secret as `secret list` gives it."""
     return _given({key: listed.get(key) for key in (*_SECRET, "settings") if key != "owner"})
 
 
-def plan_of(shown: Table) -> AgentPlan:
+def plan_of(shown: Shown) -> AgentPlan:
     """The plan that an agent, as `show` gives it, already matches. What lasts for one run is left out."""
 
-    def settings(item: Table, keys: Sequence[str]) -> Settings:
+    def settings(item: Shown, keys: Sequence[str]) -> Settings:
         found = {key: item[key] for key in keys}
         return _given(found | {"ttl": found.get("ttl") and units.show_duration(found["ttl"])})
 
@@ -238,7 +239,7 @@ def plan_of(shown: Table) -> AgentPlan:
     return AgentPlan(shown["name"], shown["owner"], settings(shown, ["ttl", "profiles"]), exposed, entries)
 
 
-def to_toml(agents: Sequence[Table]) -> str:
+def to_toml(agents: Sequence[Shown]) -> str:
     """A policy file for agents as `show` gives them."""
     blocks = []
     for plan in map(plan_of, agents):

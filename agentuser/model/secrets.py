@@ -26,7 +26,6 @@ _RESERVED_HEADERS = (
 
 class Secret(NamedTuple):
     id: int
-    owner: int
     session: int | None  # set for a key that lasts for one run
     name: str
     hosts: str  # patterns, separated by spaces

@@ -32,16 +32,13 @@ class Event(NamedTuple):
     times: int  # how many alike this stands for
 
 
-def checked(fields: object) -> Event:
+def checked(event: Event) -> Event:
     """An event from a gateway, which handles an agent's bytes and so is not trusted."""
-    kinds = list(Event.__annotations__.values())
-    if isinstance(fields, list) and [type(field) for field in fields] == kinds:
-        event = Event._make(printable(field)[:MAX_TEXT] if type(field) is str else field for field in fields)
-        counts = (event.sent, event.received, event.times)
-        if event.action in ACTIONS and 0 <= event.port < 65536 and all(map(is_count, counts)):
-            return event
-    raise Error("it sent a malformed record")
+    counts = (event.sent, event.received, event.times)
+    if not (event.action in ACTIONS and 0 <= event.port < 65536 and all(map(is_count, counts))):
+        raise Error("it sent a malformed record")
+    return Event._make(printable(field)[:MAX_TEXT] if type(field) is str else field for field in event)
 
 
-def is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 1 << 56
+def is_count(value: int) -> bool:
+    return 0 <= value < 1 << 56

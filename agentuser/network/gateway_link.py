@@ -1,21 +1,19 @@
-"""The gateway as its supervisor sees it: a child that may be slow, dead or taken over."""
+"""The gateway as the service sees it: a process that may be slow, dead or taken over."""
 
-import os
 import select
-import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
 
-from agentuser import layout
 from agentuser.errors import Error, printable
-from agentuser.protocol import wire
-from agentuser.protocol.wire import Channel, Message
+from agentuser.protocol.gateway import Answer, FromGateway, Report, Start, ToGateway
+from agentuser.protocol.operations import Monitor, StartGateway, StopGateway
+from agentuser.protocol.wire import Channel
 
 PATIENCE = 10  # seconds
 
 _MAX_REPORT = 1 << 20
-_FORCE_SEND_BUFFER = 32
+_MAX_REASON = 300
 
 
 class _Buffered(Channel):
@@ -25,7 +23,7 @@ class _Buffered(Channel):
         super().__init__(sock, _MAX_REPORT)
         self._buffer = bytearray()
 
-    def arrived(self) -> list[Message]:
+    def arrived(self) -> list[FromGateway | None]:
         """Call it when the socket is readable."""
         data = self.sock.recv(1 << 18)
         if not data:
@@ -35,7 +33,7 @@ class _Buffered(Channel):
         while len(self._buffer) >= 4:
             if len(self._buffer) - 4 < int.from_bytes(self._buffer[:4], "big") <= self.limit:
                 break
-            messages.append(self.receive() or {})
+            messages.append(self.receive(FromGateway))
         return messages
 
     def _read(self, size: int) -> bytes:
@@ -44,35 +42,22 @@ class _Buffered(Channel):
         return data
 
 
-class Child:
+class GatewayLink:
     """Every method but `kill` raises Error, with the reason, once the gateway is of no more use."""
 
-    def __init__(self, on_report: Callable[[Message], None]) -> None:
+    def __init__(self, monitor: Monitor, on_report: Callable[[Report], None]) -> None:
+        self._monitor = monitor
         self._on_report = on_report
         self._unanswered = 0
-        self._answer: Message = {}
-        ours, theirs = socket.socketpair()
-        ours.settimeout(PATIENCE)
-        try:  # so that two large messages can cross without either side waiting for the other
-            ours.setsockopt(socket.SOL_SOCKET, _FORCE_SEND_BUFFER, wire.MAX_REQUEST)
-        except PermissionError:
-            pass
-        self._channel = _Buffered(ours)
-        argv = layout.python_command("gateway.main")
-        silence = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-        actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silence]
-        try:
-            self.pid = os.posix_spawn(argv[0], argv, {}, file_actions=actions, setsid=True, setsigmask=())
-        except OSError as error:
-            ours.close()
-            raise Error(f"it could not be started: {error.strerror}") from None
-        finally:
-            theirs.close()
+        self._answer = Answer()
+        sock = socket.socket(fileno=monitor.open(StartGateway())[0])
+        sock.settimeout(PATIENCE)
+        self._channel = _Buffered(sock)
 
     def fileno(self) -> int:
         return self._channel.fileno()
 
-    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+    def send(self, message: Start | ToGateway, fds: Sequence[int] = ()) -> None:
         """The gateway answers each message, in order."""
         self._unanswered += 1
         try:
@@ -80,7 +65,7 @@ class Child:
         except OSError as error:
             raise _lost(error) from None
 
-    def wait(self) -> Message:
+    def wait(self) -> Answer:
         """The answer to the last message."""
         deadline = time.monotonic() + PATIENCE
         poll = select.poll()
@@ -98,18 +83,22 @@ class Child:
             messages = self._channel.arrived()
         except OSError as error:
             raise _lost(error) from None
+        except Error as error:  # its last word, or a complaint that quotes it
+            raise Error(printable(error.message[:_MAX_REASON])[:_MAX_REASON]) from None
         for message in messages:
-            if "fatal" in message:
-                raise Error(printable(str(message["fatal"]))[:300])
-            if self._unanswered and isinstance(message.get("answer"), dict):
-                self._unanswered -= 1
-                self._answer = message["answer"]
-            else:
+            if isinstance(message, Report):
                 self._on_report(message)
+            elif isinstance(message, Answer) and self._unanswered:
+                self._unanswered -= 1
+                self._answer = message
+            else:
+                raise Error("it sent a malformed report")
 
     def kill(self) -> None:
-        os.kill(self.pid, signal.SIGKILL)  # ours until it is reaped, so the pid cannot be another's
-        os.waitpid(self.pid, 0)
+        try:
+            self._monitor.ask(StopGateway())
+        except Error:
+            pass  # the monitor is gone, and the gateway dies with it
         self._channel.close()
 
 

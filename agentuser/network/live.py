@@ -1,52 +1,53 @@
-"""A running session's network: its namespace, its published ports and its gateway."""
+"""A running session's network: its redirects, its published ports and its gateway."""
 
 import os
 import select
 import socket
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from agentuser.errors import Error
-from agentuser.linux import sockets
-from agentuser.model import hosts
+from agentuser.linux.sockets import listen_on_loopback
+from agentuser.model import addresses, hosts
 from agentuser.model.hosts import Rule
-from agentuser.monitor import network
-from agentuser.monitor.owners import AsOwner
-from agentuser.protocol.wire import Message
+from agentuser.network.resolver import overlay_resolver
+from agentuser.protocol.gateway import Answer, Configure, Finish, Outlets, PublishPort, Start, SwapSettings
+from agentuser.protocol.operations import SetRedirects
 from agentuser.session.live import LiveSession
-from agentuser.store import traffic as tables
+from agentuser.store import traffic
 
 if TYPE_CHECKING:
-    from agentuser.network.gateway_link import Child
+    from agentuser.network.gateway_link import GatewayLink
     from agentuser.network.recorder import Recorder
 
-Outlets = list[tuple[Rule, str]]  # each rule, with the label under which its bytes are counted
+T = TypeVar("T")
 
+_LOCALHOST = 0x7F000001  # for this address, the monitor redirects ::1 too
 _RETRY = 1  # seconds between tries for a published port that is taken
 
 
 class Network:
     """Most sessions never use the network, so the gateway starts when a socket first has work for it."""
 
-    def __init__(self, session: LiveSession, proxy: dict[str, str]) -> None:
+    def __init__(self, session: LiveSession, proxy: Mapping[str, str], sockets: list[socket.socket]) -> None:
+        """`sockets` are in the session's network namespace: the resolver's, and then the listeners."""
         self.alive = True
         self._session = session
-        self._proxy = proxy
+        self._proxy = dict(proxy)
         policy = session.ctx.policy
         self._limits = hosts.Limits(policy.forbidden_hosts, policy.allow_any_host)
-        self._space = network.Namespace(session.agent.gateway_uid)
-        self.namespace = self._space.fd
+        self._redirected = False
         self._granted: Outlets = []
         self._tokens: Outlets = []
         self._ports: dict[int, list[socket.socket]] = {}  # those that are bound; emptied once handed over
         self._taken: set[int] = set()
-        self._held = [self._space.resolver, *self._space.listeners]
-        self._gateway: Child | None = None
+        self._held = list(sockets)
+        self._gateway: GatewayLink | None = None
         self._recorder: Recorder | None = None
-        self._in_force: Message = {}
+        self._in_force: tuple[Outlets, Outlets, list[int]] | None = None
         self._read_grants()
-        self._space.redirect(self._rules())
-        network.overlay_resolver(session.files)
+        self._redirect(wait=False)  # nft works while the launch goes on; `refresh` waits for it
+        overlay_resolver(session.files)
         for sock in self._held:
             session.loop.watch(sock.fileno(), self._wake)
 
@@ -58,7 +59,7 @@ class Network:
             if self._gateway:
                 self._guarded(self._configure)
 
-    def intercept(self, outlets: Outlets, settings: Message | None, fds: Sequence[int] = ()) -> Message:
+    def intercept(self, outlets: Outlets, settings: SwapSettings, fds: Sequence[int] = ()) -> Answer:
         """Set the tokens' rules, and pass `settings` to the gateway's swap. Its answer is untrusted."""
         self._tokens = [(rule, label) for rule, label in outlets if self._limits.permits_width(rule)]
         if self.alive:
@@ -78,11 +79,6 @@ class Network:
         if self.alive and (self._gateway or waiting.poll(0)):  # the agent's last words may be unread
             self._guarded(self._finish)
         self._stop()
-        try:
-            self._space.wait()
-        except Error:
-            pass
-        os.close(self.namespace)
         if self._recorder:
             self._recorder.summarise(self._rules())
 
@@ -93,27 +89,29 @@ class Network:
         session = self._session
         grants = [
             grant
-            for grant in tables.net_grants(session.ctx.store, session.agent.uid)
+            for grant in traffic.net_grants(session.ctx.store, session.agent.uid)
             if grant.session in (None, session.record.id) and self._limits.permits_width(grant.rule)
         ]
-        self._granted = [(grant.rule, tables.host_outlet(grant.rule)) for grant in grants]
+        self._granted = [(grant.rule, traffic.host_outlet(grant.rule)) for grant in grants]
         session.loop.call_at(min((g.expires for g in grants if g.expires), default=None), self.refresh)
 
-    def _redirect(self) -> None:
-        self._space.redirect(self._rules())
-        self._space.wait()
+    def _redirect(self, wait: bool = True) -> None:
+        """Until a session has had a rule it has no route, so its connections fail at once."""
+        rules = self._rules()
+        if rules or self._redirected:
+            self._redirected = True
+            self._session.ctx.monitor.ask(SetRedirects(_on_loopback(rules), wait))
 
     def _bind_ports(self) -> None:
         session = self._session
-        rows = tables.published(session.ctx.store, session.agent.uid)
+        rows = traffic.published(session.ctx.store, session.agent.uid)
         wanted = {port for port, run in rows if run in (None, session.record.id)}
         for port in self._ports.keys() - wanted:
             self._release(self._ports.pop(port))
         taken = set()
         for port in sorted(wanted - self._ports.keys()):
             try:
-                with AsOwner(session.ctx.owner):
-                    self._ports[port] = sockets.listen_on_loopback(port)
+                self._ports[port] = listen_on_loopback(port)
             except OSError as error:
                 taken.add(port)
                 if port not in self._taken:
@@ -140,50 +138,47 @@ class Network:
         # No older settings are in force, so there is nothing to wait for.
         self._guarded(lambda: self._configure(wait=False))
 
-    def _start(self) -> tuple["Child", "Recorder"]:
+    def _start(self) -> tuple["GatewayLink", "Recorder"]:
         if self._gateway and self._recorder:
             return self._gateway, self._recorder
-        from agentuser.network.gateway_link import Child
+        # Here, so that a launch that needs no gateway does not load them.
+        from agentuser.network.gateway_link import GatewayLink
         from agentuser.network.recorder import Recorder
 
         session, policy = self._session, self._session.ctx.policy
         self._recorder = Recorder(session)
-        self._gateway = gateway = Child(self._recorder.record)
+        self._gateway = gateway = GatewayLink(session.ctx.monitor, self._recorder.record)
         session.loop.watch(gateway.fileno(), lambda: self._guarded(gateway.read))
         fixed = {"https_proxy": policy.proxy, "no_proxy": ",".join(policy.no_proxy)}
-        start = {
-            "uid": session.agent.gateway_uid,
-            "forbidden": policy.forbidden_hosts,
-            "proxy": fixed if policy.proxy else self._proxy,
-        }
-        gateway.send(start, [self.namespace, *(sock.fileno() for sock in self._held)])
+        start = Start(policy.forbidden_hosts, fixed if policy.proxy else self._proxy)
+        gateway.send(start, [sock.fileno() for sock in self._held])
         self._release(self._held)  # from here on they close with the gateway, and clients fail at once
         return gateway, self._recorder
 
-    def _configure(self, swap: Message | None = None, fds: Sequence[int] = (), wait: bool = True) -> Message:
+    def _configure(
+        self, swap: SwapSettings | None = None, fds: Sequence[int] = (), wait: bool = True
+    ) -> Answer:
         gateway, recorder = self._start()
         recorder.outlets |= {label for _, label in self._tokens + self._granted}
-        recorder.outlets |= set(map(tables.port_outlet, self._ports))
+        recorder.outlets |= set(map(traffic.port_outlet, self._ports))
         for port, socks in self._ports.items():
             if socks:
-                gateway.send(
-                    {"publish": port, "outlet": tables.port_outlet(port)}, [s.fileno() for s in socks]
-                )
+                gateway.send(PublishPort(port, traffic.port_outlet(port)), [sock.fileno() for sock in socks])
                 self._release(socks)
-        settings = {"granted": self._granted, "tokens": self._tokens, "ports": sorted(self._ports)}
+        settings = self._granted, self._tokens, sorted(self._ports)
         if settings == self._in_force and swap is None:
-            return {}
+            return Answer()
         self._in_force = settings
-        gateway.send({**settings, "swap": swap}, fds)
-        return gateway.wait() if wait else {}
+        gateway.send(Configure(*settings, swap), fds)
+        return gateway.wait() if wait else Answer()
 
     def _finish(self) -> None:
         self._configure(wait=False)
         gateway, _ = self._start()
-        gateway.send({"finish": True})
+        gateway.send(Finish())
         gateway.wait()
 
-    def _guarded(self, talk: Callable[[], Message | None]) -> Message | None:
+    def _guarded(self, talk: Callable[[], T]) -> T | None:
         """A gateway that fails in any way is killed, which leaves the session without a network."""
         try:
             return talk()
@@ -207,3 +202,14 @@ class Network:
             self._session.loop.unwatch(self._gateway.fileno())
             self._gateway.kill()
             self._gateway = None
+
+
+def _on_loopback(rules: list[Rule]) -> list[tuple[int, int, int]]:
+    """Loopback stays the agent's own, but for these addresses, prefix lengths and ports."""
+    found = set()
+    for rule in rules:
+        if rule.host == hosts.LOCALHOST:
+            found.add((_LOCALHOST, 32, rule.port))
+        elif (block := rule.block) and addresses.is_loopback(block):
+            found.add((block.first, block.prefix, rule.port))
+    return sorted(found)

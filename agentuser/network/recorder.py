@@ -6,10 +6,10 @@ from agentuser.errors import Error, quote
 from agentuser.model import hosts, names, traffic, units
 from agentuser.model.hosts import Rule
 from agentuser.model.traffic import Event
-from agentuser.protocol.wire import Message
+from agentuser.protocol.gateway import Report
 from agentuser.session.live import LiveSession
 from agentuser.store import database
-from agentuser.store import traffic as tables
+from agentuser.store import traffic as stored
 
 _NAMED = 3
 _REMEMBERED = 100
@@ -24,28 +24,25 @@ class Recorder:
         self._until_trim = 0
         self._warned = False
 
-    def record(self, report: Message) -> None:
-        listed, sent = report.get("events"), report.get("sent")
-        if not (isinstance(listed, list) and isinstance(sent, dict)):
-            raise Error("it sent a malformed report")
-        if not (sent.keys() <= self.outlets and all(map(traffic.is_count, sent.values()))):
+    def record(self, report: Report) -> None:
+        if not (report.sent.keys() <= self.outlets and all(map(traffic.is_count, report.sent.values()))):
             raise Error("it sent malformed totals")
-        events = [traffic.checked(fields) for fields in listed]
+        events = [traffic.checked(Event(*fields)) for fields in report.events]
         for event in events:
             self._remember(event)
         ctx, agent = self._session.ctx, self._session.agent
         try:
             with ctx.store:
-                tables.append(ctx.store, agent, events)
-                for outlet, size in sent.items():
-                    tables.add_sent(ctx.store, agent.uid, outlet, size)
+                stored.append(ctx.store, agent, events)
+                for outlet, size in report.sent.items():
+                    stored.add_sent(ctx.store, agent.uid, outlet, size)
                 self._until_trim -= len(events)
                 if self._until_trim < 0:
                     self._until_trim = _TRIM_EVERY
-                    tables.trim(ctx.store, agent.owner)
+                    stored.trim(ctx.store)
         except sqlite3.Error as error:
             if not self._warned:
-                self._warned, problem = True, database.explain(error)
+                self._warned, problem = True, database.explain(error, ctx.store.path)
                 ctx.notice(f"connections are missing from the log: {problem.message}", problem.hint)
 
     def summarise(self, rules: list[Rule]) -> None:

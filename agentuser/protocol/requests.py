@@ -12,6 +12,8 @@ from agentuser.protocol.wire import Message
 
 R_co = TypeVar("R_co", bound=results.Noted, covariant=True)
 
+MAX_RECORDS = 10_000  # the highest `limit` of a `Log`
+
 
 class Hello(Message):
     """Comes before the request."""
@@ -252,7 +254,7 @@ class Log(Request[results.LogResult]):
     agent: str | None = None
     limit: int = 100
     denied: bool = False
-    follow: bool = False  # send each batch as a `Partial`, until the caller hangs up
+    follow: bool = False  # until the caller hangs up, send batches as `Partial`; the first even if empty
 
 
 class Review(Request[results.ReviewResult]):

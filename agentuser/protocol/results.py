@@ -1,12 +1,12 @@
 """What requests return: the results of `agentuser.api`, and what the command line prints with --json.
 
-Times are text in UTC, as ISO 8601 has it; a `ttl` is in seconds. A `session` on a grant, port or token
+Times are text in UTC, as RFC 3339 has it; a `ttl` is in seconds. A `session` on a grant, port or token
 means that it lasts for that one run.
 """
 
 from typing import Literal, NotRequired, TypedDict
 
-from agentuser.model.health import Finding as Finding  # noqa: PLC0414
+from agentuser.model.health import Finding as Finding
 
 
 class Note(TypedDict):
@@ -428,7 +428,7 @@ LogRecord = ChangeRecord | TrafficRecord
 
 class LogResult(Noted):
     records: list[LogRecord]
-    times: NotRequired[list[float]]  # each record's exact time, by which root's client merges owners' logs
+    times: list[float]  # each record's exact time, by which root's client merges owners' logs
 
 
 class InspectResult(Noted):

@@ -14,7 +14,8 @@ from datetime import datetime
 
 from agentuser.errors import Error, quote, usage
 from agentuser.model import names, secrets
-from agentuser.tokens.issuer import Minted, Order
+from agentuser.model.owner import Owner
+from agentuser.tokens.order import Minted, Order
 
 _SEARCH = "/usr/local/bin:/usr/bin:/bin:/snap/bin:~/.local/bin:~/bin"
 _MAX_HOPS = 40
@@ -46,7 +47,7 @@ def mint(order: Order) -> Minted:
     words = check(order)
     started = time.time()
     try:
-        code, output, errors = _run(words, _environment(order))
+        code, output, errors = _run(words, _environment(order), order.owner)
     except OSError as error:
         raise Error(f"cannot run {words[0]}: {error.strerror}", "check the command") from None
     value = secrets.trim(output)
@@ -78,7 +79,7 @@ def _search_path(order: Order) -> list[str]:
 def _find(program: str, order: Order) -> str:
     folders = ["/"] if "/" in program else _search_path(order)
     for path in (os.path.join(folder, program) for folder in folders):
-        if os.path.isfile(path) and os.access(path, os.X_OK):
+        if os.path.isfile(path) and os.access(path, os.X_OK, effective_ids=True):
             return path
     raise Error(f"there is no program {quote(program)} that {order.owner.name} can run", "give its full path")
 
@@ -132,10 +133,13 @@ def _environment(order: Order) -> dict[str, str]:
     return {**os.environ, **environment}
 
 
-def _run(words: list[str], environment: dict[str, str]) -> tuple[int, str, str]:
+def _run(words: list[str], environment: dict[str, str], owner: Owner) -> tuple[int, str, str]:
     """Waits for the command, but not for a daemon that it leaves holding its pipes."""
     (output, stdout), (errors, stderr) = os.pipe(), os.pipe()
-    child = subprocess.Popen(words, env=environment, stdout=stdout, stderr=stderr)
+    # These set the real and saved ids too: a shell would otherwise take on the uid that guards the secrets.
+    child = subprocess.Popen(
+        words, env=environment, stdout=stdout, stderr=stderr, user=owner.uid, group=owner.gid
+    )
     ended = os.pidfd_open(child.pid)
     read = {output: b"", errors: b""}
     while (ready := select.select([*read, ended], [], [])[0]) != [ended]:

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from agentuser.errors import Error, usage
 from agentuser.tokens import web
-from agentuser.tokens.issuer import Minted, Order
+from agentuser.tokens.order import Minted, Order
 
 _LIFETIME = 3600  # of every installation token
 _HINTS = {

@@ -1,18 +1,21 @@
-"""What an issuer is, and the process in which one runs with the owner's credentials."""
+"""What an issuer is, and the job in which one runs."""
 
 import importlib
 import os
 import signal
-from typing import NamedTuple, Protocol, cast
+from typing import Literal, Protocol, cast
 
 from agentuser.errors import Error
-from agentuser.linux import process
-from agentuser.model import secrets, units
-from agentuser.model.owner import Owner
-from agentuser.protocol import wire
-from agentuser.protocol.wire import Message
-from agentuser.tokens import jobs
+from agentuser.model import secrets
+from agentuser.model.policy import Policy
+from agentuser.protocol.issuers import Issued
+from agentuser.protocol.wire import failure
+from agentuser.tokens.jobs import Job
+from agentuser.tokens.order import Minted, Order
 
+Action = Literal["check", "mint", "revoke"]
+
+# Only the job imports one: cryptography and urllib would slow every session that has a token.
 _MODULES = {
     "command": "command",
     "oauth-client": "oauth",
@@ -20,33 +23,7 @@ _MODULES = {
     "github-app": "github",
     "ssh": "ssh",
 }
-_DEFAULT_LIFETIME = "5m"
-
-
-class Order:
-    """All that an issuer is told."""
-
-    def __init__(self, request: Message) -> None:
-        self.owner = Owner(*request["owner"])
-        self.issuer: str = request["issuer"]
-        self.settings: dict[str, str] = request["settings"]
-        self.value: str = request["value"]  # the secret; for `revoke`, the credential
-        self.rotated: str = request.get(
-            "rotated", ""
-        )  # an issuer may set it; it is stored even after a failure
-        self.until: float = request.get("until", 0)  # when the token ends
-        self.label: str = request.get("label", "")  # the agent's account
-        self.writable: list[str] = request.get("writable", [])  # by any of the owner's agents
-
-    @property
-    def lifetime(self) -> int:
-        """How long to use a credential that does not say."""
-        return units.parse_duration(self.settings.get("lifetime", _DEFAULT_LIFETIME))
-
-
-class Minted(NamedTuple):
-    value: str
-    expires: float
+_OVERTIME = 5  # seconds past its timeout, after which a job ends itself
 
 
 class Issuer(Protocol):
@@ -60,30 +37,38 @@ class Issuer(Protocol):
     def revoke(self, order: Order) -> None: ...
 
 
-def main() -> None:
-    jobs.serve(_work)
+def ask(action: Action, order: Order, policy: Policy, timeout: int) -> Issued:
+    """An issuer's own failure is in the answer; see `check_answer`. One that is late is killed."""
+    job = Job("agentuser-issue", lambda: _work(action, order, policy, timeout), Issued, timeout)
+    return job.result(kill=True)
 
 
-def _work(request: Message) -> Message:
-    order = Order(request)
-    issuer = cast(Issuer, importlib.import_module(f"agentuser.tokens.{_MODULES[order.issuer]}"))
+def check_answer(answer: Issued) -> None:
+    if failed := answer.failure:
+        raise Error(failed.error, failed.hint, failed.code)
+
+
+def _work(action: Action, order: Order, policy: Policy, timeout: int) -> Issued:
     # The process that would end this one and its group on time may itself be killed.
     signal.signal(signal.SIGALRM, lambda *_: os.killpg(os.getpid(), signal.SIGKILL))
-    signal.alarm(int(request["timeout"]) + 5)
-    process.become(order.owner.uid, order.owner.gid, order.owner.groups)
+    signal.alarm(timeout + _OVERTIME)
     os.umask(0o077)
-    os.environ.update(request.get("proxy", {}))
-    answer: Message = {}
+    os.environ.clear()
+    os.environ["LANG"] = "C.UTF-8"
+    if policy.proxy:
+        os.environ.update(https_proxy=policy.proxy, no_proxy=",".join(policy.no_proxy))
+    issuer = cast(Issuer, importlib.import_module(f"agentuser.tokens.{_MODULES[order.issuer]}"))
     try:
-        if request["action"] == "mint":
-            answer = _checked(issuer.mint(order))._asdict()
-        elif request["action"] == "revoke":
+        if action == "mint":
+            minted = _checked(issuer.mint(order))
+            return Issued(order.rotated, minted.value, minted.expires)
+        if action == "revoke":
             issuer.revoke(order)
         else:
             issuer.check(order)
     except Error as error:
-        answer = wire.failure(error)
-    return {**answer, "rotated": order.rotated}
+        return Issued(order.rotated, failure=failure(error))
+    return Issued(order.rotated)
 
 
 def _checked(minted: Minted) -> Minted:

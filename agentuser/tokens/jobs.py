@@ -1,43 +1,41 @@
-"""Work done in a fresh interpreter, which shares no memory, lock or fate with the process that asks."""
+"""Work done in a child that shares no descriptor, lock or fate with the process that asks.
 
+It is a fork: a fresh interpreter would either lose the service's own uid, or be one that the owner can trace.
+"""
+
+import gc
 import os
 import select
 import signal
-import socket
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Generic, TypeVar
 
-from agentuser import layout
 from agentuser.errors import Error
+from agentuser.linux import process
 from agentuser.model import units
-from agentuser.protocol import wire
-from agentuser.protocol.wire import Channel, Message
+from agentuser.protocol.wire import Channel, Message, failure
+
+A = TypeVar("A", bound=Message)
+
+_PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)  # so that the call fails, and the job can say why
 
 
-class Job:
-    """Starts `main` of a module in this package with one request, which it answers once."""
+class Job(Generic[A]):
+    """Runs `work`, which must use nothing that is open here, and passes on its one answer."""
 
-    def __init__(self, module: str, request: Message, timeout: float) -> None:
+    def __init__(self, name: str, work: Callable[[], A], answer: type[A], timeout: float) -> None:
         self.timeout = timeout
         self.deadline = time.time() + timeout
+        self._answer = answer
         self.channel, theirs = Channel.pair()
-        actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
-        actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-        argv = layout.python_command(f"tokens.{module}")
+        # Until the child has dropped our handlers, a signal to it would act as if it had come to us.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            self.pid = os.posix_spawn(
-                argv[0],
-                argv,
-                {"LANG": "C.UTF-8"},
-                file_actions=actions,
-                setsid=True,
-                setsigmask=(),
-                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
-            )
+            self.pid = process.fork(lambda: _serve(name, work, theirs))
         finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
             theirs.close()
-        self.channel.tell(request)
 
     def answered(self) -> bool:
         """Waits until the deadline at most."""
@@ -51,20 +49,29 @@ class Job:
             "try again, or add the secret again with a longer --timeout",
         )
 
-    def result(self, kill: bool = False) -> Message:
-        """The answer. A job that is late goes on alone, unless `kill` ends it and all that it started."""
+    def result(self, kill: bool = False) -> A:
+        """Raises its failure. A job that is late goes on alone, unless `kill` ends all that it started."""
         if not self.answered():
             self.channel.close()
             if kill:
-                os.killpg(self.pid, signal.SIGKILL)
-                self._reap()
+                self._kill()
             raise self.late()
-        answer = self.channel.receive()
-        self.channel.close()
-        self._reap()
+        try:
+            answer = self.channel.receive(self._answer)
+        finally:
+            self.channel.close()
+            self._reap()
         if answer is None:
             raise Error("its process ended early", "try again")
         return answer
+
+    def _kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+        try:
+            os.killpg(self.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            pass  # it had yet to make its group
+        self._reap()
 
     def _reap(self) -> None:
         try:
@@ -73,16 +80,26 @@ class Job:
             pass
 
 
-def serve(work: Callable[[Message], Message]) -> NoReturn:
-    """The job's side."""
-    os.chdir("/")
-    channel = Channel(socket.socket(fileno=os.dup(0)))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def _serve(name: str, work: Callable[[], Message], channel: Channel) -> None:
+    _detach(channel)
+    process.set_name(name)
     try:
-        if (request := channel.receive()) is not None:
-            channel.tell(work(request))
+        channel.tell(work())
     except Error as error:
-        channel.tell(wire.failure(error))
+        channel.tell(failure(error))
     except Exception as error:  # its text could quote a secret
-        channel.tell(wire.failure(Error(f"unexpected {type(error).__name__}", "try again")))
-    os._exit(0)
+        channel.tell(failure(Error(f"unexpected {type(error).__name__}", "try again")))
+
+
+def _detach(channel: Channel) -> None:
+    gc.freeze()  # collecting an inherited socket would close whatever has its number by then
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_IGN if number in _PYTHON_IGNORES else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in range(3):
+        os.dup2(null, fd)
+    process.close_other_fds([channel.fileno()])
+    os.chdir("/")

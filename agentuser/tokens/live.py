@@ -1,7 +1,6 @@
 """A running session's tokens: its files and variables, its gateway's settings, and renewals on time."""
 
 import os
-import socket
 import time
 from typing import TYPE_CHECKING
 
@@ -10,15 +9,14 @@ from agentuser.errors import Error
 from agentuser.model import secrets
 from agentuser.model.hosts import Rule
 from agentuser.model.secrets import Credential, Secret, Token
-from agentuser.protocol.wire import Message
+from agentuser.network.live import Network
+from agentuser.protocol.gateway import OpenHosts, SshKey, SwappedToken, SwapSettings
 from agentuser.session.live import LiveSession
-from agentuser.store import tokens as state
-from agentuser.store import traffic
+from agentuser.store import tokens, traffic
 from agentuser.tokens import trust
 from agentuser.tokens.requests import RunKeys
 
 if TYPE_CHECKING:
-    from agentuser.network.live import Network
     from agentuser.tokens.renewals import Renewals
 
 Held = tuple[Token, Secret, Credential | None]
@@ -30,7 +28,7 @@ _CA_CHECK = 3600  # the gateway renews its CA when it is configured
 
 
 class Tokens:
-    def __init__(self, session: LiveSession, network: "Network | None", run_keys: RunKeys) -> None:
+    def __init__(self, session: LiveSession, network: Network | None, run_keys: RunKeys) -> None:
         self._session, self._network, self._run_keys = session, network, run_keys
         self._started = False
         self._swapped: dict[int, tuple[Token, Secret]] = {}  # by the token's id, ended ones too
@@ -51,7 +49,7 @@ class Tokens:
         if self._renewals is None:
             if not pairs:
                 return
-            from agentuser.tokens.renewals import Renewals
+            from agentuser.tokens.renewals import Renewals  # a launch without tokens does not need it
 
             self._renewals = Renewals(session, self.refresh)
         held = self._with_credentials(pairs)
@@ -75,7 +73,7 @@ class Tokens:
 
     def _usable(self, starting: bool) -> list[tuple[Token, Secret]]:
         session = self._session
-        pairs = state.session_tokens(session.ctx.store, session.agent.uid, session.record.id)
+        pairs = tokens.session_tokens(session.ctx.store, session.agent.uid, session.record.id)
         if self._network:
             return pairs
         if starting and (lost := [secret.name for token, secret in pairs if not token.reveal]):
@@ -87,7 +85,7 @@ class Tokens:
     def _with_credentials(self, pairs: list[tuple[Token, Secret]]) -> list[Held]:
         store = self._session.ctx.store
         pairs = [(token, s._replace(value=self._run_keys.get(s.id, s.value))) for token, s in pairs]
-        return [(token, secret, state.credential(store, token, secret)) for token, secret in pairs]
+        return [(token, secret, tokens.credential(store, token, secret)) for token, secret in pairs]
 
     def _write_files(self, held: list[Held], starting: bool) -> None:
         """Where a secret has two tokens, the one for this run comes last, and wins."""
@@ -111,7 +109,7 @@ class Tokens:
         text = trust.git_config(list(for_git.values()), session.environment["AGENTUSER_TOKENS"])
         session.files.write_part("gitconfig", "tokens", text)
 
-    def _configure(self, network: "Network", renewals: "Renewals", held: list[Held]) -> None:
+    def _configure(self, network: Network, renewals: "Renewals", held: list[Held]) -> None:
         outlets = [
             (rule, secrets.outlet(secret.name)) for _, secret, _ in held for rule in secrets.rules(secret)
         ]
@@ -127,9 +125,9 @@ class Tokens:
                 )
             elif credential and secret.issuer == secrets.SSH:
                 expires = min(credential.expires, token.expires or credential.expires)
-                keys.append({"name": secret.name, "credential": credential.value, "expires": expires})
+                keys.append(SshKey(secret.name, credential.value, expires))
         # An ended token's hosts lead only to the gateway, which says why. They never get in a grant's way.
-        live = {permit["token"] for permit in permits}
+        live = {permit.token for permit in permits}
         for token, secret in list(self._swapped.values())[-_REMEMBERED:]:
             if token.value not in live:
                 rules = [
@@ -144,9 +142,10 @@ class Tokens:
                     if not any(_within(r, o) for o in others)
                 ]
                 revoked = token.expires is None or token.expires > time.time()
-                permits.insert(0, _permit(token, secret, None, rules, 0) | {"revoked": revoked})
-        settings = {"tokens": permits, "keys": keys, "open": unchecked}
-        listeners = [self._listen()] if keys and not self._ssh_served else []
+                permits.insert(0, _permit(token, secret, None, rules, 0, revoked))
+        settings = SwapSettings(permits, keys, unchecked)
+        listeners = [self._session.files.listen(_SSH_SOCKET)] if keys and not self._ssh_served else []
+        self._ssh_served |= bool(keys)
         try:
             answer = network.intercept(outlets, settings, [listener.fileno() for listener in listeners])
         except Error:
@@ -154,9 +153,9 @@ class Tokens:
         finally:
             for listener in listeners:
                 listener.close()
-        self._roots.add(str(answer.get("certificates", "")))
+        self._roots.add(answer.certificates)
 
-    def _unchecked(self, held: list[Held]) -> list[tuple[Rule, str, float | None]]:
+    def _unchecked(self, held: list[Held]) -> OpenHosts:
         """Where the agent may send anything, without a token."""
         session = self._session
         found = [
@@ -171,33 +170,28 @@ class Tokens:
                 ]
         return found
 
-    def _listen(self) -> socket.socket:
-        files, self._ssh_served = self._session.files, True
-        path = f"{files.folder}/{_SSH_SOCKET}"
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(path)
-        os.chown(path, 0, files.gid)
-        os.chmod(path, 0o660)
-        listener.listen()
-        return listener
-
 
 def _permit(
-    token: Token, secret: Secret, credential: Credential | None, rules: list[Rule], patience: int
-) -> Message:
-    return {
-        "name": secret.name,
-        "token": token.value,
-        "hosts": rules,
-        "allow": token.allow.splitlines(),
-        "header": secret.header,
-        "username": secret.username,
-        "expires": token.expires,
-        "revoked": False,
-        "credential": credential.value if credential else "",
-        "good_until": credential.good_until if credential else 0,
-        "patience": patience,
-    }
+    token: Token,
+    secret: Secret,
+    credential: Credential | None,
+    rules: list[Rule],
+    patience: int,
+    revoked: bool = False,
+) -> SwappedToken:
+    return SwappedToken(
+        name=secret.name,
+        token=token.value,
+        hosts=rules,
+        allow=token.allow.splitlines(),
+        header=secret.header,
+        username=secret.username,
+        expires=token.expires,
+        revoked=revoked,
+        credential=credential.value if credential else "",
+        good_until=credential.good_until if credential else 0,
+        patience=patience,
+    )
 
 
 def _overlap(one: Rule, other: Rule) -> bool:

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 from agentuser.errors import Error, usage
 from agentuser.model import secrets, units
 from agentuser.tokens import web
-from agentuser.tokens.issuer import Minted, Order
+from agentuser.tokens.order import Minted, Order
 
 
 def check(order: Order) -> tuple[str, str]:

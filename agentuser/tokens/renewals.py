@@ -7,10 +7,10 @@ from collections.abc import Callable
 from agentuser.errors import Error
 from agentuser.model import secrets
 from agentuser.model.secrets import Credential, Secret, Token
-from agentuser.protocol import wire
+from agentuser.protocol.wire import Done
 from agentuser.session.live import LiveSession
-from agentuser.store import tokens as state
-from agentuser.tokens import renewer as keeper
+from agentuser.store import tokens
+from agentuser.tokens import renewer
 from agentuser.tokens.jobs import Job
 
 _LONGEST_PAUSE = 60  # seconds between tries, which start at 2 and double
@@ -20,7 +20,7 @@ _REVOKING = 0  # in place of a token's id
 class Renewals:
     def __init__(self, session: LiveSession, changed: Callable[[], None]) -> None:
         self._session, self._changed = session, changed
-        self._jobs: dict[int, Job] = {}  # by the token's id
+        self._jobs: dict[int, Job[Done]] = {}  # by the token's id
         self._secrets: dict[int, Secret] = {}
         self._failures: dict[int, tuple[int, float]] = {}  # how many in a row, and when to try again
 
@@ -43,22 +43,18 @@ class Renewals:
             elif (retry := self._failures.get(token.id, (0, 0))[1]) > now:
                 moments.append(retry)
             else:
-                self._watch(token.id, job := keeper.start_renewal(ctx.policy, token, secret))
+                self._watch(token.id, job := renewer.start_renewal(ctx, token, secret))
                 moments.append(job.deadline)
-        if (
-            _REVOKING not in self._jobs
-            and self._has_ended(held)
-            and state.drop_spent(ctx.store, ctx.owner.uid)
-        ):
-            self._watch(_REVOKING, keeper.start_revoking(ctx.policy, ctx.owner.uid))
+        if _REVOKING not in self._jobs and self._has_ended(held) and tokens.drop_spent(ctx.store):
+            self._watch(_REVOKING, renewer.start_revoking(ctx))
         return min(moments, default=None)
 
     def patience(self, token: Token, secret: Secret) -> int:
         """How long a request should wait for a credential that is missing."""
         return 0 if token.id in self._failures else secret.timeout + 1
 
-    def wait(self, tokens: list[Token]) -> None:
-        for token in tokens:
+    def wait(self, awaited: list[Token]) -> None:
+        for token in awaited:
             if (job := self._jobs.get(token.id)) and job.answered():
                 self._collect(token.id)
 
@@ -74,7 +70,7 @@ class Renewals:
             del self._secrets[token]
         return bool(ended)
 
-    def _watch(self, key: int, job: Job) -> None:
+    def _watch(self, key: int, job: Job[Done]) -> None:
         self._jobs[key] = job
         self._session.loop.watch(job.channel.fileno(), functools.partial(self._answered, key))
 
@@ -86,11 +82,11 @@ class Renewals:
         job = self._jobs.pop(key)
         self._session.loop.unwatch(job.channel.fileno())
         try:
-            wire.checked(job.result())
+            job.result()
             self._failures.pop(key, None)
         except Error as error:
             if key == _REVOKING:
-                self._session.ctx.notice(*keeper.not_revoked(error))
+                self._session.ctx.notice(*renewer.not_revoked(error))
             else:
                 self._fail(key, error)
 
@@ -99,6 +95,6 @@ class Renewals:
         count = self._failures.get(token, (0, 0))[0] + 1
         self._failures[token] = count, time.time() + min(2**count, _LONGEST_PAUSE)
         if count == 1:
-            error = keeper.failed(secret, error)
+            error = renewer.failed(secret, error)
             session.ctx.notice(f"{error.message}; it is tried again", error.hint)
             session.ctx.record(session.agent.name, "token.renew", {"secret": secret.name}, error.message)

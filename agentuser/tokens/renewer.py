@@ -1,44 +1,44 @@
-"""Root's side of issuing: ask an issuer under the secret's lock, and store what it gives.
+"""Asking an issuer under the secret's lock, and storing what it gives.
 
 This is a job of its own, so that killing the command or session that asked cannot lose a refresh token
 between the server's answer and the state file.
 """
 
-import json
 import time
+from collections.abc import Callable
 
 from agentuser import layout
+from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.model import issuers, rights, secrets
-from agentuser.model.policy import Policy
+from agentuser.model.owner import Owner
 from agentuser.model.secrets import Secret, Token
-from agentuser.monitor import owners
-from agentuser.protocol import wire
-from agentuser.protocol.wire import Message
-from agentuser.store import queries
-from agentuser.store import tokens as state
+from agentuser.protocol.wire import Done
+from agentuser.store import agents, grants, tokens
 from agentuser.store.database import Store
 from agentuser.store.locks import Lock
-from agentuser.tokens import jobs
+from agentuser.tokens import issuer
+from agentuser.tokens.jobs import Job
+from agentuser.tokens.order import Order
 
 REVOKE_TIMEOUT = 5
 _REVOKE_RETRY = 300
 _GRACE = 60  # a refresh token that arrives late is still the only one that works
 
 
-def start_renewal(policy: Policy, token: Token, secret: Secret, force: bool = False) -> jobs.Job:
+def start_renewal(ctx: Context, token: Token, secret: Secret, force: bool = False) -> Job[Done]:
     """Have the token's credential made or renewed, unless another process has just done that."""
-    request = {"token": token.id, "secret": secret.id, "force": force, "proxy": _proxy(policy)}
-    return jobs.Job("keeper", request, secret.timeout)
+    return _start(ctx, lambda renewer: renewer.renew(token.id, secret.id, force), secret.timeout)
 
 
-def start_revoking(policy: Policy, owner: int) -> jobs.Job:
-    return jobs.Job("keeper", {"owner": owner, "proxy": _proxy(policy)}, 2 * REVOKE_TIMEOUT)
+def start_revoking(ctx: Context) -> Job[Done]:
+    return _start(ctx, _Renewer.revoke, 2 * REVOKE_TIMEOUT)
 
 
-def check(store: Store, secret: Secret) -> None:
+def check(ctx: Context, secret: Secret) -> None:
     """Have the issuer look over its key or command, without using it."""
-    wire.checked(_ask(store, secret, {"action": "check"}, secrets.ISSUER_TIMEOUT))
+    order = _order(ctx.store, ctx.owner, secret)
+    issuer.check_answer(issuer.ask("check", order, ctx.policy, secrets.ISSUER_TIMEOUT))
 
 
 def failed(secret: Secret, error: Error) -> Error:
@@ -52,83 +52,77 @@ def not_revoked(error: Error) -> tuple[str, str]:
     )
 
 
-def main() -> None:
-    jobs.serve(lambda request: (_renew if "token" in request else _revoke)(Store(), request))
+def _start(ctx: Context, task: Callable[["_Renewer"], None], timeout: int) -> Job[Done]:
+    def work() -> Done:
+        task(_Renewer(ctx))
+        return Done()
+
+    ctx.store.close()  # SQLite's locks do not survive a fork
+    return Job("agentuser-renew", work, Done, timeout)
 
 
-def _proxy(policy: Policy) -> dict[str, str]:
-    return {"https_proxy": policy.proxy, "no_proxy": ",".join(policy.no_proxy)} if policy.proxy else {}
+def _order(store: Store, owner: Owner, secret: Secret) -> Order:
+    writable = [layout.AGENTS_DIR, *(grant.path for grant in grants.every(store) if grant.rights & rights.W)]
+    return Order(owner, secret.issuer, secret.settings, secret.value, secret.rotated, writable)
 
 
-def _ask(store: Store, secret: Secret, request: Message, timeout: float) -> Message:
-    writable = [grant.path for grant in queries.owners_grants(store, secret.owner) if grant.rights & rights.W]
-    fields = {"value": secret.value, "rotated": secret.rotated, "writable": [layout.AGENTS_DIR, *writable]}
-    return _run(secret.owner, secret.issuer, secret.settings, fields | request, timeout)
+class _Renewer:
+    """The job's side. It keeps no context, whose monitor, channel and lock are closed here."""
 
+    def __init__(self, ctx: Context) -> None:
+        self._owner, self._policy, self._places = ctx.owner, ctx.policy, ctx.places
+        self._store = Store(ctx.store.path)
 
-def _run(owner: int, issuer: str, settings: str, request: Message, timeout: float) -> Message:
-    fields = {"owner": owners.by_uid(owner), "issuer": issuer, "settings": json.loads(settings)}
-    return jobs.Job("issuer", {**fields, **request, "timeout": timeout}, timeout).result(kill=True)
+    def renew(self, token_id: int, secret_id: int, force: bool) -> None:
+        with Lock(self._places, f"secret-{secret_id}"):
+            if found := tokens.by_id(self._store, token_id):
+                token, secret = found
+                if force or secrets.is_due(token, tokens.credential(self._store, token, secret)):
+                    self._mint(token, secret)
 
+    def revoke(self) -> None:
+        """Revoke spent credentials at their source. One that fails is tried again until it expires."""
+        last_failure = None
+        with Lock(self._places, "credentials"):
+            for row, kind, settings, value in tokens.drop_spent(self._store):
+                order = Order(self._owner, kind, settings, value)
+                try:
+                    issuer.check_answer(issuer.ask("revoke", order, self._policy, REVOKE_TIMEOUT))
+                    tokens.delete_credential(self._store, row)
+                except Error as error:
+                    tokens.put_off_revoking(self._store, row, time.time() + _REVOKE_RETRY)
+                    last_failure = error
+        if last_failure:
+            raise last_failure
 
-def _renew(store: Store, request: Message) -> Message:
-    with Lock(f"secret-{request['secret']}"):
-        for token, secret in state.tokens(store, "tokens.id = ?", request["token"]):
-            if request["force"] or secrets.is_due(token, state.credential(store, token, secret)):
-                _mint(store, token, secret, request["proxy"])
-    return {}
-
-
-def _mint(store: Store, token: Token, secret: Secret, proxy: dict[str, str]) -> None:
-    started = time.time()
-    request = {
-        "action": "mint",
-        "proxy": proxy,
-        "until": token.expires or started + token.ttl,
-        "label": store.value("SELECT user FROM agents WHERE uid = ?", token.agent),
-    }
-    answer = _ask(store, secret, request, secret.timeout + _GRACE * (secret.issuer == "oauth-refresh"))
-    if answer.get("rotated"):
-        sql = "UPDATE secrets SET rotated = ? WHERE id = ? AND value = ?"
-        store.change(sql, answer["rotated"], secret.id, secret.value)
-    value, expires = wire.checked(answer)["value"], answer["expires"]
-    if expires <= time.time():
-        raise Error("its credential has already expired", "check this machine's clock, and the issuer")
-    if not token.reveal and (fault := secrets.header_fault(value, secret.header)):
-        raise Error(
-            f"its credential {fault}", "it must fit in a header, unless the token is issued with --reveal"
-        )
-    shared = issuers.KINDS[secret.issuer].shared
-    with store:
-        # If the token or the secret changed meanwhile, the credential has no holder and is revoked.
-        wanted = (token.id, secret._replace(rotated="")) in [
-            (current.id, source._replace(rotated=""))
-            for current, source in state.tokens(store, "tokens.id = ?", token.id)
-        ]
-        store.insert(
-            "credentials",
-            owner=secret.owner,
-            secret=secret.id if wanted and shared else None,
-            token=token.id if wanted and not shared else None,
-            issuer=secret.issuer,
-            settings=secret.settings,
-            value=value,
-            renew=max(started + (expires - started) * 2 / 3, time.time() + 1),
-            expires=expires,
-        )
-
-
-def _revoke(store: Store, request: Message) -> Message:
-    """Revoke spent credentials at their source. One that fails is tried again until it expires."""
-    failure: Message = {}
-    with Lock(f"credentials-{request['owner']}"):
-        for row, issuer, settings, value in state.drop_spent(store, request["owner"]):
-            try:
-                fields = {"action": "revoke", "value": value, "proxy": request["proxy"]}
-                wire.checked(_run(request["owner"], issuer, settings, fields, REVOKE_TIMEOUT))
-                store.change("DELETE FROM credentials WHERE id = ?", row)
-            except Error as error:
-                sql = "UPDATE credentials SET revoke_after = ? WHERE id = ?"
-                store.change(sql, time.time() + _REVOKE_RETRY, row)
-                failure = wire.failure(error)
-    return failure
+    def _mint(self, token: Token, secret: Secret) -> None:
+        store, started = self._store, time.time()
+        order = _order(store, self._owner, secret)
+        order.until = token.expires or started + token.ttl
+        order.label = next((agent.user for agent in agents.every(store) if agent.uid == token.agent), "")
+        timeout = secret.timeout + _GRACE * (secret.issuer == "oauth-refresh")
+        answer = issuer.ask("mint", order, self._policy, timeout)
+        if answer.rotated:
+            tokens.set_rotated(store, secret, answer.rotated)
+        issuer.check_answer(answer)
+        if answer.expires <= time.time():
+            raise Error("its credential has already expired", "check this machine's clock, and the issuer")
+        if not token.reveal and (fault := secrets.header_fault(answer.value, secret.header)):
+            raise Error(
+                f"its credential {fault}", "it must fit in a header, unless the token is issued with --reveal"
+            )
+        shared = issuers.KINDS[secret.issuer].shared
+        with store:
+            # If the token or the secret changed meanwhile, the credential has no holder and is revoked.
+            current = tokens.by_id(store, token.id)
+            wanted = current is not None and current[1]._replace(rotated="") == secret._replace(rotated="")
+            tokens.add_credential(
+                store,
+                secret=secret.id if wanted and shared else None,
+                token=token.id if wanted and not shared else None,
+                issuer=secret.issuer,
+                settings=secret.settings,
+                value=answer.value,
+                renew=max(started + (answer.expires - started) * 2 / 3, time.time() + 1),
+                expires=answer.expires,
+            )

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from agentuser.errors import usage
-from agentuser.tokens.issuer import Minted, Order
+from agentuser.tokens.order import Minted, Order
 
 _CLOCK_DRIFT = 60
 

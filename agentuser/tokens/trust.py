@@ -48,7 +48,7 @@ class Roots:
 
 def git_config(held: list[tuple[Token, Secret]], folder: str) -> str:
     """git takes the first helper that answers, so tokens that are narrowed to a repository come first."""
-    from agentuser.model import allow
+    from agentuser.model import allow  # a launch without tokens does not need it
 
     narrow, wide = [], []
     for token, secret in sorted(

@@ -1,6 +1,6 @@
 """One HTTPS request to an issuer's server. Redirects are not followed: they would take the secret along."""
 
-import encodings.idna  # noqa: F401  (socket imports it late, when this process is no longer root)
+import encodings.idna  # noqa: F401  (socket imports it late, when Python's own files may be out of reach)
 import http.client
 import json
 import re

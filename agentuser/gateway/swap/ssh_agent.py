@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from agentuser.protocol.wire import Message
+from agentuser.protocol.gateway import SshKey
 
 MAX_CLIENTS = 64
 MAX_MESSAGE = 64 << 10
@@ -30,12 +30,12 @@ class SshAgent:
         self._keys: dict[bytes, _Key] = {}  # by certificate
         self._room = threading.Semaphore(MAX_CLIENTS)
 
-    def configure(self, keys: list[Message]) -> None:
+    def configure(self, keys: list[SshKey]) -> None:
         found = {}
         for key in keys:
-            private, _, certificate = key["credential"].split()
+            private, _, certificate = key.credential.split()
             signer = Ed25519PrivateKey.from_private_bytes(bytes.fromhex(private))
-            found[b64decode(certificate)] = _Key(signer, key["name"].encode(), key["expires"])
+            found[b64decode(certificate)] = _Key(signer, key.name.encode(), key.expires)
         self._keys = found
 
     def start(self, listener: socket.socket) -> None:

@@ -5,21 +5,19 @@ import os
 import select
 import socket
 import ssl
-from typing import TYPE_CHECKING
 
 import h11
 
 from agentuser.errors import printable
-from agentuser.gateway import hello, peer
+from agentuser.gateway import hello
 from agentuser.gateway.connection import TIMEOUT, Outbound, Refusal, describe
-from agentuser.gateway.exchange import Exchange
-from agentuser.gateway.masking import Mask
-from agentuser.gateway.peer import Peer
-from agentuser.gateway.permit import AUTHORIZATION, Headers, Refused
+from agentuser.gateway.swap import peer
+from agentuser.gateway.swap.admission import Swap
+from agentuser.gateway.swap.exchange import Exchange
+from agentuser.gateway.swap.masking import Mask
+from agentuser.gateway.swap.peer import Peer
+from agentuser.gateway.swap.permit import AUTHORIZATION, Headers, Refused
 from agentuser.model import hosts
-
-if TYPE_CHECKING:
-    from agentuser.gateway.swap import Swap
 
 _OWN_NAMES = (hosts.LOCALHOST, "127.0.0.1", "::1")
 # Replies must stay readable to be masked, and any protocol but WebSocket would escape the rules.
@@ -27,7 +25,7 @@ _DROPPED = (b"accept-encoding", b"te", b"sec-websocket-extensions", b"http2-sett
 
 
 class Conversation:
-    def __init__(self, swap: "Swap", connection: Outbound) -> None:
+    def __init__(self, swap: Swap, connection: Outbound) -> None:
         self._swap, self._connection = swap, connection
         self._upstream: Peer | None = None
         self._secure = False

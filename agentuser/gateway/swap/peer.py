@@ -1,6 +1,6 @@
 """One side of a swapped connection: HTTP on a socket that never blocks, with or without TLS."""
 
-import encodings.idna  # noqa: F401  (ssl imports it late, when this process is no longer root)
+import encodings.idna  # noqa: F401  (ssl imports it late, when Python's own files may be out of reach)
 import functools
 import os
 import select
@@ -10,7 +10,7 @@ import time
 
 import h11
 
-from agentuser.gateway.authority import Authority
+from agentuser.gateway.swap.authority import Authority
 from agentuser.linux import files
 
 CHUNK = 1 << 16

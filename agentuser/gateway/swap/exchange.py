@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import h11
 
-from agentuser.gateway import peer
 from agentuser.gateway.connection import Outbound, Refusal
-from agentuser.gateway.masking import Mask
-from agentuser.gateway.peer import Peer
-from agentuser.gateway.permit import Refused
+from agentuser.gateway.swap import peer
+from agentuser.gateway.swap.masking import Mask
+from agentuser.gateway.swap.peer import Peer
+from agentuser.gateway.swap.permit import Refused
 from agentuser.model import traffic
 
 _PAUSE = 0.05  # seconds of silence in mid-line after which held bytes are passed on

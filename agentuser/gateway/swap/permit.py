@@ -5,10 +5,9 @@ import time
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
 
-from agentuser.gateway import masking
+from agentuser.gateway.swap import masking
 from agentuser.model import allow, secrets
-from agentuser.model.hosts import Rule
-from agentuser.protocol.wire import Message
+from agentuser.protocol.gateway import SwappedToken
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -32,19 +31,19 @@ class Refused(Exception):
 
 
 class Permit:
-    def __init__(self, fields: Message) -> None:
-        self.name: str = fields["name"]
-        self.token: bytes = fields["token"].encode()
-        self.hosts = [Rule(*rule) for rule in fields["hosts"]]
-        self.rules: list[str] = fields["allow"]
-        self.form: str = fields["header"]
+    def __init__(self, given: SwappedToken) -> None:
+        self.name = given.name
+        self.token = given.token.encode()
+        self.hosts = given.hosts
+        self.rules = given.allow
+        self.form = given.header
         self.header = AUTHORIZATION if self.form in (secrets.BEARER, secrets.BASIC) else self.form.encode()
-        self.expires: float = fields["expires"] or float("inf")
-        self.revoked: bool = fields["revoked"]
-        self.patience: int = fields["patience"]  # how long a new credential may still take; 0 after a failure
-        self._good_until: float = fields["good_until"]
-        self._username: bytes | None = fields["username"].encode() or None
-        self._secret: bytes = fields["credential"].encode(errors="surrogateescape")
+        self.expires = given.expires or float("inf")
+        self.revoked = given.revoked
+        self.patience = given.patience
+        self._good_until = given.good_until
+        self._username = given.username.encode() or None
+        self._secret = given.credential.encode(errors="surrogateescape")
         if self.form == secrets.BASIC and self._username is None and b":" in self._secret:
             self._username, _, self._secret = self._secret.partition(b":")
         self.needles = masking.forms(self._secret or self._username or b"")

@@ -1,4 +1,4 @@
-"""The credential swap: the tokens in force, and which of them a request may use."""
+"""The tokens in force, and which of them a request may use."""
 
 import socket
 import threading
@@ -6,14 +6,12 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from agentuser.gateway import permit
-from agentuser.gateway.authority import Authorities
-from agentuser.gateway.connection import Outbound
-from agentuser.gateway.permit import Headers, Permit, Refused
-from agentuser.gateway.ssh_agent import SshAgent
+from agentuser.gateway.swap import permit
+from agentuser.gateway.swap.authority import Authorities
+from agentuser.gateway.swap.permit import Headers, Permit, Refused
+from agentuser.gateway.swap.ssh_agent import SshAgent
 from agentuser.model import secrets
-from agentuser.model.hosts import Rule
-from agentuser.protocol.wire import Message
+from agentuser.protocol.gateway import OpenHosts, SwapSettings
 
 
 class Passage(NamedTuple):
@@ -30,31 +28,25 @@ class Swap:
         self.log = log
         self.authorities = Authorities()
         self._permits: dict[bytes, Permit] = {}
-        self._open: list[tuple[Rule, str, float | None]] = []  # host grants: rule, outlet and expiry
+        self._open: OpenHosts = []
         self._ssh = SshAgent()
         self._changed = threading.Condition()
 
-    def configure(self, settings: Message, fds: list[int]) -> Message:
-        permits = [Permit(fields) for fields in settings["tokens"]]
+    def configure(self, settings: SwapSettings, fds: list[int]) -> str:
+        """Returns the certificates that the session must trust."""
+        permits = [Permit(token) for token in settings.tokens]
         certificates = self.authorities.cover(rule.host for one in permits for rule in one.hosts)
         with self._changed:
             self._permits = {one.token: one for one in permits}
-            self._open = [(Rule(*rule), outlet, expires) for rule, outlet, expires in settings["open"]]
+            self._open = settings.open
             self._changed.notify_all()
-        self._ssh.configure(settings["keys"])
+        self._ssh.configure(settings.keys)
         for fd in fds:
             self._ssh.start(socket.socket(fileno=fd))
-        return {"certificates": certificates}
+        return certificates
 
     def wants(self, host: str, port: int) -> bool:
         return any(one.covers(host, port) for one in self._permits.values())
-
-    def serve(self, connection: Outbound) -> None:
-        from agentuser.gateway.conversation import (
-            Conversation,
-        )  # so that a launch does not wait for ssl and h11
-
-        Conversation(self, connection).serve()
 
     def admit(self, host: str, port: int, method: str, path: str, headers: Headers) -> Passage:
         """Raises Refused, or gives the headers to send."""

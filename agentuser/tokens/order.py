@@ -1,0 +1,40 @@
+"""What an issuer is told, and what it gives."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from agentuser.model import units
+from agentuser.model.owner import Owner
+
+_DEFAULT_LIFETIME = "5m"
+
+
+class Order:
+    def __init__(
+        self,
+        owner: Owner,
+        issuer: str,
+        settings: str,
+        value: str,
+        rotated: str = "",
+        writable: Sequence[str] = (),
+    ) -> None:
+        self.owner = owner
+        self.issuer = issuer
+        self.settings: dict[str, str] = json.loads(settings)
+        self.value = value  # the secret; for `revoke`, the credential
+        self.rotated = rotated  # an issuer may set it; it is stored even after a failure
+        self.writable = writable  # by any of the owner's agents
+        self.until = 0.0  # for `mint`: when the token ends
+        self.label = ""  # for `mint`: the agent's account
+
+    @property
+    def lifetime(self) -> int:
+        """How long to use a credential that does not say."""
+        return units.parse_duration(self.settings.get("lifetime", _DEFAULT_LIFETIME))
+
+
+class Minted(NamedTuple):
+    value: str
+    expires: float
