@@ -1,1 +1,1 @@
-"""The caller's side of a request: reaching the root helper, and relaying a session."""
+"""The caller's side of a request: starting the monitor, asking the service, and relaying a session."""
