@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 from agentuser.errors import Error
 from agentuser.model import names
-from agentuser.model.owner import Owner
-from agentuser.model.policy import Policy
+from agentuser.model.owner import Mandate
 from agentuser.model.records import Agent
 from agentuser.protocol.news import Notice, Progress
 from agentuser.protocol.operations import Monitor, Record
@@ -20,15 +19,12 @@ _MAX_DETAIL = 4000
 
 
 class Context:
-    def __init__(
-        self, owner: Owner, policy: Policy, host_lists: bytes | None, monitor: Monitor, channel: Channel | None
-    ) -> None:
-        self.owner = owner
-        self.policy = policy
-        self.host_lists = host_lists  # the host's paths.toml, which only root may be able to read
+    def __init__(self, mandate: Mandate, monitor: Monitor, channel: Channel | None) -> None:
+        self.mandate = mandate
+        self.owner, self.by_root, self.policy, self.host_lists = mandate
         self.monitor = monitor
         self.channel = channel
-        self.places = Places(owner.uid)
+        self.places = Places(self.owner.uid)
         self.store = Store(self.places.state)
         self.lock = Lock(self.places, "owner")
 

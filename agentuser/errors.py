@@ -16,6 +16,29 @@ def usage(message: str, hint: str = "") -> Error:
     return Error(message, hint, 2)
 
 
+def explain_os(error: OSError) -> Error:
+    where = f"{error.filename}: " if error.filename else ""
+    return Error(
+        f"{where}{error.strerror or error}", "mend that; the next command finishes or undoes this one"
+    )
+
+
+def explain(error: BaseException) -> Error:
+    """Any exception, in a form that a user can act on."""
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, OSError):
+        return explain_os(error)
+    place, trace = "", error.__traceback__
+    while trace:
+        place, trace = (
+            f"{trace.tb_frame.f_code.co_filename.rpartition('/')[2]}:{trace.tb_lineno}",
+            trace.tb_next,
+        )
+    message = f"internal error at {place}: {type(error).__name__}: {error}"
+    return Error(message, "please report it, and run `agentuser gc`")
+
+
 def printable(text: str) -> str:
     """Escape control characters and bytes that are not UTF-8, so that text stays on its one line."""
     if text.isprintable():

@@ -25,6 +25,11 @@ AGENTS_DIR = STATE_DIR + "/agents"
 RUN_DIR = "/run/agentuser"
 OWNERS_RUN_DIR = RUN_DIR + "/owners"
 
+# Addresses in a session's network. With nothing but 127.0.0.1, glibc answers no look-up for IPv4
+# that has AI_ADDRCONFIG.
+OWN_ADDRESS = "198.18.0.1"
+RESOLVER = "127.0.0.53"
+
 DATA_DIR = __file__.rpartition("/")[0] + "/data"
 
 

@@ -119,7 +119,7 @@ def snapshot():
 
 
 def _destroy_agents(root, owners):
-    if not os.path.exists(layout.STATE):
+    if not os.path.exists(layout.LEDGER):
         return
     for agent in root.json("list")["agents"]:
         if agent["owner"] in owners:

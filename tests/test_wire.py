@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentuser import wire
+from agentuser.protocol import wire
 from agentuser.errors import Error
 from support.strategies import JSON, NAMES
 

@@ -2,15 +2,18 @@
 
 import errno
 import os
+import stat
 from functools import lru_cache
 
 from agentuser.errors import Error
 from agentuser.grants.background import Removals
+from agentuser.grants.by_root import ByRoot
 from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.grants.journal import Baselines
 from agentuser.linux import files
 from agentuser.model import acl, targets
 from agentuser.model.acl import Acl, Entries
+from agentuser.protocol.operations import Change
 
 NO_ROOM = frozenset({errno.ENOSPC, errno.EDQUOT, errno.E2BIG})
 
@@ -44,7 +47,8 @@ class Acls:
     def __init__(self, job: Job, tally: Tally) -> None:
         self.job = job
         self.tally = tally
-        self.journal = Baselines(job.store, job.owner.uid)
+        self.journal = Baselines(job.store)
+        self.by_root = ByRoot(job.monitor)
         self.removals = Removals()
 
     def derive(self, current: Acl) -> Acl:
@@ -76,8 +80,27 @@ class Acls:
         if target != current:
             self._change(node, False, baseline, target, journalled)
 
-    def replace(self, node: Node, baseline: Acl, target: Acl) -> None:
-        self._change(node, False, baseline, target, self.derive(target) != baseline)
+    def take(self, node: Node, baseline: Acl, target: Acl, gid: int, special_bits: int) -> None:
+        """Make an agent's inode the owner's. Where `target` does not fit, the agents' entries still go."""
+
+        def change(value: Acl) -> Change:
+            if node.is_link:
+                return Change(group=gid)
+            return Change(baseline.mode | special_bits, gid, _encode(value).hex())
+
+        def failed(fd: int, code: int) -> None:
+            self._failed(node.path, code)
+            self.by_root.now(fd, node.path, change(baseline))
+
+        def write(fd: int) -> bool:
+            self.by_root.later(fd, change(target), failed)
+            return True
+
+        if node.is_link or self.derive(target) == baseline:
+            write(node.fd)
+        else:
+            self.journal.keep(node.fd, node.stat.st_ino, False, (baseline, target), write)
+            self.journal.flush()
 
     def set_default(self, node: Node, parent: Place, place: Place) -> None:
         owner = self.job.owner.uid
@@ -89,22 +112,35 @@ class Acls:
                 node, True, place.default, target, not derivable or misleading or self._journalled(node)
             )
 
-    def write(self, fd: int, path: str, is_default: bool, target: Acl | None, fallback: Acl | None) -> bool:
+    def write(self, node: Node, is_default: bool, target: Acl | None, fallback: Acl | None) -> bool:
         """Where there is no room for `target`, `fallback` at least takes the agents' entries away."""
+        raw, link = _encode(target) if target else b"", files.link_to(node.fd)
         try:
-            _set(fd, is_default, target)
+            if self._needs_root(node):
+                change = Change(default=raw.hex()) if is_default else Change(access=raw.hex())
+                self.by_root.now(node.fd, node.path, change)
+            elif raw:
+                os.setxattr(link, acl.DEFAULT if is_default else acl.ACCESS, raw)
+            else:
+                os.removexattr(link, acl.DEFAULT)
         except OSError as error:
-            if error.errno in NO_ROOM and self.job.subject:
-                raise Error(
-                    f"there is no room for an ACL entry on {path}",
-                    "free space on its disk, or revoke it from other agents: a filesystem caps the entries",
-                ) from None
-            self.tally.skipped["unwritable"] += 1
+            self._failed(node.path, error.errno)
             if error.errno in NO_ROOM and fallback != target:
-                self.write(fd, path, is_default, fallback, fallback)
+                self.write(node, is_default, fallback, fallback)
             return False
         self.tally.written += 1
         return True
+
+    def _failed(self, path: str, code: int | None) -> None:
+        if code in NO_ROOM and self.job.subject:
+            raise Error(
+                f"there is no room for an ACL entry on {path}",
+                "free space on its disk, or revoke it from other agents: a filesystem caps the entries",
+            ) from None
+        self.tally.skipped["unwritable"] += 1
+
+    def _needs_root(self, node: Node) -> bool:
+        return node.stat.st_uid != self.job.owner.uid or (node.is_folder and loses_setgid(node, self.job))
 
     def _journalled(self, node: Node) -> bool:
         return self.journal.key(node.stat.st_ino) in self.journal.inodes
@@ -112,28 +148,23 @@ class Acls:
     def _change(
         self, node: Node, is_default: bool, baseline: Acl | None, target: Acl | None, journalled: bool
     ) -> None:
-        as_owner = os.geteuid() == self.job.owner.uid  # a write that needs root cannot be left for later
-        if self.job.dry_run or (
-            target is None and as_owner and not journalled and self.removals.offer(node.fd)
-        ):
+        can_wait = target is None and not (journalled or self._needs_root(node))
+        if self.job.dry_run or (can_wait and self.removals.offer(node.fd)):
             self.tally.written += 1
         elif not journalled:
-            self.write(node.fd, node.path, is_default, target, baseline)
+            self.write(node, is_default, target, baseline)
         else:
-            inode, change = node.stat.st_ino, (baseline, target)
             self.journal.keep(
                 node.fd,
-                inode,
+                node.stat.st_ino,
                 is_default,
-                change,
-                lambda fd: self.write(fd, node.path, is_default, target, baseline),
+                (baseline, target),
+                lambda fd: self.write(node._replace(fd=fd), is_default, target, baseline),
             )
-            if not as_owner:
+            if self._needs_root(node):  # before the inode changes hands
                 self.journal.flush()
 
 
-def _set(fd: int, is_default: bool, target: Acl | None) -> None:
-    if target is None:
-        os.removexattr(files.link_to(fd), acl.DEFAULT)
-    else:
-        os.setxattr(files.link_to(fd), acl.DEFAULT if is_default else acl.ACCESS, _encode(target))
+def loses_setgid(node: Node, job: Job) -> bool:
+    """Whether the owner's own write of an ACL would clear the bit."""
+    return bool(node.stat.st_mode & stat.S_ISGID) and node.stat.st_gid not in job.owner.groups

@@ -14,15 +14,14 @@ from agentuser.model.acl import Acl, Entries
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import R, W, X
 from agentuser.model.rules import Facts, Scope
-from agentuser.monitor.owners import AsRoot
 
 
-class Treatment:
+class Applier:
     def __init__(self, job: Job, tally: Tally) -> None:
         self.job = job
         self.tally = tally
         self.acls = acls.Acls(job, tally)
-        self.originals = Originals(job.store, job.owner.uid)
+        self.originals = Originals(job.store)
         self.protection = protect.Protection(job, tally)
         self.links = Links()
         self.secrets = secret_places(job.owner.home, job.lists.home_secret)
@@ -36,14 +35,14 @@ class Treatment:
     def entry(self, node: Node, parent: Place, plans: Plans | None = None) -> Place | None:
         """A folder comes back as the place to go on in. `plans` learns what holds for files like this."""
         needed: list[tuple[int, str]] = []
-        place = self._treat(node, parent, plans, needed)
+        place = self._apply_rules(node, parent, plans, needed)
         # Only now, since on overlayfs an inode's first change gives it a new identity.
         self.tally.guards.update(
             Guard(agent, node.path, kind, files.identity(node.fd)) for agent, kind in needed
         )
         return place
 
-    def _treat(
+    def _apply_rules(
         self, node: Node, parent: Place, plans: Plans | None, needed: list[tuple[int, str]]
     ) -> Place | None:
         """Adds to `needed` each agent and kind of guard that the inode needs."""
@@ -112,8 +111,8 @@ class Treatment:
         owner = self.job.owner
         if node.stat.st_uid != owner.uid:
             self.tally.skipped["not_yours"] += 1
-        elif node.stat.st_mode & stat.S_ISGID and owner.uid and node.stat.st_gid not in owner.groups:
-            self.tally.skipped["setgid"] += 1  # writing an ACL would clear the bit
+        elif acls.loses_setgid(node, self.job):
+            self.tally.skipped["setgid"] += 1
         else:
             return True
         return False
@@ -250,17 +249,11 @@ class Treatment:
             if not self.job.dry_run:
                 place.baseline = baseline if taking else None
                 handback.open_to_owner(self.acls, node, current, place.wants)
-                with AsRoot():
-                    self.acls.set_default(node, parent, place)
-        elif self.is_changeable(node):
+                self.acls.set_default(node, parent, place)
+        # On a setgid folder that is skipped, inherited entries must still be removable.
+        elif self.is_changeable(node) or (node.stat.st_uid == self.job.owner.uid and baseline != current):
             self.acls.set_access(node, current, baseline, place.wants)
             self.acls.set_default(node, parent, place)
-        elif node.stat.st_uid == self.job.owner.uid and baseline != current:
-            with (
-                AsRoot()
-            ):  # inherited entries must stay removable, and only root's write keeps the setgid bit
-                self.acls.set_access(node, current, baseline, place.wants)
-                self.acls.set_default(node, parent, place)
 
 
 def secret_places(home: str, relative: list[str]) -> frozenset[str]:

@@ -10,8 +10,8 @@ from agentuser.linux.walker import Folder
 from agentuser.model import names
 
 
-class Watcher:
-    """Runs with the owner's credentials, so its watches count against the owner's limit alone."""
+class Changes:
+    """The service has the owner's effective uid, so its watches count against the owner's limit alone."""
 
     def __init__(self, on_limit: Callable[[], object]) -> None:
         self.on_limit = on_limit

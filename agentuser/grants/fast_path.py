@@ -1,4 +1,4 @@
-"""The fast lane for ordinary files, whose ACL depends on nothing but the one that they have now."""
+"""The fast path for ordinary files, whose ACL depends on nothing but the one that they have now."""
 
 import errno
 import marshal
@@ -24,7 +24,7 @@ Plans = dict[tuple[int, int, bytes], bytes]  # (mode, gid, ACL) to the ACL to wr
 
 
 class Outcome(NamedTuple):
-    others: list[str]  # names that need the full treatment
+    others: list[str]  # names that need the full rules
     done: int
     written: int
     executables: int
@@ -66,7 +66,7 @@ def apply(
 
 
 class Worker(Generic[T]):
-    """A second process for the fast lane. It shares the owner's lock, so no walk can overtake it."""
+    """A second process for the fast path. It shares the owner's lock, so no walk can overtake it."""
 
     def __init__(self, work: Callable[[int, list[str], Plans], Outcome]) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

@@ -1,20 +1,17 @@
 """What an agent made: opened to the owner while the agent runs, and made the owner's afterwards.
 
-These are the only acts of root inside a user's tree. Each is on a descriptor whose inode has been
-seen to belong to one of that user's agents.
+Only root can change an inode that is the agent's, so the monitor does that.
 """
 
 import os
 import stat
 
-from agentuser.grants import acls
 from agentuser.grants.acls import Acls
 from agentuser.grants.job import Node, Place
-from agentuser.linux import files
 from agentuser.model import acl, guards, names, rules, targets
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.rights import RWX, R, X
-from agentuser.monitor.owners import AsRoot
+from agentuser.protocol.operations import Change
 
 
 def open_to_owner(writer: Acls, node: Node, current: Acl, wants: Entries) -> None:
@@ -27,11 +24,11 @@ def open_to_owner(writer: Acls, node: Node, current: Acl, wants: Entries) -> Non
     sticky = node.is_folder and node.stat.st_mode & stat.S_ISVTX  # would keep the owner from its entries
     if not sticky and all(current.allows(uid) == rights for uid, rights in entries.items() if uid != maker):
         return
-    with AsRoot():
-        if sticky:
-            os.chmod(files.link_to(node.fd), stat.S_IMODE(node.stat.st_mode) & ~stat.S_ISVTX)
-        plain = Acl(baseline.user, 0, baseline.other)
-        writer.write(node.fd, node.path, False, acl.add(baseline, entries), plain)
+    if sticky:
+        writer.by_root.now(
+            node.fd, node.path, Change(mode=stat.S_IMODE(node.stat.st_mode) & (stat.S_ISGID | 0o777))
+        )
+    writer.write(node, False, acl.add(baseline, entries), Acl(baseline.user, 0, baseline.other))
 
 
 def baseline_for(writer: Acls, node: Node, parent: Place, current: Acl) -> tuple[Acl, int]:
@@ -46,16 +43,12 @@ def baseline_for(writer: Acls, node: Node, parent: Place, current: Acl) -> tuple
 
 
 def take(writer: Acls, node: Node, baseline: Acl, gid: int, wants: Entries, setgid: bool = False) -> None:
-    """The owner changes last, so after a crash the inode is still the agent's and is taken again."""
-    with AsRoot():
-        if not node.is_link:
-            os.chmod(files.link_to(node.fd), baseline.mode | (stat.S_ISGID if setgid else 0))
-            files.chown(node.fd, -1, gid)
-            current = acls.read(node.fd, baseline.mode)
-            target = targets.access(baseline, wants, node.is_folder)
-            if target != current:
-                writer.replace(node, baseline, target)
-        files.chown(node.fd, writer.job.owner.uid, gid)
+    """It keeps a group that the owner is not in only if the kernel gave it that, in a setgid folder."""
+    owner = writer.job.owner
+    if gid not in (owner.gid, *owner.groups):
+        setgid = setgid and gid == node.stat.st_gid and bool(node.stat.st_mode & stat.S_ISGID)
+        gid = gid if gid == node.stat.st_gid else owner.gid
+    writer.take(node, baseline, targets.access(baseline, wants, node.is_folder), gid, stat.S_ISGID * setgid)
     writer.tally.handed_back += 1
 
 

@@ -13,6 +13,7 @@ from agentuser.model.lists import Lists
 from agentuser.model.owner import Owner
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rules import Scope
+from agentuser.protocol.operations import Monitor
 from agentuser.store.database import Store
 
 MAX_FINDINGS = 500  # of each kind
@@ -21,6 +22,7 @@ MAX_FINDINGS = 500  # of each kind
 class Job(NamedTuple):
     owner: Owner
     store: Store
+    monitor: Monitor
     lists: Lists
     root: str
     grants: list[Grant]  # in force under the root: one for each agent and path

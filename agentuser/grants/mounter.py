@@ -1,226 +1,171 @@
 """Changing the mounts that back a session's grants: at its start, and while it runs.
 
-Sources are opened in the host's view with the owner's credentials. Inside the session only system
-calls are made, targets are reached through no symlink, and nothing is created but on our own tmpfs.
+Sources and places are both opened here, with the owner's rights and through no symlink.
 """
 
 import errno
 import os
 import stat
+from contextlib import ExitStack
 
 from agentuser.errors import Error
 from agentuser.grants import opening
-from agentuser.linux import files, mounts, walker
+from agentuser.linux import files, walker
 from agentuser.model import names, view
-from agentuser.model.owner import Owner
 from agentuser.model.view import COVER, READ_ONLY, Mount
-from agentuser.monitor.owners import AsOwner
-
-HIDDEN = "/run/.hidden"  # root's alone
-
-_SAFE = mounts.NO_SUID | mounts.NO_DEV
+from agentuser.session.mounts import Mounts
 
 
 class Mounter:
-    """Made in the host's view; `apply` is then called in the session's."""
-
-    def __init__(self, owner: Owner, before: dict[str, Mount], after: dict[str, Mount]) -> None:
+    def __init__(self, mounts: Mounts, before: dict[str, Mount], after: dict[str, Mount]) -> None:
+        self.mounts = mounts
         self.before = before
         self.after = after
         self.present = set(before)
         self.busy: list[str] = []
-        self._own_devices: set[int] = set()
-        self._sources: dict[str, int] = {}
-        self._pins: list[tuple[int, list[str]]] = []
-        pins = view.pins(after)
-        for path, mount in after.items():
-            needed = mount.kind != COVER and before.get(path) != mount
-            if (needed or path in pins) and (fd := _open_source(owner, mount)) is not None:
-                if needed and not stat.S_ISLNK(os.fstat(fd).st_mode):  # a symlink needs its pin alone
-                    self._sources[path] = mounts.clone(
-                        fd, _SAFE | (mounts.READ_ONLY if mount.kind == READ_ONLY else 0)
-                    )
-                if path in pins:
-                    self._pins.append((mounts.clone(fd, _SAFE | mounts.READ_ONLY), pins[path]))
-                os.close(fd)
 
     def apply(self, narrowed: list[str], keep_running: bool) -> None:
         """Stops at the first busy mount that gives what is being taken away, unless `keep_running`."""
-        self._own_devices = {os.stat(path).st_dev for path in ("/", "/dev/shm")}
-        old_pins = [name for name in os.listdir(HIDDEN) if name.startswith("pins-")]
-        for tree, paths in self._pins:
-            self._pin(tree, paths)
         for path in sorted(self.before, key=len, reverse=True):
             old, new = self.before[path], self.after.get(path)
             if new == old:
                 continue
-            if new and COVER not in (old.kind, new.kind) and new.identity == old.identity:
-                self._change_flags(new)
-            else:
+            same_inode = new and COVER not in (old.kind, new.kind) and new.identity == old.identity
+            if not (new and same_inode and self._change_flags(new)):
                 self._remove(path, old.kind != COVER and any(names.inside(path, lost) for lost in narrowed))
             if self.busy and not keep_running:
                 return
         for path in sorted(self.after.keys() - self.present, key=len):
             self._add(self.after[path])
-        for name in old_pins:
-            mounts.unmount(f"{HIDDEN}/{name}", lazy=True)
-            os.rmdir(f"{HIDDEN}/{name}")
+        for top, paths in view.pins(self.after).items():
+            self._pin(top, paths)
+        self.mounts.step("unpin")
 
-    def _pin(self, tree: int, paths: list[str]) -> None:
+    def _pin(self, top: str, paths: list[str]) -> None:
         """A name that is a mount point anywhere in the namespace cannot be renamed or removed.
 
         Pinning through a hidden copy of the grant leaves the visible one a single mount, where
         renames and hard links between folders keep working.
         """
-        _attach(tree, opening.open_path(_fresh("pins", True)))
-        for path in paths:
-            try:
-                target = files.open_exact(path, os.O_PATH | os.O_NOFOLLOW, dir_fd=tree)
-            except OSError as error:
-                if error.errno in walker.GONE:
-                    continue
-                raise
-            _attach(pin := mounts.clone(target, _SAFE), target)
-            os.close(pin)
-        os.close(tree)
+        if top not in self.present:
+            return
+        with ExitStack() as opened:
+            copy = _kept(opened, self.mounts.step("copy", _kept(opened, self.mounts.open(top)))[0])
+            for path in paths:
+                try:
+                    place = files.open_exact(path, os.O_PATH | os.O_NOFOLLOW, dir_fd=copy)
+                except OSError as error:
+                    if error.errno in walker.GONE:
+                        continue
+                    raise
+                try:
+                    self.mounts.step("pin", place)
+                finally:
+                    os.close(place)
 
     def _add(self, mount: Mount) -> None:
-        source = self._sources.pop(mount.path, None)
-        if source is None and mount.kind != COVER:
-            return
-        try:
-            target = self._target(mount.path, source if mount.granted else None)
-        except OSError as error:
-            if error.errno in walker.GONE and not mount.granted:
+        with ExitStack() as opened:
+            source = None if mount.kind == COVER else _open_source(opened, mount)
+            if source is None and mount.kind != COVER:
                 return
-            raise Error(
-                f"cannot mount {mount.path} in the session: {error.strerror}", "start a new session"
-            ) from None
-        if source is None:
-            blank = opening.open_path(_fresh("cover", _is_folder(target)))
-            source = mounts.clone(blank, _SAFE | mounts.NO_EXEC)
-            os.close(blank)
-        inner = self._children(mount.path)
-        _attach(source, target)
-        os.close(source)
-        self.present.add(mount.path)
-        self._put_back(inner)
+            try:
+                place = _kept(opened, self.mounts.place(mount.path, source if mount.granted else None))
+            except OSError as error:
+                if error.errno in walker.GONE and not mount.granted:
+                    return
+                message = f"cannot mount {mount.path} in the session: {error.strerror}"
+                raise Error(message, "start a new session") from None
+            if not (
+                source is None or _is_owners(source) or mount.granted or os.path.sameopenfile(source, place)
+            ):
+                return  # replaced just now, which the watcher hears of
+            inner = self._children(opened, mount.path)
+            if source is None:
+                self.mounts.step("cover", place)
+            else:
+                self.mounts.step("bind", source, place, read_only=mount.kind == READ_ONLY)
+            self.present.add(mount.path)
+            self._put_back(opened, inner)
 
     def _remove(self, path: str, must_be_idle: bool) -> None:
-        inner = self._children(path)
-        for fd in inner.values():
-            _attach(fd, opening.open_path(_fresh("parked", _is_folder(fd))))
-        self.present.discard(path)
-        folder, _, name = path.rpartition("/")
-        try:
-            parent = files.open_exact(folder or "/")
-            os.fchdir(parent)
-            os.close(parent)
+        with ExitStack() as opened:
+            inner = self._children(opened, path)
+            for fd in inner.values():
+                self.mounts.step("park", fd)
+            self.present.discard(path)
+            folder, _, name = path.rpartition("/")
             try:
-                mounts.unmount(name, lazy=not must_be_idle)
+                parent = _kept(opened, self.mounts.open(folder))
+                try:
+                    self.mounts.step("unmount" if must_be_idle else "detach", parent, name=name)
+                except OSError as error:
+                    if error.errno != errno.EBUSY or not must_be_idle:
+                        raise
+                    self.busy.append(path)
+                    self.mounts.step("detach", parent, name=name)
+            except OSError as error:
+                # The kernel drops a mount when the owner replaces its file. A guard in a folder that the
+                # agent has closed can stay.
+                if error.errno not in (*walker.GONE, errno.EINVAL, errno.ENOTEMPTY, errno.EACCES):
+                    raise
+                is_grant = self.before[path].granted or error.errno == errno.EACCES
+                if must_be_idle and error.errno != errno.ENOTEMPTY and is_grant:
+                    self.busy.append(path)  # it has moved: what cannot be unmounted counts as in use
+            self._put_back(opened, inner)
+
+    def _change_flags(self, mount: Mount) -> bool:
+        """False if it must be mounted anew."""
+        with ExitStack() as opened:
+            if (source := _open_source(opened, mount)) is None:
+                return True
+            if mount.kind != READ_ONLY and not _is_owners(source):
+                return False
+            try:
+                place = _kept(opened, self.mounts.open(mount.path))
+                self.mounts.step("flag", place, source, read_only=mount.kind == READ_ONLY)
             except OSError as error:
                 if error.errno != errno.EBUSY:
                     raise
-                self.busy.append(path)
-                mounts.unmount(name, lazy=True)
-            if os.stat(".").st_dev in self._own_devices and not inner:
-                (os.rmdir if os.path.isdir(name) else os.unlink)(name)
-        except OSError as error:
-            # The kernel drops a mount when the owner replaces its file.
-            if error.errno not in (*walker.GONE, errno.EINVAL, errno.ENOTEMPTY):
-                raise
-            if must_be_idle and error.errno != errno.ENOTEMPTY and self.before[path].granted:
-                self.busy.append(path)  # it has moved: what cannot be unmounted counts as in use
-        finally:
-            os.chdir("/")
-        self._put_back(inner)
+                self.busy.append(mount.path)
+        return True
 
-    def _change_flags(self, mount: Mount) -> None:
-        """The source's own flag decides, so that what is read-only on the host stays so."""
-        if (source := self._sources.pop(mount.path, None)) is None:
-            return
-        fd = opening.open_path(mount.path)
-        try:
-            mounts.set_read_only(fd, bool(os.fstatvfs(source).f_flag & os.ST_RDONLY))
-        except OSError as error:
-            if error.errno != errno.EBUSY:
-                raise
-            self.busy.append(mount.path)
-        finally:
-            os.close(fd)
-            os.close(source)
-
-    def _children(self, path: str) -> dict[str, int]:
+    def _children(self, opened: ExitStack, path: str) -> dict[str, int]:
         """Descriptors of the mounts directly beneath a path."""
         if not self.before:
             return {}
         below = {other for other in self.present if other != path and names.inside(other, path)}
         found = {}
-        for child in below:
-            seen = opening.lstat(child) if below.isdisjoint(names.ancestors(child)) else None
-            if seen and not stat.S_ISLNK(seen.st_mode):
-                found[child] = opening.open_path(child)
+        for child in (child for child in below if below.isdisjoint(names.ancestors(child))):
+            try:
+                fd = _kept(opened, self.mounts.open(child))
+            except OSError:
+                continue
+            if not stat.S_ISLNK(os.fstat(fd).st_mode):
+                found[child] = fd
         return found
 
-    def _put_back(self, inner: dict[str, int]) -> None:
+    def _put_back(self, opened: ExitStack, inner: dict[str, int]) -> None:
         for path, fd in inner.items():
-            _attach(fd, self._target(path, fd))
-            os.close(fd)
-
-    def _target(self, path: str, like: int | None) -> int:
-        """The place to mount on. It is made only if `like` says whether as a file or as a folder."""
-        try:
-            return opening.open_path(path)
-        except FileNotFoundError:
-            if like is None:
-                raise
-        fd = opening.open_path("/")
-        parts = path.split("/")[1:]
-        for number, name in enumerate(parts, 1):
-            try:
-                if not os.access(name, os.F_OK, dir_fd=fd, follow_symlinks=False):
-                    if (found := os.fstat(fd)).st_dev not in self._own_devices:
-                        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-                    if found.st_uid == 0 and not found.st_mode & 0o777:
-                        os.chmod(".", 0o111, dir_fd=fd)  # a cover, with a grant inside it
-                    _make(name, number < len(parts) or _is_folder(like), 0o755, fd)
-                step = files.open_exact(name, dir_fd=fd)
-            finally:
-                os.close(fd)
-            fd = step
-        return fd
+            self.mounts.step("move", fd, _kept(opened, self.mounts.place(path, fd)))
 
 
-def _open_source(owner: Owner, mount: Mount) -> int | None:
+def _open_source(opened: ExitStack, mount: Mount) -> int | None:
+    """None for a guard that has gone, and for a symlink, which needs its pin alone."""
     try:
-        with AsOwner(owner):
-            fd = opening.open_path(mount.path)
+        fd = _kept(opened, opening.open_path(mount.path))
         if not mount.granted or files.identity(fd) == mount.identity:
-            return fd
+            return None if stat.S_ISLNK(os.fstat(fd).st_mode) else fd
     except OSError as error:
         if not mount.granted and error.errno in walker.GONE:
             return None
     raise Error(f"{mount.path} changed while the session was being set up", "try again")
 
 
-def _attach(tree: int, target: int) -> None:
-    mounts.attach(tree, target)
-    os.close(target)
+def _is_owners(fd: int) -> bool:
+    found = os.fstat(fd)
+    return found.st_uid == os.geteuid() and (stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode))
 
 
-def _fresh(purpose: str, is_folder: bool) -> str:
-    """An empty file or folder that nobody can open."""
-    path = f"{HIDDEN}/{purpose}-{os.urandom(6).hex()}"
-    _make(path, is_folder, 0, None)
-    return path
-
-
-def _make(name: str, is_folder: bool, mode: int, folder: int | None) -> None:
-    if is_folder:
-        os.mkdir(name, mode, dir_fd=folder)
-    else:
-        os.mknod(name, stat.S_IFREG | mode, dir_fd=folder)
-
-
-def _is_folder(fd: int) -> bool:
-    return stat.S_ISDIR(os.fstat(fd).st_mode)
+def _kept(opened: ExitStack, fd: int) -> int:
+    opened.callback(os.close, fd)
+    return fd

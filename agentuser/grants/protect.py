@@ -8,7 +8,7 @@ from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.linux import files
 from agentuser.model import gitconfig, guards, names, rules, tomlfile
 from agentuser.model.records import Grant, Guard
-from agentuser.monitor.owners import AsRoot
+from agentuser.protocol.operations import Change, ChangeInodes, GiveFile, OpenFile
 
 SUFFIX = ".disarmed"
 
@@ -20,7 +20,7 @@ def is_git_folder(fd: int, name: str) -> bool:
     """By the signs that git goes by, whatever its name. The folder that a worktree shares needs no HEAD."""
 
     def has(entry: str) -> bool:
-        return os.access(entry, os.F_OK, dir_fd=fd, follow_symlinks=False)
+        return os.access(entry, os.F_OK, dir_fd=fd, effective_ids=True, follow_symlinks=False)
 
     return name.lower() == ".git" or (has("refs") and has("objects")) or (has("commondir") and has("HEAD"))
 
@@ -98,8 +98,7 @@ class Protection:
         try:
             os.write(fd, replacement.encode())
             if node.stat.st_uid in self.job.running:  # so that it can go on using, or delete, its repository
-                with AsRoot():
-                    files.chown(fd, node.stat.st_uid, node.stat.st_uid)
+                self.job.monitor.ask(GiveFile(node.stat.st_uid), fd)
         finally:
             os.close(fd)
         return [name, node.name]
@@ -134,8 +133,8 @@ class Protection:
     def _read(self, node: Node) -> str:
         """Too large a file reads as nonsense, which is never harmless."""
         if node.stat.st_uid in self.job.agents:
-            with AsRoot():
-                raw = opening.read_small(files.link_to(node.fd))
+            with open(self.job.monitor.open(OpenFile(), node.fd)[0], "rb") as file:
+                raw: bytes | None = file.read(tomlfile.MAX_SIZE + 1)
         else:
             raw = opening.read_small(files.link_to(node.fd))
         return "\0" if raw is None or len(raw) > tomlfile.MAX_SIZE else raw.decode(errors="replace")
@@ -178,13 +177,12 @@ class Protection:
 def seal(node: Node, job: Job) -> None:
     """The last resort for an agent's file that could not be renamed: nobody reads or runs it."""
     if node.stat.st_uid in job.agents and stat.S_ISREG(node.stat.st_mode):
-        with AsRoot():
-            os.chmod(files.link_to(node.fd), 0)
+        job.monitor.ask(ChangeInodes([Change(mode=0)]), node.fd)
 
 
 def _free_name(name: str, folder: int) -> str:
     stem = os.fsdecode(os.fsencode(name)[:200])
     candidate = stem + SUFFIX
-    while os.access(candidate, os.F_OK, dir_fd=folder, follow_symlinks=False):
+    while os.access(candidate, os.F_OK, dir_fd=folder, effective_ids=True, follow_symlinks=False):
         candidate = f"{stem}.{os.urandom(3).hex()}{SUFFIX}"
     return candidate

@@ -4,9 +4,8 @@ import copy
 import os
 import stat
 
-from agentuser.grants import acls, opening, protect, survey
-from agentuser.grants import fast_path as plain
-from agentuser.grants.apply_rules import Treatment
+from agentuser.grants import acls, fast_path, opening, protect, survey
+from agentuser.grants.apply_rules import Applier
 from agentuser.grants.fast_path import Outcome, Plans, Worker
 from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.linux import files, walker
@@ -22,7 +21,8 @@ def reconcile(job: Job) -> Tally:
     try:
         walk.run()
     finally:
-        walk.tally.skipped["unwritable"] += walk.treat.acls.removals.finish()
+        walk.applier.acls.by_root.discard()
+        walk.tally.skipped["unwritable"] += walk.applier.acls.removals.finish()
         if walk.worker:
             walk.worker.close()
     return walk.tally
@@ -32,7 +32,7 @@ class _Walk:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.tally = Tally()
-        self.treat = Treatment(job, self.tally)
+        self.applier = Applier(job, self.tally)
         self.worker: Worker[Place] | None = None
         self.mounts = frozenset(path for path in files.mount_table() if names.inside(path, job.root)) - {
             job.root
@@ -41,7 +41,7 @@ class _Walk:
         self.reported = 0
         marked = {
             *self.mounts,
-            *self.treat.secrets,
+            *self.applier.secrets,
             *job.traverse,
             *(grant.path for grant in job.former),
             *(guard.path for guard in job.known),
@@ -65,17 +65,18 @@ class _Walk:
         above = Place(fd, folder, os.fstat(fd))
         above.umask, above.new_gid, above.deep = job.former[0].umask, job.owner.gid, job.focus is None
         above.pending.append(name)
-        walker.walk(above, self.enter, self.treat.leave)
+        walker.walk(above, self.enter, self.applier.leave)
         self.collect(wait=True)
+        self.applier.acls.by_root.flush()
         self.linked_elsewhere()
-        self.treat.acls.journal.flush()
-        self.treat.originals.flush()
+        self.applier.acls.journal.flush()
+        self.applier.originals.flush()
 
     def enter(self, parent: Place, name: str, plans: Plans | None = None) -> Place | None:
         path = f"{parent.path}/{name}"
         self.tally.seen += 1
         if path in self.mounts:
-            self.treat.guard(parent.scopes, path, guards.MOUNT, "")
+            self.applier.guard(parent.scopes, path, guards.MOUNT, "")
             self.tally.skipped["mounts"] += 1
             return None
         try:
@@ -87,7 +88,7 @@ class _Walk:
             written = self.tally.written
             if node.is_link:
                 self.tally.skipped["symlinks"] += 1
-            place = self.treat.entry(node, parent, plans)
+            place = self.applier.entry(node, parent, plans)
             if place is None:
                 return None
             # A folder whose ACL was wrong has been moved in or reopened, and so has all that it holds.
@@ -130,7 +131,7 @@ class _Walk:
                 and not names.parent(place.path).endswith("/worktrees")
             ):
                 self.tally.find(place.stat.st_uid, place.path, "repository")
-            place.originals = self.treat.originals.of(place.path)
+            place.originals = self.applier.originals.of(place.path)
             if listed:
                 self.examine(place)
             else:
@@ -161,7 +162,7 @@ class _Walk:
                     place.pending.append(name)
                 else:
                     batch.append(name)
-                    if len(batch) == plain.BATCH:
+                    if len(batch) == fast_path.BATCH:
                         self.ordinary(place, batch)
                         batch = []
         self.ordinary(place, batch)
@@ -170,9 +171,11 @@ class _Walk:
         key = (place.scopes, place.default, place.umask, place.new_gid, place.distrusted)
         return self.plans.setdefault(key, {})
 
-    def fast_lane(self, folder: int, batch: list[str], plans: Plans) -> Outcome:
+    def on_fast_path(self, folder: int, batch: list[str], plans: Plans) -> Outcome:
         job = self.job
-        return plain.apply(folder, batch, plans, job.owner.uid, self.treat.acls.journal.inodes, job.dry_run)
+        return fast_path.apply(
+            folder, batch, plans, job.owner.uid, self.applier.acls.journal.inodes, job.dry_run
+        )
 
     def ordinary(self, place: Place, batch: list[str]) -> None:
         plans = self.plans_for(place)
@@ -181,13 +184,13 @@ class _Walk:
         if not batch:
             return
         if self.worker is None and self.tally.seen > _WORKER_AFTER and len(os.sched_getaffinity(0)) > 1:
-            self.worker = Worker(self.fast_lane)
+            self.worker = Worker(self.on_fast_path)
         self.collect()
         offered = self.worker and plans and place.baseline is None
         if not (
             offered and self.worker and self.worker.offer(place.fd, batch, plans, lambda: _kept_open(place))
         ):
-            self.count(place, self.fast_lane(place.fd, batch, plans) if plans else Outcome(batch, 0, 0, 0))
+            self.count(place, self.on_fast_path(place.fd, batch, plans) if plans else Outcome(batch, 0, 0, 0))
 
     def collect(self, wait: bool = False) -> None:
         for place, outcome in self.worker.collect(wait) if self.worker else ():
@@ -200,7 +203,7 @@ class _Walk:
         tally = self.tally
         tally.seen += outcome.done
         tally.written += outcome.written
-        if (scope := self.treat.subject(place.scopes)) and scope.rights:
+        if (scope := self.applier.subject(place.scopes)) and scope.rights:
             tally.opened += outcome.done
             tally.executables += outcome.executables
         self.in_full(place, outcome.others, self.plans_for(place))
@@ -211,11 +214,11 @@ class _Walk:
     def in_full(self, place: Place, batch: list[str], plans: Plans) -> None:
         for name in batch:
             if swapped := self.enter(place, name, plans):  # it has become a folder since it was listed
-                walker.walk(swapped, self.enter, self.treat.leave)
+                walker.walk(swapped, self.enter, self.applier.leave)
 
     def linked_elsewhere(self) -> None:
         """No entry may stay on an inode with a name outside, and no agent may write through it."""
-        for partial in self.treat.links.outside():
+        for partial in self.applier.links.outside():
             self.tally.skipped["hard_links"] += 1
             for path, scopes in partial.names:
                 try:
@@ -226,10 +229,12 @@ class _Walk:
                     node = Node(fd, path, "", os.fstat(fd))
                     if node.stat.st_mode & stat.S_IWOTH and node.is_file:
                         writing = tuple(scope for scope in scopes if scope.rights & W)
-                        self.treat.guard(writing, path, guards.LINKED, files.identity(fd))
+                        self.applier.guard(writing, path, guards.LINKED, files.identity(fd))
                     if self.job.focus is None and node.stat.st_uid == self.job.owner.uid and node.is_file:
                         current = acls.read(fd, node.stat.st_mode)
-                        self.treat.acls.set_access(node, current, self.treat.acls.baseline(node, current), ())
+                        self.applier.acls.set_access(
+                            node, current, self.applier.acls.baseline(node, current), ()
+                        )
                 finally:
                     os.close(fd)
 

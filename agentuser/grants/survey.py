@@ -16,7 +16,7 @@ from agentuser.linux.walker import Folder
 MAX_PATH = 4096
 
 _CLOCK_REALTIME_COARSE = 5
-_COUNTS_SUBFOLDERS = frozenset({0xEF53, 0x58465342, 0x01021994})  # ext4, XFS, tmpfs
+_COUNTS_SUBFOLDERS = frozenset({files.EXT4_SUPER_MAGIC, files.XFS_SUPER_MAGIC, files.TMPFS_MAGIC})
 
 
 class Focus(NamedTuple):
@@ -26,7 +26,7 @@ class Focus(NamedTuple):
     since: float = 0.0  # the owner's ordinary files that are older than this are skipped
     names_only: bool = False  # look only at names that the lists know
     deep: frozenset[str] = frozenset()  # walk all that lies beneath these
-    alone: frozenset[str] = frozenset()  # and treat these, but nothing in them
+    alone: frozenset[str] = frozenset()  # and apply the rules to these, but nothing in them
 
 
 def now() -> float:

@@ -1,6 +1,6 @@
 """The watcher: a child of the supervisor that does, for a running session, all that needs the owner's lock.
 
-It opens the agent's new files to the owner, guards what appears, and settles what expires.
+It opens the agent's new files to the owner, guards what appears, and removes what expires.
 """
 
 import os
@@ -8,18 +8,21 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Callable
 
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import granting, survey
-from agentuser.grants.changes import Watcher
+from agentuser.grants.changes import Changes
 from agentuser.linux import process
 from agentuser.model.records import Agent
-from agentuser.monitor.owners import AsOwner
+from agentuser.protocol.news import News, Notice
+from agentuser.protocol.operations import Connect, Monitor
 from agentuser.protocol.wire import Channel
-from agentuser.service import recover as settle
 from agentuser.session.live import LiveSession
-from agentuser.store.database import Store
+from agentuser.store import agents, grants
+
+Recover = Callable[[Context], object]
 
 _START_AFTER = 0.15  # most commands are over by then
 _QUIET = 0.5  # lets a burst of changes share one look
@@ -31,9 +34,10 @@ _AT_LIMIT = (
 )
 
 
-class WatcherPart:
-    def __init__(self, session: LiveSession) -> None:
+class Watcher:
+    def __init__(self, session: LiveSession, recover: Recover) -> None:
         self.session = session
+        self._recover = recover
         self._channel: Channel | None = None
         self._pid = 0
         self._restarts = _RESTARTS
@@ -57,19 +61,23 @@ class WatcherPart:
 
     def _start(self) -> None:
         ctx, agent = self.session.ctx, self.session.agent
-        if not ctx.store.value("SELECT 1 FROM grants WHERE agent = ?", agent.uid):
+        if not grants.has_any(ctx.store, agent.uid):
             return
         self._channel, theirs = Channel.pair()
         ctx.store.close()
-        own = Context(ctx.owner, ctx.actor, False, Store(), ctx.policy, theirs)
+        monitor = Channel.on(ctx.monitor.open(Connect())[0])
+        own = Context(ctx.mandate, Monitor(monitor), theirs)
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # until it has dropped our handler
-        self._pid = process.fork(lambda: _watch(own, agent, theirs))
+        self._pid = process.fork(
+            lambda: _watch(own, agent, theirs, self._recover), keep=[theirs.fileno(), monitor.fileno()]
+        )
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         theirs.close()
+        monitor.close()
         self.session.loop.watch(self._channel.fileno(), self._hear)
 
     def _hear(self) -> None:
-        message = self._channel.receive() if self._channel else None
+        message = self._channel.receive(News) if self._channel else None
         if message is None:
             self.close()
             os.waitpid(self._pid, 0)
@@ -77,55 +85,52 @@ class WatcherPart:
             self.refresh()
             if self._restarts < 0:
                 self.session.end(125, "its watcher keeps failing, so protected files would go unguarded")
-        elif "notice" in message:
-            self.session.ctx.notice(message["notice"], message["hint"])
+        elif isinstance(message, Notice):
+            self.session.ctx.notice(message.text, message.hint)
 
 
-def _watch(ctx: Context, agent: Agent, channel: Channel) -> None:
+def _watch(ctx: Context, agent: Agent, channel: Channel, recover: Recover) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-    process.close_other_fds([channel.fileno()])
     process.set_name("agentuser-watch")
     os.nice(5)
-    with AsOwner(ctx.owner):
-        watcher = Watcher(lambda: ctx.notice(*_AT_LIMIT))
+    changes = Changes(lambda: ctx.notice(*_AT_LIMIT))
     while True:
         began = time.monotonic()
         try:
-            _look(ctx, agent, watcher)
+            _look(ctx, agent, changes, recover)
         except Error as error:
             ctx.notice(f"the watcher failed: {error.message}", error.hint)
             return
         took = time.monotonic() - began
-        wait = max(_POLL, 4 * took) if watcher.queue is None else 30.0
-        if deadline := settle.next_deadline(ctx, agent):
+        wait = max(_POLL, 4 * took) if changes.queue is None else 30.0
+        if deadline := agents.next_deadline(ctx.store, agent.uid):
             wait = min(wait, max(deadline - time.time(), 0))
         events = select.poll()
-        for fd in {channel.fileno(), channel.fileno() if watcher.queue is None else watcher.queue}:
+        for fd in {channel.fileno(), channel.fileno() if changes.queue is None else changes.queue}:
             events.register(fd, select.POLLIN)
         if channel.fileno() in dict(events.poll(wait * 1000)) and not channel.sock.recv(4096):
             return
         time.sleep(min(max(_QUIET, took), 1.0))
 
 
-def _look(ctx: Context, agent: Agent, watcher: Watcher) -> None:
+def _look(ctx: Context, agent: Agent, changes: Changes, recover: Recover) -> None:
     """The survey needs no lock, so even a large tree holds up no other command."""
-    began, events = survey.now(), watcher.events()
+    began, events = survey.now(), changes.events()
     trees = granting.trees(ctx)
     work = {}
     for root in trees.roots(row for row in trees.rows if row.agent == agent.uid and row.state == "live"):
         since = trees.last_look(root, checked=True)
-        with AsOwner(ctx.owner):
-            if changed := watcher.changed(root, events, since):
-                work[root] = survey.Focus(frozenset(changed), since)
-    deadline = settle.next_deadline(ctx, agent)
+        if changed := changes.changed(root, events, since):
+            work[root] = survey.Focus(frozenset(changed), since)
+    deadline = agents.next_deadline(ctx.store, agent.uid)
     is_due = deadline is not None and deadline <= time.time()
     if not (work or is_due):
         return
     with ctx.lock:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         if is_due:
-            settle.settle(ctx)
+            recover(ctx)
         trees = granting.trees(ctx)
         for root, focus in work.items():
             if trees.root_of(root) == root:

@@ -23,6 +23,8 @@ from agentuser.monitor.programs import run
 
 _INSTALL = Path(layout.INSTALL)
 _STAGING = _INSTALL.with_name(".agentuser-new")
+_POINTER = "agentuser-release.pth"
+_POINTED = re.compile(r"/(lib/release-[0-9a-f]+)'")
 _PROBE = """
 import ctypes, json, os, sqlite3, ssl, sys, sysconfig, tomllib, venv
 print(json.dumps([os.__file__, sysconfig.get_config_var("EXT_SUFFIX"),
@@ -57,17 +59,46 @@ def update(dry_run: bool) -> bool:
     python = _system_python()
     with tempfile.TemporaryDirectory() as downloads:
         found = packages.own_files() | _dependency_files(python, downloads)
-        files: Files = {f"{python.site_packages}/{name}": source for name, source in found.items()}
-        files[os.path.relpath(layout.MONITOR, _INSTALL)] = script("agentuser.helper.main")
-        if _is_current(python, files):
+        found_at = _POINTED.search(_read(_INSTALL / python.site_packages / _POINTER))
+        site = found_at[1] if found_at else python.site_packages
+        if _is_current(python, _laid_out(python, found, site)):
             return False
         if not dry_run:
             try:
-                _build(python, files)
+                _build(python, _laid_out(python, found, site := python.site_packages), site)
+                if _has_sessions():
+                    site = f"lib/release-{os.urandom(4).hex()}"
+                    _build(python, _laid_out(python, found, site), site)
                 _swap_in()
             finally:
                 shutil.rmtree(_STAGING, ignore_errors=True)
     return True
+
+
+def _laid_out(python: Python, packages: Files, site: str) -> Files:
+    """A running session imports from where it began. So beside one, a release gets a folder of its own.
+
+    The earlier ones then stay, until an upgrade meets no session.
+    """
+    files: Files = {f"{site}/{name}": source for name, source in packages.items()}
+    files[os.path.relpath(layout.MONITOR, _INSTALL)] = script("agentuser.monitor.main")
+    if site != python.site_packages:
+        for path in (_INSTALL / "lib").rglob("*"):
+            if path.is_file() and path.suffix != ".pth" and not path.is_relative_to(_INSTALL / site):
+                files[str(path.relative_to(_INSTALL))] = path
+        files[f"{python.site_packages}/{_POINTER}"] = f"import sys; sys.path.insert(0, '{_INSTALL / site}')\n"
+    return files
+
+
+def _has_sessions() -> bool:
+    return any(_read(path) == "agentuser-run\n" for path in Path("/proc").glob("[0-9]*/comm"))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
 
 
 def _weak_point(path: Path) -> Path | None:
@@ -155,7 +186,7 @@ def _is_current(python: Python, files: Files) -> bool:
     )
 
 
-def _build(python: Python, files: Files) -> None:
+def _build(python: Python, files: Files, site: str) -> None:
     shutil.rmtree(_STAGING, ignore_errors=True)
     _STAGING.mkdir(0o700, parents=True)
     run(python.program, "-I", "-m", "venv", "--without-pip", str(_STAGING))
@@ -171,7 +202,6 @@ def _build(python: Python, files: Files) -> None:
             # With its time kept, a module's copied bytecode stays valid, which saves seconds of compiling.
             os.utime(target, ns=(source.stat().st_mtime_ns,) * 2)
     # Members cannot write bytecode here, and would otherwise compile every module at every start.
-    site = python.site_packages
     compile_all = (
         f"import compileall; compileall.compile_dir('{_STAGING / site}', ddir='{_INSTALL / site}', quiet=2)"
     )

@@ -68,7 +68,7 @@ def can_copy(distribution: metadata.Distribution) -> bool:
 
 
 def files_of(distributions: Iterable[metadata.Distribution]) -> Files:
-    """Their files, less scripts and .pth files, which would run at every start of the root helper."""
+    """Their files, less scripts and .pth files, which would run at every start of the monitor."""
     files: Files = {}
     for distribution in distributions:
         for entry in distribution.files or []:

@@ -1,4 +1,4 @@
-"""Prepare a host for agentuser, and take that away again. Runs as root, outside the helper."""
+"""Prepare a host for agentuser, and take that away again. Runs as root, outside the monitor."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,8 @@ from pathlib import Path
 
 from agentuser import layout
 from agentuser.errors import Error, printable
-from agentuser.install import environment
+from agentuser.install import environment, upgrade
+from agentuser.monitor import ledger
 from agentuser.monitor.pam_file import PAM_HEADER, PAM_TEXT
 from agentuser.monitor.programs import find, run
 
@@ -22,8 +23,8 @@ _HEADER = "# Written by `agentuser setup`, which replaces any edits.\n"
 _LAUNCHER_TEXT = environment.script("agentuser.cli.main")
 _LOCK = layout.RUN_DIR + "-setup.lock"
 
-# The helper talks to its caller over a socket on stdin. It needs no terminal, and an I/O log would hold
-# secrets. It opens a PAM session of its own. A later `alice ALL=(ALL) ALL` outranks our NOPASSWD.
+# The service talks to its caller over a socket on stdin. It needs no terminal, and an I/O log would hold
+# secrets. The monitor opens a PAM session of its own. A later `alice ALL=(ALL) ALL` outranks our NOPASSWD.
 _SUDO_DEFAULTS = (
     "!requiretty",
     "!use_pty",
@@ -117,6 +118,10 @@ def install(users: Sequence[str], dry_run: bool = False) -> Report:
         if environment.update(dry_run):
             report.changes.append(f"install {layout.INSTALL}")
         report.write(layout.LAUNCHER, _LAUNCHER_TEXT, 0o755)
+        if os.path.exists(layout.FORMAT_1_STATE) and not os.path.exists(layout.LEDGER):
+            report.changes.append(f"upgrade the state in {layout.STATE_DIR} to format {ledger.FORMAT}")
+        if not dry_run:
+            upgrade.upgrade()
         pam = Path(layout.PAM_FILE)
         if not pam.exists() or pam.read_bytes().startswith(PAM_HEADER.encode()):
             report.write(layout.PAM_FILE, PAM_TEXT)
@@ -131,7 +136,7 @@ def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -
     with _changing_the_host(dry_run) as report:
         # First, so that no member can make an agent that would be left behind.
         report.remove(layout.SUDOERS)
-        if os.path.exists(layout.STATE):
+        if os.path.exists(layout.LEDGER) or os.path.exists(layout.FORMAT_1_STATE):
             report.changes += destroy_agents(dry_run)
         _remove_timer(report)
         launcher = Path(layout.LAUNCHER)
@@ -144,12 +149,11 @@ def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -
         group = _group()
         if group and all(account.pw_gid != group.gr_gid for account in pwd.getpwall()):
             report.run(f"remove the group {layout.GROUP}", "groupdel", layout.GROUP)
-        for path in sorted(map(str, Path(layout.STATE_DIR).glob("*"))):
-            if not path.startswith(layout.STATE):
-                report.remove(path)
-        if os.path.exists(layout.STATE):
+        for path in (layout.AGENTS_DIR, *map(str, Path(layout.OWNERS_DIR).glob("*/reserve"))):
+            report.remove(path)
+        if os.path.exists(layout.LEDGER):
             report.notes.append(
-                f"kept {layout.STATE}: the audit log, and the uids that must not be used again"
+                f"kept {layout.STATE_DIR}: the logs, and the uids that must not be used again"
             )
         if os.path.exists(layout.CONFIG_DIR):
             report.notes.append(f"kept {layout.CONFIG_DIR}: this host's own settings")

@@ -4,14 +4,15 @@ import ctypes
 import os
 import struct
 
-from agentuser.linux.libc import AT_EMPTY_PATH, AT_FDCWD, check, libc, syscall
+from agentuser.linux.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, check, libc, syscall
 
-NO_XDEV = 0x01
-NO_SYMLINKS = 0x04
+RESOLVE_NO_XDEV, RESOLVE_NO_SYMLINKS, RESOLVE_BENEATH = 0x01, 0x04, 0x08
+PROC_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC = 0x9FA0, 0x794C7630
+EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, TMPFS_MAGIC = 0xEF53, 0x58465342, 0x01021994
+SYS_OPENAT2 = 437
 
 _PATH_MAX = 4000
-_OVERLAYFS = 0x794C7630
-_STATX_INO, _STATX_BTIME = 0x100, 0x800
+_STATX_INO, _STATX_BTIME, _STATX_MNT_ID = 0x100, 0x800, 0x1000
 
 
 def open_exact(path: str, flags: int = os.O_PATH, *, dir_fd: int = AT_FDCWD, resolve: int = 0) -> int:
@@ -19,8 +20,8 @@ def open_exact(path: str, flags: int = os.O_PATH, *, dir_fd: int = AT_FDCWD, res
     raw = os.fsencode(path)
     if len(raw) > _PATH_MAX and (cut := raw.rfind(b"/", 1, _PATH_MAX)) > 0:
         return _open_long(raw, cut, flags, dir_fd, resolve)
-    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve | NO_SYMLINKS)
-    return syscall(path, 437, dir_fd, raw, how, len(how))
+    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve | RESOLVE_NO_SYMLINKS)
+    return syscall(path, SYS_OPENAT2, dir_fd, raw, how, len(how))
 
 
 def _open_long(raw: bytes, cut: int, flags: int, dir_fd: int, resolve: int) -> int:
@@ -44,6 +45,13 @@ def born(fd: int) -> tuple[int, int]:
     return number, seconds * 10**9 + nanos if mask & _STATX_BTIME else 0
 
 
+def mount_id(fd: int, name: str = "") -> int:
+    """Of the mount that holds the descriptor's inode, or an entry in that folder."""
+    buffer, flags = ctypes.create_string_buffer(256), AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW
+    check(libc.statx(fd, os.fsencode(name), flags, _STATX_MNT_ID, buffer), "statx")
+    return int(struct.unpack_from("=144xQ", buffer)[0])
+
+
 def identity(fd: int) -> str:
     """Names an inode across reboots. ext4 reuses numbers at once and device numbers can change."""
     return "{}:{}".format(*born(fd))
@@ -51,7 +59,7 @@ def identity(fd: int) -> str:
 
 def lasting_identity(fd: int) -> str:
     """For an inode that is about to be changed. overlayfs gives it a new birth time at its first change."""
-    if filesystem(fd) == _OVERLAYFS:
+    if filesystem(fd) == OVERLAYFS_SUPER_MAGIC:
         found = os.fstat(fd)
         try:
             os.utime(link_to(fd), ns=(found.st_atime_ns, found.st_mtime_ns))

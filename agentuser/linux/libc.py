@@ -7,6 +7,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
 
 AT_FDCWD = -100
+AT_SYMLINK_NOFOLLOW = 0x100
 AT_EMPTY_PATH = 0x1000
 
 
@@ -21,3 +22,7 @@ def syscall(what: str, number: int, *args: int | bytes | None) -> int:
     """A call that older libcs do not wrap. Numbers above 423 are the same on all architectures."""
     words = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in (number, *args)]
     return check(libc.syscall(*words), what)
+
+
+def prctl(option: int, *values: int) -> None:
+    check(libc.prctl(option, *(ctypes.c_ulong(value) for value in (*values, 0, 0, 0)[:4])), "prctl")

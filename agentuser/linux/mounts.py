@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import stat
 import struct
 
+from agentuser.linux.files import open_exact
 from agentuser.linux.libc import AT_EMPTY_PATH, check, libc, syscall
 
 READ_ONLY, NO_SUID, NO_DEV, NO_EXEC = 1, 2, 4, 8  # the same values for mount and mount_setattr
@@ -11,6 +13,9 @@ READ_ONLY, NO_SUID, NO_DEV, NO_EXEC = 1, 2, 4, 8  # the same values for mount an
 _AT_RECURSIVE = 0x8000
 _MS_REC, _MS_PRIVATE = 0x4000, 1 << 18
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
+_OPEN_TREE_CLONE = 1
+_MOVE_MOUNT_F_EMPTY_PATH, _MOVE_MOUNT_T_EMPTY_PATH = 0x04, 0x40
+SYS_OPEN_TREE, SYS_MOVE_MOUNT, SYS_MOUNT_SETATTR = 428, 429, 442
 
 
 def mount(kind: str, target: str, flags: int, options: str = "") -> None:
@@ -25,21 +30,24 @@ def make_private() -> None:
 def clone(fd: int, flags: int, *, recursive: bool = False) -> int:
     """A detached, private bind mount of what `fd` names, with `flags` added to the source's own."""
     depth = _AT_RECURSIVE if recursive else 0
-    tree = syscall("open_tree", 428, fd, b"", 1 | os.O_CLOEXEC | AT_EMPTY_PATH | depth)
+    tree = syscall(
+        "open_tree", SYS_OPEN_TREE, fd, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | AT_EMPTY_PATH | depth
+    )
     attributes = struct.pack("QQQQ", flags, 0, _MS_PRIVATE, 0)
-    syscall("mount_setattr", 442, tree, b"", AT_EMPTY_PATH | depth, attributes, len(attributes))
+    syscall("mount_setattr", SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH | depth, attributes, len(attributes))
     return tree
 
 
 def set_read_only(fd: int, read_only: bool) -> None:
     """EBUSY if a file is open for writing."""
     attributes = struct.pack("QQQQ", READ_ONLY * read_only, READ_ONLY * (not read_only), 0, 0)
-    syscall("mount_setattr", 442, fd, b"", AT_EMPTY_PATH, attributes, len(attributes))
+    syscall("mount_setattr", SYS_MOUNT_SETATTR, fd, b"", AT_EMPTY_PATH, attributes, len(attributes))
 
 
 def attach(tree: int, target: int) -> None:
     """Attach a detached mount, or move an attached one."""
-    syscall("move_mount", 429, tree, b"", target, b"", 0x04 | 0x40)
+    flags = _MOVE_MOUNT_F_EMPTY_PATH | _MOVE_MOUNT_T_EMPTY_PATH
+    syscall("move_mount", SYS_MOVE_MOUNT, tree, b"", target, b"", flags)
 
 
 def unmount(name: str, *, lazy: bool = False) -> None:
@@ -51,3 +59,24 @@ def pivot_here() -> None:
     check(libc.pivot_root(b".", b"."), "pivot_root")
     check(libc.umount2(b".", _MNT_DETACH), "umount")
     os.chdir("/")
+
+
+def clone_path(source: str, flags: int, recursive: bool = False) -> int:
+    """For root's own paths."""
+    fd = os.open(source, os.O_PATH)
+    try:
+        return clone(fd, flags, recursive=recursive)
+    finally:
+        os.close(fd)
+
+
+def place(tree: int, path: str) -> None:
+    """Attach a detached mount at a path of root's own, which is made if need be, and close it."""
+    if stat.S_ISDIR(os.fstat(tree).st_mode):
+        os.makedirs(path, exist_ok=True)
+    elif not os.path.exists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.mknod(path)
+    attach(tree, target := open_exact(path))
+    os.close(target)
+    os.close(tree)

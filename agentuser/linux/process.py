@@ -1,22 +1,27 @@
-"""Namespaces, credentials and the life of processes."""
+"""Namespaces and the life of processes."""
 
 import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
-from agentuser.linux.libc import check, libc
+from agentuser.linux.libc import check, libc, prctl
 
-NEW_MOUNT = 0x00020000
-NEW_CGROUP = 0x02000000
-NEW_UTS = 0x04000000
-NEW_IPC = 0x08000000
-NEW_USER = 0x10000000
-NEW_PID = 0x20000000
-NEW_NET = 0x40000000
-
-CAP_DAC_READ_SEARCH = 2
+CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWUTS, CLONE_NEWIPC = 0x00020000, 0x02000000, 0x04000000, 0x08000000
+CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET = 0x10000000, 0x20000000, 0x40000000
+NAMESPACES = (
+    CLONE_NEWNS,
+    CLONE_NEWCGROUP,
+    CLONE_NEWUTS,
+    CLONE_NEWIPC,
+    CLONE_NEWUSER,
+    CLONE_NEWPID,
+    CLONE_NEWNET,
+)
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER = 1, 15, 22, 36
+_SECCOMP_MODE_FILTER = 2
+_MIN_NICE = -20
 
 
 def unshare(flags: int) -> None:
@@ -24,53 +29,33 @@ def unshare(flags: int) -> None:
 
 
 def setns(fd: int, flags: int) -> None:
-    """Join the namespaces of a pidfd or a namespace descriptor. Acts on the calling thread."""
+    """Acts on the calling thread."""
     check(libc.setns(fd, flags), "setns")
-
-
-def _prctl(option: int, *values: int) -> None:
-    words = [ctypes.c_ulong(value) for value in (*values, 0, 0, 0)[:4]]
-    check(libc.prctl(option, *words), "prctl")
 
 
 def die_with_parent() -> None:
     """The kernel forgets this at any change of uid, so call it after the last one."""
-    _prctl(1, signal.SIGKILL)
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def adopt_orphans() -> None:
-    _prctl(36, 1)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def set_name(name: str) -> None:
     """What `ps -o comm` shows; at most 15 characters."""
     buffer = ctypes.create_string_buffer(name.encode())
-    _prctl(15, ctypes.addressof(buffer))
+    prctl(_PR_SET_NAME, ctypes.addressof(buffer))
 
 
-def become(uid: int, gid: int, groups: Sequence[int] = ()) -> None:
-    """Give up root for good: no capabilities, no way to gain any, and not dumpable."""
-    os.setgroups(groups)
-    os.setresgid(gid, gid, gid)
-    os.setresuid(uid, uid, uid)
-    _prctl(4, 0)
-    _prctl(38, 1)
-
-
-def become_with(uid: int, capability: int) -> None:
-    """Like `become`, but one capability stays, across exec too."""
-    _prctl(8, 1)
-    become(uid, uid)
-    header = (ctypes.c_uint32 * 2)(0x20080522, 0)
-    check(libc.capset(header, (ctypes.c_uint32 * 6)(*[1 << capability] * 3)), "capset")
-    _prctl(47, 2, capability)
-
-
-def drop_capability_bounds(keep: int = -1) -> None:
-    """Empty the bounding set, but for the capability numbered `keep`. Needs root."""
-    for capability in range(64):
-        if capability != keep and libc.prctl(24, ctypes.c_ulong(capability), 0, 0, 0) < 0:
-            break
+def make_urgent(pid: int) -> None:
+    """Keep a process from queueing behind a fork bomb. Its children are ordinary again."""
+    try:
+        if os.getpriority(os.PRIO_PROCESS, pid) <= 0:  # else they would not inherit the caller's niceness
+            os.sched_setscheduler(pid, os.sched_getscheduler(pid) | os.SCHED_RESET_ON_FORK, os.sched_param(0))
+            os.setpriority(os.PRIO_PROCESS, pid, _MIN_NICE)
+    except OSError:
+        pass  # a container without CAP_SYS_NICE
 
 
 def load_seccomp(program: bytes) -> None:
@@ -78,7 +63,7 @@ def load_seccomp(program: bytes) -> None:
     header = (ctypes.c_ushort * 8)(len(program) // 8)
     offset = ctypes.sizeof(ctypes.c_void_p)
     ctypes.c_void_p.from_buffer(header, offset).value = ctypes.addressof(instructions)
-    _prctl(22, 2, ctypes.addressof(header))
+    prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(header))
 
 
 def close_other_fds(keep: Iterable[int]) -> None:
@@ -91,15 +76,30 @@ def close_other_fds(keep: Iterable[int]) -> None:
     os.closerange(low, 0x7FFFFFFF)
 
 
-def fork(work: Callable[[], int | None]) -> int:
-    """Run `work` in a child that exits with its result, and never returns into the parent's stack."""
+def fork(work: Callable[[], int | None], keep: Iterable[int] | None = None) -> int:
+    """Run `work` in a child that exits with its result. With `keep`, it has only those descriptors."""
     pid = os.fork()
     if pid:
         return pid
     code = 125
     try:
+        if keep is not None:
+            close_other_fds(keep)
         code = work() or 0
     except BaseException as error:
         print(f"agentuser: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
     finally:
         os._exit(code)
+
+
+def attempt(work: Callable[[], None]) -> int:
+    """Try something in a child; the errno with which it fails, or 0."""
+
+    def child() -> int:
+        try:
+            work()
+        except OSError as error:
+            return error.errno or 1
+        return 0
+
+    return abs(os.waitstatus_to_exitcode(os.waitpid(fork(child), 0)[1]))

@@ -6,16 +6,17 @@ import sys
 
 from agentuser.linux.libc import libc
 
-_ORIGINAL_DESTINATION = 80
+SO_SNDBUFFORCE = 32
+_SO_ORIGINAL_DST = 80  # and IP6T_SO_ORIGINAL_DST
 
 
 def original_destination(sock: socket.socket) -> tuple[str, int]:
     """Where an accepted connection was going before it was redirected."""
     if sock.family == socket.AF_INET:
-        raw = sock.getsockopt(socket.IPPROTO_IP, _ORIGINAL_DESTINATION, 16)
+        raw = sock.getsockopt(socket.IPPROTO_IP, _SO_ORIGINAL_DST, 16)
         packed = raw[4:8]
     else:
-        raw = sock.getsockopt(socket.IPPROTO_IPV6, _ORIGINAL_DESTINATION, 28)
+        raw = sock.getsockopt(socket.IPPROTO_IPV6, _SO_ORIGINAL_DST, 28)
         packed = raw[8:24]
     return socket.inet_ntop(sock.family, packed), int.from_bytes(raw[2:4], "big")
 

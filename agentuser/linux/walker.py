@@ -28,7 +28,7 @@ F = TypeVar("F", bound=Folder)
 
 
 def open_folder(parent: int, name: str) -> int:
-    return files.open_exact(name, os.O_RDONLY | os.O_DIRECTORY, dir_fd=parent, resolve=files.NO_XDEV)
+    return files.open_exact(name, os.O_RDONLY | os.O_DIRECTORY, dir_fd=parent, resolve=files.RESOLVE_NO_XDEV)
 
 
 def walk(
@@ -81,10 +81,12 @@ def _reopen(parent: Folder, child: Folder, top: Folder) -> None:
     parent.pending.clear()
 
 
-def remove_tree(path: str) -> None:
-    """Delete a folder of root's own making, whatever an agent has put beneath it."""
+def remove_tree(path: str) -> int:
+    """Delete a folder of our own making, whatever an agent has put beneath it. Returns how much that was."""
+    removed = 0
 
     def enter(parent: Folder | None, name: str) -> Folder | None:
+        nonlocal removed
         try:
             fd = (
                 open_folder(parent.fd, name)
@@ -97,6 +99,7 @@ def remove_tree(path: str) -> None:
             raise
         folder = Folder(fd, f"{parent.path}/{name}" if parent else name, os.fstat(fd))
         for entry in os.listdir(fd):
+            removed += 1
             try:
                 os.unlink(entry, dir_fd=fd)
             except IsADirectoryError:
@@ -114,3 +117,4 @@ def remove_tree(path: str) -> None:
     if top := enter(None, real):
         walk(top, enter, leave)
         os.rmdir(real)
+    return removed

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from agentuser import layout
 from agentuser.errors import Error
 from agentuser.model import tomlfile, units
 
@@ -37,6 +38,19 @@ class Policy(NamedTuple):
                 f"host policy allows a lifetime of at most {limit} here", f"use --ttl {limit} or less"
             )
         return ttl or longest or None
+
+    def check_session(self, bare: bool, nested: bool, read_all: bool, owner: int) -> None:
+        """The service checks early, for a clean refusal. The monitor checks again."""
+        for flag, refused in (("--bare", bare > self.allow_bare), ("--nested", nested > self.allow_nested)):
+            if refused:
+                hint = f"leave it out, or ask an admin ({layout.CONFIG})"
+                raise Error(f"host policy does not allow {flag}", hint)
+        if read_all and owner != 0:
+            raise Error("only root's own agents can read the whole filesystem", "use sudo, without --owner")
+
+    def too_many_agents(self, owner: str) -> Error:
+        message = f"host policy allows {owner} at most {self.max_agents} agents"
+        return Error(message, "see `agentuser list`, and destroy one")
 
 
 def parse(raw: bytes, source: str) -> Policy:

@@ -1,134 +1,135 @@
-"""Agents' accounts and homes."""
+"""Agents' accounts and homes. Every name and path here is the monitor's own making."""
 
 import fcntl
 import grp
 import os
 import pwd
-from collections.abc import Callable
-from typing import Any
 
 from agentuser import layout
 from agentuser.errors import Error
-from agentuser.linux import walker
+from agentuser.linux import files, walker
 from agentuser.model import names
-from agentuser.model.policy import Policy
-from agentuser.model.owner import Owner
-from agentuser.model.records import Agent
-from agentuser.store.database import Store
-from agentuser.store.locks import Lock
-
-# Ranges that systemd, sssd and subordinate ids leave alone. A container may map only the last.
-UID_RANGES = ((1879048192, 2147352575), (65536, 99999), (60578, 61183))
+from agentuser.monitor import ledger, programs
+from agentuser.monitor.call import Call, require
+from agentuser.monitor.ledger import known
+from agentuser.protocol import operations as op
+from agentuser.protocol.wire import Done
 
 _MAX_USER_NAME = 32
 
 
-def uid_range(policy: Policy) -> tuple[int, int]:
-    with open("/proc/self/uid_map") as lines:
-        mapped = [(int(start), int(start) + int(size) - 1) for start, _, size in map(str.split, lines)]
-    for first, last in (policy.uid_range,) if policy.uid_range else UID_RANGES:
-        if any(start <= first and last <= end for start, end in mapped):
-            return first, last
-    raise Error("this host maps no uid range that agents could use", f"set uid_range in {layout.CONFIG}")
+def reserve(call: Call, _: op.ReserveUid) -> op.Number:
+    with ledger.changing() as book:
+        entry = book.owners[str(call.owner.uid)]
+        entry.reserved = book.fresh_uid(call.policy)
+        entry.add(entry.reserved)
+    return op.Number(entry.reserved)
 
 
-def reserve_uid(store: Store, policy: Policy, owner: Owner) -> int:
-    """Two uids that were never used: the agent's, and after it its gateway's. Call it in a transaction."""
-    first, last = uid_range(policy)
-    newest = store.value("SELECT max(uid) FROM uids WHERE uid BETWEEN ? AND ?", first - 1, last)
-    for uid in range(first if newest is None else newest + 2, last, 2):
-        if not any(
-            _known(look_up, number) for look_up in (pwd.getpwuid, grp.getgrgid) for number in (uid, uid + 1)
-        ):
-            store.insert("uids", uid=uid, owner=owner.uid)
-            return uid
-    raise Error(
-        f"all uids from {first} to {last} have been used", f"set another uid_range in {layout.CONFIG}"
-    )
+def count(call: Call, _: op.CountUids) -> op.Uids:
+    book = ledger.read()
+    lowest, first, last = book.next_uid(call.policy)
+    others = (entry for owner, entry in book.owners.items() if owner != str(call.owner.uid))
+    users = [user for entry in others for user in entry.accounts.values()]
+    return op.Uids(first, last, max(last + 1 - lowest, 0) // 2, users)
 
 
-def choose_name(store: Store, owner: Owner, name: str, uid: int) -> str:
-    plain = f"au-{names.slug(owner.name)}-{names.slug(name)}"
-    taken = (
-        _known(pwd.getpwnam, plain)
-        or _known(grp.getgrnam, plain)
-        or os.path.lexists(f"{layout.AGENTS_DIR}/{plain}")
-    )
-    if (
-        len(plain) <= _MAX_USER_NAME
-        and not taken
-        and not store.value("SELECT 1 FROM agents WHERE user = ?", plain)
-    ):
-        return plain
-    return f"{plain[: _MAX_USER_NAME - 9]}_{uid:x}"
+def add(call: Call, asked: op.AddAccount) -> op.Text:
+    uid, name, owner = asked.agent, names.check_name(asked.name), names.slug(call.owner.name)
+    with ledger.locked("accounts"):  # useradd's own lock gives up after 15 tries, a second apart
+        with ledger.changing() as book:
+            entry = book.owners[str(call.owner.uid)]
+            require(uid and uid == entry.reserved, "a uid that was not reserved just now")
+            if len(entry.accounts) >= call.policy.max_agents:
+                raise call.policy.too_many_agents(call.owner.name)
+            user = f"au-{owner}-{names.slug(name)}"
+            taken = any(user in other.accounts.values() for other in book.owners.values())
+            if taken or len(user) > _MAX_USER_NAME or _exists(user) or os.path.lexists(_folder(user)):
+                user = f"{user[: _MAX_USER_NAME - 9]}_{uid:x}"
+            entry.reserved, entry.accounts[str(uid)] = 0, user
+        os.makedirs(layout.AGENTS_DIR, 0o711, exist_ok=True)
+        os.mkdir(_folder(user), 0o710)
+        os.chown(_folder(user), 0, uid)
+        _make_home(uid, user)
+        _useradd(uid, user, f"agentuser {name} of {owner}")
+    if pwd.getpwnam(user).pw_gid != uid:
+        raise Error(f"useradd gave {user} another group than {uid}", "check /etc/login.defs")
+    return op.Text(user)
 
 
-def add(agent: Agent, owner: Owner) -> None:
-    os.makedirs(layout.AGENTS_DIR, 0o711, exist_ok=True)
-    for path, uid, mode in ((agent.folder, 0, 0o710), (agent.home, agent.uid, 0o700)):
-        os.mkdir(path, mode)
-        os.chown(path, uid, agent.uid)
-    with Lock("accounts"):  # useradd's own lock gives up after 15 tries, a second apart
-        _useradd(agent, f"agentuser {agent.name} of {names.slug(owner.name)}")
-    if pwd.getpwnam(agent.user).pw_gid != agent.uid:
-        raise Error(f"useradd gave {agent.user} another group than {agent.uid}", "check /etc/login.defs")
+def remove(call: Call, asked: op.RemoveAccount) -> Done:
+    """An account of that name with another id is not ours, and stays."""
+    if not (user := call.user_of(uid := asked.agent)):
+        return Done()
+    walker.remove_tree(_folder(user))
+    with ledger.locked("accounts"):
+        if os.path.exists("/etc/.pwd.lock"):
+            with open("/etc/.pwd.lock", "a") as shadows_lock:  # a useradd may have outlived its monitor
+                fcntl.lockf(shadows_lock, fcntl.LOCK_EX)
+        if (account := known(pwd.getpwnam, user)) and account.pw_uid == uid:
+            programs.run("userdel", user)
+        if (group := known(grp.getgrnam, user)) and group.gr_gid == uid:
+            programs.run("groupdel", user)
+        if not _exists(user) and _in_shadow(user):
+            # A userdel that was killed between its files. It finishes only for a whole account.
+            _useradd(uid, user, "")
+            programs.run("userdel", user)
+        with ledger.changing() as book:
+            book.owners[str(call.owner.uid)].accounts.pop(str(uid), None)
+    return Done()
 
 
-def _useradd(agent: Agent, comment: str) -> None:
-    from agentuser.monitor import programs
+def empty_home(call: Call, asked: op.EmptyHome) -> op.Number:
+    user, entries = call.user_of(asked.agent), 0
+    if user and os.path.isdir(_folder(user)):
+        entries = walker.remove_tree(layout.home_of(user))
+        _make_home(asked.agent, user)
+    return op.Number(entries)
 
+
+def find_in_home(call: Call, asked: op.FindInHome) -> op.Number:
+    home = os.open(layout.home_of(call.account(asked.agent)), os.O_PATH)
+    try:
+        require(len(os.fsencode(asked.path)) < 1024, "so long a path")
+        os.close(
+            files.open_exact(
+                asked.path, os.O_PATH | os.O_NOFOLLOW, dir_fd=home, resolve=files.RESOLVE_BENEATH
+            )
+        )
+    except OSError:
+        return op.Number(0)
+    finally:
+        os.close(home)
+    return op.Number(1)
+
+
+def _folder(user: str) -> str:
+    return os.path.dirname(layout.home_of(user))
+
+
+def _make_home(uid: int, user: str) -> None:
+    os.mkdir(layout.home_of(user), 0o700)
+    os.chown(layout.home_of(user), uid, uid)
+
+
+def _useradd(uid: int, user: str, comment: str) -> None:
     # Without these keys useradd warns about the uid, and picks a gid from the system's range.
-    keys = [f"--key=SYS_{kind}_{end}={agent.uid}" for kind in ("UID", "GID") for end in ("MIN", "MAX")]
+    keys = [f"--key=SYS_{kind}_{end}={uid}" for kind in ("UID", "GID") for end in ("MIN", "MAX")]
     programs.run(
         "useradd",
-        *("--system", "--user-group", "--no-create-home", "--no-log-init", f"--uid={agent.uid}", *keys),
-        *(f"--home-dir={agent.home}", f"--shell={programs.find('nologin') or '/bin/false'}"),
-        f"--comment={comment}",
-        agent.user,
+        *("--system", "--user-group", "--no-create-home", "--no-log-init", f"--uid={uid}", *keys),
+        *(f"--home-dir={layout.home_of(user)}", f"--shell={programs.find('nologin') or '/bin/false'}"),
+        *(f"--comment={comment}", user),
     )
 
 
-def empty_home(agent: Agent) -> None:
-    walker.remove_tree(agent.home)
-    os.mkdir(agent.home, 0o700)
-    os.chown(agent.home, agent.uid, agent.uid)
+def _exists(name: str) -> bool:
+    return bool(known(pwd.getpwnam, name) or known(grp.getgrnam, name))
 
 
-def remove_home(agent: Agent) -> None:
-    walker.remove_tree(agent.folder)
-
-
-def remove(agent: Agent) -> None:
-    """Also after half an `add`. An account of that name with another id is not ours, and stays."""
-    from agentuser.monitor import programs
-
-    with Lock("accounts"):
-        if agent.state != "live" and os.path.exists("/etc/.pwd.lock"):
-            with open("/etc/.pwd.lock", "a") as shadows_lock:  # a useradd may have outlived its helper
-                fcntl.lockf(shadows_lock, fcntl.LOCK_EX)
-        if _known(pwd.getpwnam, agent.user) and pwd.getpwnam(agent.user).pw_uid == agent.uid:
-            programs.run("userdel", agent.user)
-        if _known(grp.getgrnam, agent.user) and grp.getgrnam(agent.user).gr_gid == agent.uid:
-            programs.run("groupdel", agent.user)
-        if agent.state != "live" and _only_in_shadow(agent.user):
-            # A userdel that was killed between its files. It finishes only for a whole account.
-            _useradd(agent, "")
-            programs.run("userdel", agent.user)
-
-
-def _only_in_shadow(name: str) -> bool:
-    if _known(pwd.getpwnam, name) or _known(grp.getgrnam, name):
-        return False
+def _in_shadow(name: str) -> bool:
     for path in filter(os.path.exists, ("/etc/shadow", "/etc/gshadow")):
         with open(path, "rb") as lines:
             if any(line.startswith(f"{name}:".encode()) for line in lines):
                 return True
     return False
-
-
-def _known(look_up: Callable[[Any], object], key: int | str) -> bool:
-    try:
-        look_up(key)
-    except KeyError:
-        return False
-    return True

@@ -1,6 +1,6 @@
-"""Between the supervisor and a session: it holds the PAM session, and outlives the agent's processes.
+"""Between the monitor and a session: it holds the PAM session, and outlives the agent's processes.
 
-PAM modules change the process that calls them, and their limits are not meant for the supervisor.
+PAM modules change the process that calls them, and their limits are not meant for the monitor.
 """
 
 import os
@@ -12,92 +12,69 @@ from collections.abc import Callable
 from agentuser import layout
 from agentuser.errors import Error, quote
 from agentuser.linux import process
+from agentuser.monitor import init, processes, seccomp
+from agentuser.monitor.owners import Caller
+from agentuser.monitor.pam_file import PAM_TEXT
 from agentuser.protocol import wire
+from agentuser.protocol.session import Ended, Start
 from agentuser.protocol.wire import Channel
 
-Limits = dict[int, tuple[int, int]]
 
+def hold(caller: Caller, monitor: Channel) -> None:
+    from agentuser.linux.pam import PamError, Transaction  # 20 ms, spent beside the service's work
 
-class Keeper:
-    """Started before anything else, so that PAM loads on one core while the supervisor works on another."""
-
-    def __init__(self, callers_limits: Limits) -> None:
-        self.channel, theirs = Channel.pair()
-        process.fork(lambda: _keep(theirs, callers_limits))
-        theirs.close()
-
-    def close(self) -> None:
-        """Without its supervisor, a keeper ends the session."""
-        self.channel.close()
-
-
-def _keep(channel: Channel, callers_limits: Limits) -> None:
-    process.close_other_fds([channel.fileno()])
     process.set_name("agentuser-pam")
-    from agentuser.linux.pam import PamError, Transaction
-    from agentuser.monitor import init, seccomp
-    from agentuser.session.spec import Spec
-
-    if (who := channel.receive()) is None:
+    if (start := monitor.receive(Start)) is None:
         return
-    user = who["owner"]
+    lock, to_service, *network = monitor.take_fds()
+    user = owner = caller.owner.name
     try:
-        syscalls = seccomp.program(who["nested"], who["read_all"])
+        syscalls = seccomp.program(start.nested, start.read_all)
         _ensure_pam_file()
-        owners = Transaction("agentuser", user, who["owner"])
+        owners = Transaction("agentuser", user, owner)
         owners.check_account()
-        user = who["user"]
-        agents = Transaction("agentuser", user, who["owner"])
+        agents = Transaction("agentuser", user := start.user, owner)
         agents.check_account()
-        for limit, values in callers_limits.items():
+        for limit, values in caller.limits.items():
             resource.setrlimit(limit, values)
         environment = agents.open_session()
+        try:
+            first = init.Init(caller.mandate, start, environment, syscalls)
+            pid = _fork(start.bare, lambda: first.main(monitor, to_service, network))
+            os.close(to_service)
+            _wait(monitor, pid, start.bare)
+            os.close(lock)
+            monitor.tell(Ended())
+        finally:
+            agents.close_session()
+            agents.end()
+            owners.end()
     except PamError as error:
         hint = f"ask an admin to check `chage -l {quote(user)}` and {layout.PAM_FILE}"
-        channel.tell(wire.failure(Error(f"PAM refused a session for {user}: {error}", hint)))
-        return
+        monitor.tell(wire.failure(Error(f"PAM refused a session for {user}: {error}", hint)))
     except Error as error:
-        channel.tell(wire.failure(error))
-        return
-    try:
-        if message := channel.receive():
-            spec = Spec.load(message["spec"])
-            lock, to_init, *network = channel.take_fds()
-            pid = _start(spec.bare, lambda: init.main(spec, environment, syscalls, to_init, network))
-            os.close(to_init)
-            _wait(channel, pid, spec.bare)
-            os.close(lock)
-            channel.tell({"ended": True})
-    except Error as error:
-        channel.tell(wire.failure(error))
-    finally:
-        agents.close_session()
-        agents.end()
-        owners.end()
+        monitor.tell(wire.failure(error))
 
 
 def _ensure_pam_file() -> None:
     """Root needs no setup. Without the file, PAM would use the `other` service, which often denies all."""
     if not os.path.exists(layout.PAM_FILE):
-        from agentuser.monitor.pam_file import PAM_TEXT
-
-        draft = f"{layout.PAM_FILE}.{os.getpid()}"
-        with open(draft, "w") as file:
+        with open(draft := f"{layout.PAM_FILE}.{os.getpid()}", "w") as file:
             file.write(PAM_TEXT)
         os.rename(draft, layout.PAM_FILE)
 
 
-def _start(bare: bool, first_process: Callable[[], int]) -> int:
+def _fork(bare: bool, first_process: Callable[[], int]) -> int:
     if bare:
         process.adopt_orphans()
         return process.fork(first_process)
     own = os.open("/proc/self/ns/pid", os.O_RDONLY)
     try:
-        process.unshare(process.NEW_PID)
+        process.unshare(process.CLONE_NEWPID)
     except OSError as error:
         raise no_namespaces(error) from None
     pid = process.fork(first_process)
-    process.setns(own, process.NEW_PID)  # PAM modules may start programs when the session closes
+    process.setns(own, process.CLONE_NEWPID)  # PAM modules may start programs when the session closes
     return pid
 
 
@@ -108,20 +85,11 @@ def no_namespaces(error: OSError) -> Error:
     )
 
 
-def _wait(channel: Channel, pid: int, bare: bool) -> None:
+def _wait(monitor: Channel, pid: int, bare: bool) -> None:
     """Return once the session has no process left. A PID namespace ends with its first process."""
-    first = os.pidfd_open(pid)
-    try:
-        channel.send({"pid": pid}, [first])
-        events = select.poll()
-        events.register(first, select.POLLIN)
-        events.register(channel, select.POLLIN)
-        events.poll()
-    except OSError:
-        pass
+    process.make_urgent(0)
+    select.select([first := os.pidfd_open(pid), monitor.fileno()], [], [])
     signal.pidfd_send_signal(first, signal.SIGKILL)
     os.waitpid(pid, 0)
     if bare:
-        from agentuser.session import usage as processes
-
         processes.end_descendants()

@@ -1,9 +1,7 @@
 """Run the host's own programs as root."""
 
-import shutil
+import os
 from collections.abc import Mapping
-
-import sh
 
 from agentuser.errors import Error, printable
 from agentuser.layout import SYSTEM_PATH
@@ -11,11 +9,14 @@ from agentuser.layout import SYSTEM_PATH
 
 def find(name: str) -> str | None:
     """Where a system program is. The caller's PATH plays no part."""
-    return shutil.which(name, path=SYSTEM_PATH)
+    paths = (os.path.join(folder, name) for folder in SYSTEM_PATH.split(":"))
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
 def run(name: str, *args: str, env: Mapping[str, str] | None = None, hint: str = "") -> str:
     """Run a program from `/` in a clean environment and return its output."""
+    import sh  # 70 ms, which a launch of an agent that exists does not pay
+
     program = find(name)
     if program is None:
         raise Error(f"{name} is not installed", hint or f"install the package that provides {name}")

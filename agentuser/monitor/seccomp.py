@@ -2,6 +2,8 @@
 
 import errno
 import os
+import socket
+import termios
 
 from agentuser import layout
 from agentuser.errors import Error
@@ -17,18 +19,7 @@ _NESTING = (
 )
 # Callers fall back to older calls on ENOSYS. No filter can see the arguments of these.
 _ABSENT = "io_uring_enter io_uring_register io_uring_setup"
-_NAMESPACES = (
-    process.NEW_USER,
-    process.NEW_MOUNT,
-    process.NEW_PID,
-    process.NEW_NET,
-    process.NEW_IPC,
-    process.NEW_UTS,
-    process.NEW_CGROUP,
-)
-_TYPING_IOCTLS = (0x5412, 0x541C)  # TIOCSTI, TIOCLINUX
-_UNIX, _INET, _INET6, _NETLINK, _LAST_FAMILY = 1, 2, 10, 16, 63
-_DATAGRAM_TYPES = (2, 3)
+_LAST_FAMILY, _SOCK_TYPE_MASK = 63, 0xF
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so the filter must too
 
 
@@ -45,7 +36,7 @@ def program(nested: bool, read_all: bool) -> bytes:
 
 def _compile(path: str, nested: bool, read_all: bool) -> None:
     try:
-        import pyseccomp
+        import pyseccomp  # 24 ms, which only the first launch after a boot pays
     except (ImportError, OSError, RuntimeError):
         raise Error("libseccomp is missing", "install libseccomp2 (libseccomp on Fedora)") from None
 
@@ -63,17 +54,18 @@ def _compile(path: str, nested: bool, read_all: bool) -> None:
 
     refuse(errno.EPERM, _DENIED)
     refuse(errno.ENOSYS, _ABSENT)
-    for request in _TYPING_IOCTLS:
+    for request in (termios.TIOCSTI, termios.TIOCLINUX):
         refuse(errno.EPERM, "ioctl", (1, _INT, request))
     # vsock, for one, leads out of a network namespace. With the host's files in view, so do Unix sockets.
-    for family in set(range(_LAST_FAMILY + 1)) - {_INET, _INET6, _NETLINK, *(() if read_all else (_UNIX,))}:
+    allowed = {socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK, *(() if read_all else (socket.AF_UNIX,))}
+    for family in set(range(_LAST_FAMILY + 1)) - allowed:
         refuse(errno.EAFNOSUPPORT, "socket", (0, _INT, family))
-    for kind in _DATAGRAM_TYPES if read_all else ():
-        refuse(errno.EAFNOSUPPORT, "socketpair", (1, 0xF, kind))
+    for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW) if read_all else ():
+        refuse(errno.EAFNOSUPPORT, "socketpair", (1, _SOCK_TYPE_MASK, kind))
     if not nested:
         refuse(errno.EPERM, _NESTING)
         refuse(errno.ENOSYS, "clone3")
-        for flag in _NAMESPACES:
+        for flag in process.NAMESPACES:
             refuse(errno.EPERM, "clone unshare", (0, flag, flag))
     with open(path, "wb") as file:
         rules.export_bpf(file)

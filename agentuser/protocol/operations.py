@@ -3,13 +3,17 @@
 `agent` is a uid, which the ledger must hold for the service's owner. FDS names the descriptors that go along.
 """
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, get_args
 
 from agentuser.errors import Error
 from agentuser.protocol.wire import AnyText, Channel, Done, Message
 
 R = TypeVar("R", bound=Message)
+
+
+Step = Literal[
+    "folder", "file", "bind", "cover", "flag", "park", "move", "unmount", "detach", "copy", "pin", "unpin"
+]
 
 
 class Operation(Message, Generic[R]):
@@ -35,6 +39,17 @@ class Text(Message):
 
 class ReserveUid(Operation[Number]):
     """Two uids that were never used: an agent's, and after it its gateway's."""
+
+
+class Uids(Message):
+    first: int
+    last: int
+    room: int  # for this many more agents
+    users: list[str]  # of other owners' agents, as /etc/passwd shows them to anyone
+
+
+class CountUids(Operation[Uids]):
+    """For `doctor`."""
 
 
 class AddAccount(Operation[Text]):
@@ -126,7 +141,7 @@ class PrepareSession(Operation[Done]):
 class StartSession(Operation[Done]):
     """Replies with a channel to the first process and, unless bare, the network's sockets."""
 
-    FDS = ("the session's lock", "the folder of its files")
+    FDS = ("the session's lock", "the folder of its files, which the agent is to read")
     agent: int
     bare: bool
     nested: bool
@@ -134,14 +149,14 @@ class StartSession(Operation[Done]):
 
 
 class AwaitSession(Operation[Number]):
-    """Replies with the first process's pid and pidfd and, unless bare, the root of its view."""
+    """Replies with the first process's pid (as it sees it) and pidfd and, unless bare, its view's root."""
 
 
-class ChangeMounts(Operation[Done]):
-    """One step inside the session's view; `monitor/mounts.py` has each one's descriptors and checks."""
+class ChangeMounts(Operation[Number]):
+    """One step in the session's view, as `monitor/mounts.py` describes. Replies with an errno, or 0."""
 
     FDS = None
-    step: Literal["bind", "hide", "cover", "pin", "move", "flag", "unmount", "detach", "folder", "file", "tidy"]
+    step: Step
     read_only: bool = False
     name: str = ""  # of an entry in a folder that is passed
 
@@ -170,6 +185,21 @@ class EndSession(Operation[Number]):
 # The audit log and the host
 
 
+class AuditLine(NamedTuple):
+    """In the log, as a JSON object. A change has two lines with one id: before it, and with its result."""
+
+    id: int
+    time: float
+    actor: str
+    agent: str
+    action: str
+    detail: str  # JSON
+    result: str
+
+
+UNFINISHED = "unfinished"
+
+
 class Record(Operation[Number]):
     """The monitor adds the time and who is asking. Replies with the record's number."""
 
@@ -187,7 +217,7 @@ class OpenAuditLog(Operation[Done]):
 class CheckHost(Operation[Text]):
     """For `doctor`. Changes nothing, and replies with what it found."""
 
-    check: Literal["sudoers", "pam", "namespaces", "seccomp", "uids", "accounts"]
+    check: Literal["sudoers", "pam", "namespaces", "seccomp"]
 
 
 class Connect(Operation[Done]):
@@ -211,5 +241,5 @@ class Monitor:
             raise Error("the monitor ended early", "run `agentuser gc` to finish or undo its work")
         return reply, self.channel.take_fds()
 
-    def open(self, operation: Operation[Done], *fds: int) -> Sequence[int]:
+    def open(self, operation: Operation[Done], *fds: int) -> list[int]:
         return self.ask_for_fds(operation, *fds)[1]

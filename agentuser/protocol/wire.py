@@ -5,7 +5,17 @@ import os
 import socket
 import types
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    TypeVar,
+    Union,
+    dataclass_transform,
+    get_args,
+    get_origin,
+)
 
 from agentuser.errors import Error, usage
 
@@ -34,7 +44,9 @@ class Message:
 
     def __init__(self, *values: Any, **named: Any) -> None:
         named.update(zip(self.FIELDS, values, strict=False))
-        vars(self).update({name: named[name] if name in named else getattr(self, name) for name in self.FIELDS})
+        vars(self).update(
+            {name: named[name] if name in named else getattr(self, name) for name in self.FIELDS}
+        )
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and vars(self) == vars(other)
@@ -99,9 +111,12 @@ def _value(value: Any, kind: Any) -> Any:
     elif found is int and kind in (int, float):
         if abs(value) < 1 << 62:
             return value
-    elif found is kind or kind is object or (found is str and kind == AnyText):
-        return value
-    elif origin is Literal and found is str and value in parts:
+    elif (
+        found is kind
+        or kind is object
+        or (found is str and kind == AnyText)
+        or (origin is Literal and found is str and value in parts)
+    ):
         return value
     elif origin in (types.UnionType, Union):
         return None if value is None and types.NoneType in parts else _value(value, parts[0])

@@ -1,12 +1,12 @@
 """From a request to its handler. Each kind has its own dealings with the lock and the audit log."""
 
-import os
 import sqlite3
 from collections.abc import Callable
 from typing import TypeVar
 
+from agentuser import errors
 from agentuser.context import Context
-from agentuser.errors import Error, explain_os, usage
+from agentuser.errors import Error, usage
 from agentuser.protocol import requests, results
 from agentuser.protocol.requests import Request
 from agentuser.service.recover import recover, recover_if_free
@@ -100,20 +100,9 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
 
 
 def explain(ctx: Context, error: BaseException) -> Error:
-    if isinstance(error, Error):
-        return error
     if isinstance(error, sqlite3.Error):
         return database.explain(error, ctx.store.path)
-    if isinstance(error, OSError):
-        return explain_os(error)
-    place, step = "", error.__traceback__
-    while step:
-        place = f"{os.path.basename(step.tb_frame.f_code.co_filename)}:{step.tb_lineno}"
-        step = step.tb_next
-    return Error(
-        f"internal error at {place}: {type(error).__name__}: {error}",
-        "please report it, and run `agentuser gc`",
-    )
+    return errors.explain(error)
 
 
 def _reads(handler: Callable[[Context, Q], results.Noted], ctx: Context, request: Q) -> results.Noted:

@@ -13,7 +13,7 @@ from agentuser.model import rights
 from agentuser.model.records import Agent, Grant, SessionRecord
 from agentuser.service import removal
 from agentuser.session import control
-from agentuser.store import agents, grants, reviews, sessions, traffic
+from agentuser.store import agents, format1, grants, reviews, sessions, traffic
 from agentuser.tokens import requests as tokens
 
 
@@ -31,6 +31,7 @@ def recover_if_free(ctx: Context) -> None:
 def recover(ctx: Context) -> list[str]:
     """The caller holds the owner's lock. Returns a line for each thing done."""
     store, now = ctx.store, time.time()
+    format1.absorb(store)
     by_uid = {agent.uid: agent for agent in agents.every(store)}
     started = sessions.every(store)
     over = [session for session in started if not control.is_alive(ctx, session.id)]
@@ -98,8 +99,8 @@ def _bury(ctx: Context, agent: Agent, session: SessionRecord, busy: set[int]) ->
     """A session whose supervisor never saw it end."""
     if session.bare and agent.uid not in busy:  # no namespace took its processes along
         accounts.end_processes(ctx, agent, "")
-    with ctx.store:
-        sessions.mark_ended(ctx.store, session.id)
+    sessions.mark_ended(ctx.store, session.id)
+    if not session.outdated:  # its supervisor keeps its own record
         ctx.record(agent.name, "exit", {"session": session.id}, "its supervisor was lost")
     return f"cleared session {session.id} of {agent.name}"
 

@@ -1,70 +1,81 @@
-"""Reaching running sessions from another helper process."""
+"""Reaching an owner's running sessions from another of its services."""
 
 import fcntl
 import os
 import signal
 import socket
 import time
+from typing import NamedTuple
 
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.linux import walker
+from agentuser.linux.credentials import AsService
 from agentuser.model.records import Agent, SessionRecord
-from agentuser.protocol.wire import Channel, Message
-from agentuser.session.files import folder_of
-from agentuser.store import queries
-
-SUPERVISOR_NAME = "agentuser-run"
+from agentuser.protocol.operations import EndProcesses
+from agentuser.protocol.session import Follow, Halt, Order, Outcome
+from agentuser.protocol.wire import Channel
+from agentuser.store import sessions
 
 _PATIENCE = 30.0
+_OUTDATED = "it began before agentuser was upgraded, and so cannot follow a change"
 
 
-def open_session(session: int) -> tuple[int, socket.socket]:
-    """The lock that is held for as long as the session can have processes, and its control socket."""
-    folder = folder_of(session)
-    clear_session(session)
-    os.mkdir(folder, 0o711)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"{folder}/control")
-    os.chmod(f"{folder}/control", 0o600)
-    listener.listen(64)
-    lock = os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    return lock, listener
+class Followed(NamedTuple):
+    session: int
+    ended: str
+    partial: list[str]
 
 
-def clear_session(session: int) -> None:
-    walker.remove_tree(folder_of(session))
+def clear_session(ctx: Context, session: int) -> None:
+    with AsService():
+        walker.remove_tree(ctx.places.session(session))
 
 
-def is_alive(session: int) -> bool:
+def is_alive(ctx: Context, session: int) -> bool:
     try:
-        fd = os.open(f"{folder_of(session)}/lock", os.O_RDONLY)
+        with AsService():
+            fd = os.open(f"{ctx.places.session(session)}/lock", os.O_RDONLY)
     except FileNotFoundError:
         return False
     try:
         fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        # An outdated session's lock holds its supervisor's pid, and has a second name until that has tidied up.
+        if os.fstat(fd).st_nlink > 1:
+            os.close(os.pidfd_open(int(os.read(fd, 20))))
+            return True
     except BlockingIOError:
         return True
+    except ProcessLookupError:
+        pass
     finally:
         os.close(fd)
     return False
 
 
 def running(ctx: Context, agent: int | None = None) -> list[SessionRecord]:
-    sessions = queries.sessions(ctx.store, ctx.owner.uid)
-    return [session for session in sessions if agent in (None, session.agent) and is_alive(session.id)]
+    return [one for one in sessions.every(ctx.store) if agent in (None, one.agent) and is_alive(ctx, one.id)]
 
 
-def refresh(ctx: Context, agent: Agent, keep_running: bool = False) -> list[Message]:
-    """Have the agent's sessions follow the state file. A session that cannot is ended."""
-    replies = _ask(running(ctx, agent.uid), {"do": "refresh", "keep_running": keep_running})
-    for reply in replies:
-        if reply.get("ended"):
-            ctx.notice(f"session {reply['session']} of {agent.name} was ended: {reply['ended']}")
-        elif reply.get("partial"):
+def refresh(
+    ctx: Context, agent: Agent, keep_running: bool = False, *, takes_away: bool = False
+) -> list[Followed]:
+    """Have the agent's sessions follow the state file. One that cannot is ended, if it would have too much."""
+    found = running(ctx, agent.uid)
+    replies = _ask(ctx, [one for one in found if not one.outdated], Follow(keep_running))
+    if outdated := [one for one in found if one.outdated]:
+        if takes_away:
+            replies += [reply._replace(ended=_OUTDATED) for reply in _ask(ctx, outdated, Halt(_OUTDATED))]
+        else:
             ctx.notice(
-                f"the revoke is partial: session {reply['session']} can still read in {reply['partial'][0]}",
+                f"session {outdated[0].id} of {agent.name} stays as it is: {_OUTDATED}", "start it again"
+            )
+    for reply in replies:
+        if reply.ended:
+            ctx.notice(f"session {reply.session} of {agent.name} was ended: {reply.ended}")
+        elif reply.partial:
+            ctx.notice(
+                f"the revoke is partial: session {reply.session} can still read in {reply.partial[0]}",
                 f"end it with: agentuser stop -a {agent.name}",
             )
     return replies
@@ -72,52 +83,67 @@ def refresh(ctx: Context, agent: Agent, keep_running: bool = False) -> list[Mess
 
 def stop(ctx: Context, agent: Agent, reason: str) -> list[int]:
     """Returns once their processes are gone."""
-    return [reply["session"] for reply in _ask(running(ctx, agent.uid), {"do": "stop", "reason": reason})]
+    return [reply.session for reply in _ask(ctx, running(ctx, agent.uid), Halt(reason))]
 
 
-def _ask(sessions: list[SessionRecord], message: Message) -> list[Message]:
-    channels = [Channel(socket.socket(socket.AF_UNIX)) for _ in sessions]
-    for session, channel in zip(sessions, channels, strict=True):
-        channel.sock.settimeout(_PATIENCE)
-        if channel.sock.connect_ex(f"{folder_of(session.id)}/control") == 0:
-            channel.tell(message)
+def _connect(ctx: Context, session: SessionRecord, patience: float) -> Channel | None:
+    """None if its supervisor is gone."""
+    sock = socket.socket(socket.AF_UNIX)
+    sock.settimeout(patience)
+    try:
+        with AsService():
+            sock.connect(f"{ctx.places.session(session.id)}/control")
+    except BlockingIOError:
+        pass  # it is there, and has not answered for a long time
+    except OSError:
+        sock.close()
+        return None
+    return Channel(sock)
+
+
+def _ask(ctx: Context, asked: list[SessionRecord], order: Order) -> list[Followed]:
+    channels = [_connect(ctx, session, _PATIENCE) for session in asked]
+    for reached in filter(None, channels):
+        reached.tell(order)
     replies = []
-    for session, channel in zip(sessions, channels, strict=True):
-        patience = _PATIENCE
+    for session, channel in zip(asked, channels, strict=True):
+        reply, patience = None, _PATIENCE
         try:
-            reply = channel.receive()
+            reply = channel.receive(Outcome) if channel and not session.outdated else None
         except TimeoutError:
-            reply, patience = {"ended": "it did not answer"}, 0
+            reply, patience = Outcome("it did not answer", []), 0
         except OSError:
-            reply = None
-        channel.close()
-        if (reply is None or reply.get("ended")) and not _ends_within(session, patience):
-            _kill(session)
-        replies.append({"session": session.id, **(reply or {})})
+            pass
+        if channel:
+            channel.close()
+        if (reply is None or reply.ended) and not _ends_within(ctx, session, patience):
+            _kill(ctx, session)
+        replies.append(
+            Followed(session.id, reply.ended, reply.partial) if reply else Followed(session.id, "", [])
+        )
     return replies
 
 
-def _ends_within(session: SessionRecord, seconds: float) -> bool:
+def _ends_within(ctx: Context, session: SessionRecord, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while is_alive(session.id):
+    while is_alive(ctx, session.id):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.005)
     return True
 
 
-def _kill(session: SessionRecord) -> None:
-    """The keeper ends the agent's processes when the supervisor goes."""
+def _kill(ctx: Context, session: SessionRecord) -> None:
+    """The monitor ends the agent's processes when the supervisor goes."""
     try:
-        handle = os.pidfd_open(session.pid)
-        with open(f"/proc/{session.pid}/comm") as name:
-            if name.read().strip() == SUPERVISOR_NAME and is_alive(session.id):
-                signal.pidfd_send_signal(handle, signal.SIGKILL)
-        os.close(handle)
-    except (ProcessLookupError, FileNotFoundError):
+        with open(os.pidfd_open(session.pid), "rb", 0) as handle:
+            if channel := _connect(ctx, session, 0):  # so the pid was still the supervisor's
+                channel.close()
+                signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+    except ProcessLookupError:
         pass
-    if not _ends_within(session, _PATIENCE):
-        raise Error(
-            f"session {session.id} does not end",
-            "see what holds it with `agentuser ps`, then run `agentuser gc`",
-        )
+    except PermissionError:  # an outdated one is root's
+        ctx.monitor.ask(EndProcesses(session.agent))
+    if not _ends_within(ctx, session, _PATIENCE):
+        hint = "see what holds it with `agentuser ps`, then run `agentuser gc`"
+        raise Error(f"session {session.id} does not end", hint)

@@ -1,40 +1,35 @@
-"""The files that a session finds in /run/agentuser: written by root, readable by the agent alone."""
+"""The files that a session finds in /run/agentuser: written by the service, readable by the agent alone."""
 
 import os
+import socket
 
 from agentuser import layout
-
-SESSIONS = layout.RUN_DIR + "/sessions"
-
-
-def folder_of(session: int) -> str:
-    return f"{SESSIONS}/{session}"
+from agentuser.linux.credentials import AsService
+from agentuser.session.mounts import Mounts
 
 
 class SessionFiles:
-    def __init__(self, session: int, gid: int, bare: bool) -> None:
-        self.gid = gid
-        self.folder = folder_of(session) + "/files"  # on the host
-        self.inside = self.folder if bare else layout.RUN_DIR  # as the agent names it
-        self.overlays: dict[str, str] = {}  # system file to the name of the file that is shown in its place
+    """The folder is setgid, so all that is made in it has the agent's group."""
+
+    def __init__(self, folder: str, bare: bool) -> None:
+        self.folder = folder  # on the host
+        self.inside = folder if bare else layout.RUN_DIR  # as the agent names it
+        self._overlays: dict[str, str] = {}  # system file to the name of the file that is shown in its place
         self._parts: dict[str, dict[str, str]] = {}
-        self.make_folder("")
 
     def make_folder(self, name: str) -> None:
-        path = f"{self.folder}/{name}"
-        os.makedirs(path, 0o750, exist_ok=True)
-        os.chown(path, 0, self.gid)
+        with AsService():
+            os.mkdir(f"{self.folder}/{name}", 0o750)
 
-    def write(self, name: str, content: bytes, mode: int = 0o440) -> None:
+    def write(self, name: str, content: bytes) -> None:
         """Readers see the old or the new content, except that an overlay must keep its inode."""
         path = f"{self.folder}/{name}"
-        draft = path if name in self.overlays.values() else f"{self.folder}/.draft"
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o400), "wb") as file:
-            os.fchown(file.fileno(), 0, self.gid)
-            os.fchmod(file.fileno(), mode)
-            file.write(content)
-            file.truncate()
-        os.rename(draft, path)
+        draft = path if name in self._overlays.values() else f"{self.folder}/.draft"
+        with AsService():
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o640), "wb") as file:
+                file.write(content)
+                file.truncate()
+            os.rename(draft, path)
 
     def write_part(self, name: str, part: str, text: str) -> None:
         """Set one section of a file that several parts of the session add to, such as `gitconfig`."""
@@ -44,11 +39,31 @@ class SessionFiles:
 
     def overlay(self, system_file: str, name: str, content: bytes) -> None:
         """Show `content` in place of a system file. Takes effect only before the session starts."""
-        self.overlays[system_file] = name
+        self._overlays[system_file] = name
         self.write(name, content)
 
     def remove(self, name: str) -> None:
         try:
-            os.unlink(f"{self.folder}/{name}")
+            with AsService():
+                os.unlink(f"{self.folder}/{name}")
         except FileNotFoundError:
             pass
+
+    def listen(self, name: str) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX)
+        with AsService():
+            listener.bind(f"{self.folder}/{name}")
+            os.chmod(f"{self.folder}/{name}", 0o660)
+        listener.listen()
+        return listener
+
+    def mount(self, mounts: Mounts) -> None:
+        """A system file that the host lacks is left out."""
+        shown = {path: name for path, name in self._overlays.items() if mounts.has(path)}
+        for path, name in {self.inside: ".", **shown}.items():
+            with AsService():
+                source = os.open(f"{self.folder}/{name}", os.O_PATH)
+            try:
+                mounts.show(source, path)
+            finally:
+                os.close(source)

@@ -5,8 +5,10 @@ import time
 from typing import TYPE_CHECKING
 
 from agentuser.errors import Error
+from agentuser.linux import files
 from agentuser.model import units
 from agentuser.model.policy import Policy
+from agentuser.session.handle import Handle
 from agentuser.session.live import LiveSession
 
 if TYPE_CHECKING:
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
 
 KILLED, TIMED_OUT = 137, 124
 
-_URGENT = -20
 _SLACK = 16  # the kernel's limit is this much above ours, so that we see ours crossed and can name it
 
 
@@ -39,31 +40,20 @@ def kernel_task_limit(policy: Policy, max_procs: int, other_sessions: int) -> in
 
 class Limits:
     def __init__(
-        self, session: LiveSession, timeout: int, memory: int, max_procs: int, closely: bool
+        self, session: LiveSession, handle: Handle, timeout: int, memory: int, max_procs: int, closely: bool
     ) -> None:
         self.session = session
+        self.handle = handle
         self.timeout = timeout
         self.memory = memory
         self.max_procs = max_procs
         self.interval = 0.1 if closely else 0.5
         self.tmp_is_full = False
-        self._first = 0
         self._spent = 0.0
-        self._niceness: int | None = None
+        self._niceness = os.getpriority(os.PRIO_PROCESS, 0)  # the monitor raises our priority for the run
         self._usage: Usage | None = None
 
-    def start(self, first_process: int) -> None:
-        self._first = first_process
-        self._niceness = os.getpriority(os.PRIO_PROCESS, 0)
-        # We notice a fork bomb, and the first process takes it along. Neither must queue behind it.
-        for pid in (0, first_process):
-            try:
-                policy = os.sched_getscheduler(pid) | os.SCHED_RESET_ON_FORK
-                if self._niceness <= 0:  # else the command would not inherit the caller's niceness
-                    os.sched_setscheduler(pid, policy, os.sched_param(0))
-                    os.setpriority(os.PRIO_PROCESS, pid, _URGENT)
-            except OSError:
-                pass  # a container without CAP_SYS_NICE
+    def start(self) -> None:
         self.session.loop.call_in(self.interval, self.check)
         if self.timeout:
             self.session.loop.call_in(self.timeout, self._time_is_up)
@@ -72,17 +62,16 @@ class Limits:
         """Limits are fixed for the run."""
 
     def close(self) -> None:
-        if self._niceness is not None:
-            os.setpriority(os.PRIO_PROCESS, 0, self._niceness)
+        os.setpriority(os.PRIO_PROCESS, 0, self._niceness)
 
     def check_at_exit(self) -> None:
         """A fork bomb's first process often dies of the kernel's limit before we have looked."""
         crowded = True
-        if not self.session.record.bare:
+        if mounts := self.handle.mounts:
             try:
-                room = os.statvfs(f"/proc/{self._first}/root/dev/shm")  # one filesystem with /tmp
+                room = os.statvfs(f"{files.link_to(mounts.root)}/dev/shm")  # one filesystem with /tmp
                 self.tmp_is_full = not (room.f_bavail and room.f_favail)
-                crowded = sum(map(str.isdigit, os.listdir(f"/proc/{self._first}/root/proc"))) > 2
+                crowded = sum(map(str.isdigit, os.listdir(f"{files.link_to(mounts.root)}/proc"))) > 2
             except OSError:
                 pass
         if crowded:
@@ -90,9 +79,13 @@ class Limits:
 
     def check(self) -> None:
         if self._usage is None:
-            from agentuser.session.usage import Usage
+            from agentuser.session.usage import Usage  # psutil takes 22 ms, and most commands end sooner
 
-            self._usage = Usage(self._first, self.session.record.bare, self.max_procs, self.memory)
+            session, handle = self.session, self.handle
+            root = handle.mounts.root if handle.mounts else None
+            self._usage = Usage(
+                session.ctx.monitor, session.agent.uid, handle.pid, root, self.max_procs, self.memory
+            )
         began = time.process_time()
         found = self._usage.measure()
         self._spent += time.process_time() - began

@@ -9,7 +9,7 @@ from agentuser.session.files import SessionFiles
 
 
 class Part(Protocol):
-    """Runs as root in the supervisor's loop, so it must not block, and never takes the owner's lock."""
+    """Runs in the supervisor's loop, so it must not block, and never takes the owner's lock."""
 
     def refresh(self) -> None:
         """Bring the session in line with the state file. Raising ends the session."""
@@ -24,7 +24,7 @@ class LiveSession:
         self.agent = agent
         self.record = record
         self.loop = Loop()
-        self.files = SessionFiles(record.id, agent.uid, record.bare)
+        self.files = SessionFiles(f"{ctx.places.session(record.id)}/files", record.bare)
         self.environment: dict[str, str] = {}  # parts add to it before the command starts
         self.parts: list[Part] = []
         self.ending: tuple[int, str, str] | None = None

@@ -1,4 +1,4 @@
-"""A session's supervisor: it stays in the host's view, and lives exactly as long as the session.
+"""A session's supervisor: the service itself, which stays in the host's view and lives exactly as long as the session.
 
 Once the session is ready, the caller speaks in single bytes: 0 to start, otherwise a signal's number.
 So nothing that a caller sends, or fails to send, can stall the loop that enforces deadlines.
@@ -6,18 +6,30 @@ So nothing that a caller sends, or fails to send, can stall the loop that enforc
 
 import os
 import signal
-import socket
 import time
+from collections.abc import Callable
 
 from agentuser.errors import Error
-from agentuser.grants.live import View
-from agentuser.monitor.pam_holder import Keeper
-from agentuser.protocol import wire
-from agentuser.protocol.wire import Channel, Message
-from agentuser.service import recover as settle
+from agentuser.protocol.news import Stopped, Streams
+from agentuser.protocol.session import (
+    CannotRun,
+    Command,
+    Event,
+    Exited,
+    Follow,
+    Halt,
+    NoFolder,
+    Order,
+    Outcome,
+    Ready,
+    Signal,
+    Suspended,
+)
+from agentuser.protocol.wire import Channel
+from agentuser.session.handle import Handle
 from agentuser.session.limits import KILLED, TIMED_OUT, Limits
 from agentuser.session.live import LiveSession
-from agentuser.session.spec import Spec
+from agentuser.store import agents
 
 STOPPED, HUNG_UP = 128 + signal.SIGTERM, 128 + signal.SIGHUP
 
@@ -38,44 +50,41 @@ _FORWARDED = frozenset(
 
 class Supervisor:
     def __init__(
-        self, session: LiveSession, caller: Channel, keeper: Keeper, view: View, limits: Limits
+        self,
+        session: LiveSession,
+        caller: Channel,
+        handle: Handle,
+        limits: Limits,
+        update_view: Callable[[bool], list[str]],
     ) -> None:
         self.session = session
         self.caller = caller
-        self.keeper = keeper
-        self.view = view
+        self.handle = handle
         self.limits = limits
         self.code: int | None = None  # the command's own
         self.cannot_run = 0  # the errno
-        self.confirmed = False  # the keeper lived to see the last process go
-        self._init, self._inits_end = Channel.pair()
-        self._first_pid = 0
+        self._update_view = update_view
+        self._init = handle.init
         self._started = self._ending = self._gone = False
 
-    def start(self, spec: Spec, fds: list[int]) -> None:
-        """`fds` are the session's lock and, unless it is bare, its network namespace."""
-        try:
-            self.keeper.channel.send({"spec": spec}, [fds[0], self._inits_end.fileno(), *fds[1:]])
-        except OSError:
-            pass  # it has failed already, and said why
-        self._inits_end.close()
-        self._first_pid = _expect(self.keeper.channel)["pid"]
-        self.view.first_process = self.keeper.channel.take_fds()[0]
-        names = _expect(self._init)["ready"]
+    def start(self, command: Command, folder: list[int]) -> None:
+        self._init.tell(command, folder)
+        if (ready := self._init.receive(Ready)) is None:
+            raise Error("the session ended while it was being set up", "see `agentuser doctor`")
         streams = self._init.take_fds()
         self.caller.sock.settimeout(1)
         try:
-            self.caller.send({"streams": names}, streams)
+            self.caller.send(Streams(ready.streams), streams)
         finally:
             for fd in streams:
                 os.close(fd)
 
-    def run(self, listener: socket.socket) -> None:
+    def run(self) -> None:
         loop = self.session.loop
         loop.watch(self.caller.fileno(), self._hear_caller)
         loop.watch(self._init.fileno(), self._hear_init)
-        loop.watch(listener.fileno(), lambda: self._hear_helper(listener))
-        loop.watch(self.view.first_process, self._all_gone)
+        loop.watch(self.handle.listener.fileno(), self._hear_service)
+        loop.watch(self.handle.pidfd, self._all_gone)
         signal.signal(signal.SIGTERM, lambda *_: self.session.end(STOPPED, "its supervisor was told to stop"))
         self._schedule()
         while not self._gone:
@@ -86,34 +95,14 @@ class Supervisor:
                 if polite:
                     self._signal(polite)
                     self._signal(signal.SIGCONT)
-                loop.call_in(_GRACE if polite else 0, self.kill)
-
-    def kill(self) -> None:
-        try:
-            if self.view.first_process >= 0:
-                signal.pidfd_send_signal(self.view.first_process, signal.SIGKILL)
-        except ProcessLookupError:
-            pass
-
-    def finish(self) -> None:
-        """Wait until the session has no process left."""
-        if self.keeper.channel.fileno() < 0:
-            return
-        self.kill()
-        self._init.close()
-        self._inits_end.close()
-        self.keeper.channel.sock.shutdown(socket.SHUT_WR)
-        while (message := self.keeper.channel.receive()) and "ended" not in message:
-            pass
-        self.keeper.close()
-        self.confirmed = message is not None or self.view.first_process < 0
+                loop.call_in(_GRACE if polite else 0, self.handle.kill)
 
     def _all_gone(self) -> None:
         self._gone = True
 
     def _signal(self, number: int) -> None:
         self._init.sock.setblocking(False)
-        self._init.tell({"signal": number})
+        self._init.tell(Signal(number))
         self._init.sock.setblocking(True)
 
     def _hear_caller(self) -> None:
@@ -127,40 +116,38 @@ class Supervisor:
         for number in said:
             if not self._started and number == 0:
                 self._started = True
-                self._init.tell({"go": True})
-                self.limits.start(self._first_pid)
+                self._signal(0)
+                self.limits.start()
             elif number == signal.SIGHUP or not self._started:
                 self.session.end(HUNG_UP)
             elif number in _FORWARDED:
                 self._signal(number)
 
     def _hear_init(self) -> None:
-        message = self._init.receive()
-        if message is None:
-            self.session.loop.unwatch(self._init.fileno())
-        elif "exit" in message:
-            self.code = int(message["exit"])
-            if self.code:
-                self.limits.check_at_exit()
-            self.kill()
-        elif "stopped" in message:
-            self.caller.tell({"stopped": True})
-        elif "cannot_run" in message:
-            self.cannot_run = int(message["cannot_run"])
-        elif "no_cwd" in message:
-            self.session.ctx.notice("the agent cannot enter the current folder, so it starts in its home")
+        match self._init.receive(Event):
+            case None:
+                self.session.loop.unwatch(self._init.fileno())
+            case Exited(code=code):
+                self.code = code
+                if code:
+                    self.limits.check_at_exit()
+                self.handle.kill()
+            case Suspended():
+                self.caller.tell(Stopped())
+            case CannotRun(errno=errno):
+                self.cannot_run = errno
+            case NoFolder():
+                self.session.ctx.notice("the agent cannot enter the current folder, so it starts in its home")
 
-    def _hear_helper(self, listener: socket.socket) -> None:
-        """Another of agentuser's root processes."""
-        channel = Channel(listener.accept()[0])
-        if message := channel.receive():
-            partial = []
-            if message["do"] == "stop":
-                self.session.end(STOPPED, message["reason"])
-            else:
-                partial = self._refresh(message["keep_running"])
+    def _hear_service(self) -> None:
+        """Another of the owner's services, or our own watcher."""
+        channel = Channel(self.handle.listener.accept()[0])
+        if order := channel.receive(Order):
+            if isinstance(order, Halt):
+                self.session.end(STOPPED, order.reason)
+            partial = self._refresh(order.keep_running) if isinstance(order, Follow) else []
             ending = self.session.ending
-            channel.tell({"ended": ending and (ending[1] or "it was hung up"), "partial": partial})
+            channel.tell(Outcome((ending[1] or "it was hung up") if ending else "", partial))
         channel.close()
 
     def _refresh(self, keep_running: bool = False) -> list[str]:
@@ -169,7 +156,7 @@ class Supervisor:
         if self.code is not None:
             return []
         try:
-            in_use = self.view.update(keep_running)
+            in_use = self._update_view(keep_running)
             if in_use and not keep_running:
                 why = "it may nest namespaces, which keep" if session.record.nested else "it was still using"
                 session.end(KILLED, f"{why} {in_use[0]}, which was taken from it")
@@ -186,11 +173,4 @@ class Supervisor:
         agent = session.ctx.find(session.agent.name)
         if agent is None or agent.uid != session.agent.uid or (agent.expires and agent.expires <= now):
             session.end(STOPPED, "its agent has expired")
-        session.loop.call_at(settle.next_deadline(session.ctx, session.agent, now), self._refresh)
-
-
-def _expect(channel: Channel) -> Message:
-    message = channel.receive()
-    if message is None:
-        raise Error("the session ended while it was being set up", "see `agentuser doctor`")
-    return wire.checked(message)
+        session.loop.call_at(agents.next_deadline(session.ctx.store, session.agent.uid, now), self._refresh)

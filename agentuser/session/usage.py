@@ -1,133 +1,79 @@
-"""Finding, measuring and ending an agent's processes."""
+"""Measuring a session's processes."""
 
 import os
-import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
 from agentuser.errors import Error
-from agentuser.protocol.wire import Message
+from agentuser.linux import files
+from agentuser.protocol.operations import Monitor, OpenMemoryMap, ViewProcesses
 
-_PATIENCE = 20.0
 _CROWD = 16 * (os.cpu_count() or 1)
 _SLICE = 0.05  # seconds of measuring, between which the supervisor does its other work
 
 
-def of_uid(uid: int) -> list[psutil.Process]:
-    found = []
-    for pid in psutil.pids():
-        try:
-            if (
-                uid in (candidate := psutil.Process(pid)).uids()
-                and candidate.status() != psutil.STATUS_ZOMBIE
-            ):
-                found.append(candidate)
-        except psutil.Error:
-            pass
-    return found
-
-
-def end_all_of(uid: int) -> int:
-    """Also those started outside any session, as with `sudo -u`. The uid is the agent's alone."""
-    return _end(lambda: of_uid(uid))
-
-
-def end_descendants() -> None:
-    """For a caller that adopts orphans, and so is an ancestor of all that it ever started."""
-
-    def remaining() -> list[psutil.Process]:
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
-            return []
-        return psutil.Process().children(recursive=True) or remaining()
-
-    _end(remaining)
-
-
-def _end(find: Callable[[], list[psutil.Process]]) -> int:
-    ended, deadline = set(), time.monotonic() + _PATIENCE
-    while victims := find():
-        if time.monotonic() > deadline:
-            raise Error(
-                f"process {victims[0].pid} does not end",
-                "it may be stuck on a dead mount; then run `agentuser gc`",
-            )
-        for victim in victims:
-            try:
-                handle = os.pidfd_open(victim.pid)
-            except ProcessLookupError:
-                continue
-            try:
-                if victim.is_running():  # the pid was not reused before the handle was taken
-                    signal.pidfd_send_signal(handle, signal.SIGKILL)
-                    ended.add(victim.pid)
-            except ProcessLookupError:
-                pass
-            finally:
-                os.close(handle)
-        time.sleep(0.005)
-    return len(ended)
-
-
-def describe(uid: int) -> list[Message]:
-    rows = []
-    for found in of_uid(uid):
-        try:
-            with found.oneshot():
-                times, age = found.cpu_times(), max(time.time() - found.create_time(), 1.0)
-                used = times.user + times.system
-                rows.append(
-                    {
-                        "pid": found.pid,
-                        "ppid": found.ppid(),
-                        "name": found.name(),
-                        "command": [word[:1000] for word in found.cmdline()[:100]],
-                        "cpu_seconds": round(used, 2),
-                        "cpu_percent": round(100 * used / age, 1),
-                        "memory": found.memory_info().rss,
-                    }
-                )
-        except psutil.Error:
-            pass
-    return rows
+@contextmanager
+def reading(monitor: Monitor, agent: int, root: int | None) -> Iterator[None]:
+    """Point psutil at the /proc under a session's root, or else at one that shows the agent's processes."""
+    is_hidden = root is None and not os.access("/proc/1/stat", os.R_OK, effective_ids=True)  # by hidepid
+    view = monitor.open(ViewProcesses(agent)) if is_hidden else []
+    psutil.PROCFS_PATH = (
+        files.link_to(view[0]) if view else "/proc" if root is None else f"{files.link_to(root)}/proc"
+    )
+    try:
+        yield
+    finally:
+        psutil.PROCFS_PATH = "/proc"
+        for fd in view:
+            os.close(fd)
 
 
 class Usage:
     """One session's processes. psutil reads the session's own /proc, so the host's size costs nothing."""
 
-    def __init__(self, first: int, bare: bool, task_limit: int, memory_limit: int) -> None:
-        self.first, self.task_limit, self.memory_limit = first, task_limit, memory_limit
-        own = f"/proc/{first}/root/proc"  # closed to a root without CAP_SYS_PTRACE
-        self.procfs = own if not bare and os.path.isdir(f"{own}/1") else None
+    def __init__(
+        self, monitor: Monitor, agent: int, first: int, root: int | None, task_limit: int, memory_limit: int
+    ) -> None:
+        self.monitor, self.agent, self.first, self.root = monitor, agent, first, root
+        self.task_limit, self.memory_limit = task_limit, memory_limit
         self._round: Iterator[tuple[int, int] | None] | None = None
 
     def measure(self) -> tuple[int, int] | None:
         """Threads and bytes; None if it needs another call. A busy process can make a reader wait."""
-        psutil.PROCFS_PATH, deadline = self.procfs or "/proc", time.monotonic() + _SLICE
-        try:
-            if self.procfs and (count := len(psutil.pids()) - 1) > self.task_limit:
-                return count, 0
-            self._round = self._round or self._look()
-            while (result := next(self._round)) is None:
-                if time.monotonic() > deadline:
-                    return None
-        except (OSError, IndexError, psutil.Error):  # it has just ended
-            result = 0, 0
-        finally:
-            psutil.PROCFS_PATH = "/proc"
+        with reading(self.monitor, self.agent, self.root):
+            deadline = time.monotonic() + _SLICE
+            try:
+                if self.root is not None and (count := len(psutil.pids()) - 1) > self.task_limit:
+                    return count, 0
+                self._round = self._round or self._look()
+                while (result := next(self._round)) is None:
+                    if time.monotonic() > deadline:
+                        return None
+            except (OSError, IndexError, psutil.Error):  # it has just ended
+                result = 0, 0
         self._round = None
         return result
 
+    def _share(self, pid: int) -> int:
+        """Its bytes in memory and in swap, with shared pages shared out. Only root may open the file."""
+        folder = os.open(f"{psutil.PROCFS_PATH}/{pid}", os.O_PATH)
+        try:
+            with open(self.monitor.open(OpenMemoryMap(), folder)[0], "rb") as lines:
+                return sum(
+                    int(line.split()[1]) << 10 for line in lines if line.startswith((b"Pss:", b"Swap:"))
+                )
+        finally:
+            os.close(folder)
+
     def _look(self) -> Iterator[tuple[int, int] | None]:
         """Shared pages are shared out only near the limit, since that is slow."""
-        if self.procfs:
-            pids = psutil.pids()[1:]
-        else:
+        if self.root is None:
             pids = [child.pid for child in psutil.Process(self.first).children(recursive=True)]
+        else:
+            pids = psutil.pids()[1:]
         resident, tasks, busy = {}, 0, 0
         for pid in pids:
             try:
@@ -146,10 +92,10 @@ class Usage:
             if memory <= self.memory_limit or busy > _CROWD:
                 break
             try:
-                memory -= size - (full := member.memory_full_info()).pss - full.swap
-            except psutil.AccessDenied:
+                memory -= size - self._share(member.pid)
+            except Error:  # a root without CAP_SYS_PTRACE cannot open it either
                 pass
-            except (OSError, psutil.Error):
+            except OSError:
                 memory -= size
             yield None
         yield tasks, memory

@@ -1,5 +1,6 @@
-"""The state file: opening, migrating and querying it."""
+"""An owner's state file, which only the service's own uid can open: opening, migrating and querying it."""
 
+import functools
 import os
 import sqlite3
 from collections.abc import Iterable, Sequence
@@ -7,12 +8,13 @@ from typing import Any
 
 from agentuser import layout
 from agentuser.errors import Error
+from agentuser.linux.credentials import AsService
 
-VERSION = 1
-
+VERSION = 2
+APPLICATION_ID = 0x61677573
 _SCHEMA = __file__.rpartition("/")[0] + "/schema"
-_APPLICATION_ID = 0x61677573
-_RESERVE, _RESERVE_SIZE = layout.STATE_DIR + "/reserve", 2 << 20
+_FIRST = 2  # format 1 was one file for all owners; see format1.py
+_RESERVE_SIZE = 2 << 20
 
 
 class Store:
@@ -22,7 +24,7 @@ class Store:
     UTF-8 go in as blobs and come back from `rows` as the same strings; `raw_rows` keeps blobs.
     """
 
-    def __init__(self, path: str = layout.STATE) -> None:
+    def __init__(self, path: str) -> None:
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._depth = 0
@@ -46,7 +48,7 @@ class Store:
         return self._execute(sql, values).rowcount
 
     def change_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        with self:
+        with self, AsService():
             self._open().executemany(sql, ([_bindable(item) for item in row] for row in rows))
 
     def insert(self, table: str, **columns: Any) -> int:
@@ -56,22 +58,23 @@ class Store:
 
     def __enter__(self) -> None:
         if not self._depth:
-            self._open().execute("BEGIN IMMEDIATE")
+            self._execute("BEGIN IMMEDIATE")
         self._depth += 1
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._depth -= 1
-        connection = self._open()
-        if not self._depth and connection.in_transaction:
-            connection.execute("ROLLBACK" if kind else "COMMIT")
+        if not self._depth and self._open().in_transaction:
+            self._execute("ROLLBACK" if kind else "COMMIT")
 
     def close(self) -> None:
         if self._connection is not None:
-            self._connection.close()
+            with AsService():
+                self._connection.close()
             self._connection = None
 
-    def _execute(self, sql: str, values: Sequence[Any]) -> sqlite3.Cursor:
-        return self._open().execute(sql, [_bindable(item) for item in values])
+    def _execute(self, sql: str, values: Sequence[Any] = ()) -> sqlite3.Cursor:
+        with AsService():  # SQLite opens its other files when it likes
+            return self._open().execute(sql, [_bindable(item) for item in values])
 
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
@@ -79,32 +82,38 @@ class Store:
         return self._connection
 
 
-def keep_reserve() -> None:
+def keep_reserve(store: Store) -> None:
     """Agents' homes share the state's disk, and one that fills it must not become indestructible."""
-    if not os.path.exists(_RESERVE) and _free_space() > 4 * _RESERVE_SIZE:
-        with open(_RESERVE, "wb") as file:
-            file.write(os.urandom(_RESERVE_SIZE))  # zeros would take no room on a disk that compresses
+    with AsService():
+        if not os.path.exists(_reserve(store)) and _free_space() > 4 * _RESERVE_SIZE:
+            with open(_reserve(store), "wb") as file:
+                file.write(os.urandom(_RESERVE_SIZE))  # zeros would take no room on a disk that compresses
 
 
-def use_reserve() -> None:
+def use_reserve(store: Store) -> None:
     """For commands that free space. On a full disk, SQLite cannot even read."""
-    if os.path.exists(_RESERVE) and _free_space() < _RESERVE_SIZE:
-        os.unlink(_RESERVE)
+    with AsService():
+        if os.path.exists(_reserve(store)) and _free_space() < _RESERVE_SIZE:
+            os.unlink(_reserve(store))
+
+
+def _reserve(store: Store) -> str:
+    return os.path.dirname(store.path) + "/reserve"
 
 
 def _free_space() -> int:
     disk = os.statvfs(layout.STATE_DIR)
-    return disk.f_bfree * disk.f_frsize
+    return disk.f_bavail * disk.f_frsize
 
 
-def explain(error: sqlite3.Error) -> Error:
+def explain(error: sqlite3.Error, path: str) -> Error:
     name = getattr(error, "sqlite_errorname", "")
     if name in ("SQLITE_NOTADB", "SQLITE_ERROR") or name.startswith("SQLITE_CORRUPT"):
-        return _damaged(layout.STATE, str(error))
+        return _damaged(path, str(error))
     if name.startswith("SQLITE_BUSY"):
-        return Error(f"the state file {layout.STATE} stayed locked", "try again")
+        return Error(f"the state file {path} stayed locked", "try again")
     return Error(
-        f"cannot write the state file {layout.STATE}: {error}",
+        f"cannot write the state file {path}: {error}",
         "check that its disk is not full; if an agent has filled it, stop it, then reset or destroy it",
     )
 
@@ -125,20 +134,24 @@ def _bindable(value: Any) -> Any:
     return value
 
 
+def format_of(connection: sqlite3.Connection, path: str) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        raise _damaged(path, "it holds no agentuser state")
+    if version > VERSION:
+        raise Error(
+            f"the state file {path} has format {version}, from a newer agentuser; it was left as it is",
+            "upgrade agentuser",
+        )
+    return version
+
+
 def _connect(path: str) -> sqlite3.Connection:
     if not os.path.exists(path):
         _create(path)
     connection = sqlite3.connect(path, timeout=60, isolation_level=None)
     try:
-        version = connection.execute("PRAGMA user_version").fetchone()[0]
-        if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-            raise _damaged(path, "it holds no agentuser state")
-        if version > VERSION:
-            raise Error(
-                f"the state file {path} has format {version}, from a newer agentuser; it was left as it is",
-                "upgrade agentuser",
-            )
-        if version < VERSION:
+        if format_of(connection, path) < VERSION:
             _migrate(connection)
         connection.executescript("PRAGMA foreign_keys=ON; PRAGMA secure_delete=ON; PRAGMA temp_store=MEMORY")
     except BaseException:
@@ -149,14 +162,11 @@ def _connect(path: str) -> sqlite3.Connection:
 
 def _create(path: str) -> None:
     """The file appears whole or not at all, so an empty one is a damaged one and never a fresh start."""
-    folder = os.path.dirname(path)
-    os.makedirs(folder, exist_ok=True)
-    os.chmod(folder, 0o711)
     draft = f"{path}.{os.urandom(6).hex()}"
     os.close(os.open(draft, os.O_CREAT | os.O_EXCL, 0o600))
     try:
         connection = sqlite3.connect(draft, isolation_level=None)
-        connection.execute(f"PRAGMA application_id={_APPLICATION_ID}")
+        connection.execute(f"PRAGMA application_id={APPLICATION_ID}")
         _migrate(connection)
         connection.execute("PRAGMA journal_mode=WAL")
         connection.close()
@@ -167,17 +177,28 @@ def _create(path: str) -> None:
         os.unlink(draft)
 
 
-def _migrate(connection: sqlite3.Connection) -> None:
-    """Run schema/N/*.sql for each version N that the file lacks, all in one transaction."""
-    connection.execute("BEGIN IMMEDIATE")
-    for version in range(connection.execute("PRAGMA user_version").fetchone()[0] + 1, VERSION + 1):
+@functools.cache
+def schema() -> dict[int, list[str]]:
+    """For each format, the statements in schema/N/*.sql that lead to it."""
+    statements: dict[int, list[str]] = {}
+    for version in range(_FIRST, VERSION + 1):
         for name in sorted(os.listdir(f"{_SCHEMA}/{version}")):
             statement = ""
             with open(f"{_SCHEMA}/{version}/{name}") as lines:
                 for line in lines:
                     statement += line
                     if sqlite3.complete_statement(statement):
-                        connection.execute(statement)
+                        statements.setdefault(version, []).append(statement)
                         statement = ""
+    return statements
+
+
+def _migrate(connection: sqlite3.Connection) -> None:
+    """Through each format that the file lacks, all in one transaction."""
+    connection.execute("BEGIN IMMEDIATE")
+    found = connection.execute("PRAGMA user_version").fetchone()[0]
+    for version, statements in schema().items():
+        for statement in statements if version > found else ():
+            connection.execute(statement)
     connection.execute(f"PRAGMA user_version={VERSION}")
     connection.execute("COMMIT")

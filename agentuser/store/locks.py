@@ -3,9 +3,8 @@
 import fcntl
 import os
 
-from agentuser import layout
-
-LOCKS = layout.RUN_DIR + "/locks"
+from agentuser.linux.credentials import AsService
+from agentuser.store.places import Places
 
 _FREE, _HELD, _BROKEN = range(3)  # the file's size
 
@@ -13,15 +12,15 @@ _FREE, _HELD, _BROKEN = range(3)  # the file's size
 class Lock:
     """Re-entrant within one object. A forked child holds it too, until it closes `fd`."""
 
-    def __init__(self, name: str) -> None:
-        self.path = f"{LOCKS}/{name}"
+    def __init__(self, places: Places, name: str) -> None:
+        self.path = f"{places.run}/{name}.lock"
         self.fd = -1
         self._depth = 0
 
     def acquire(self, wait: bool = True) -> bool:
         if not self._depth:
-            os.makedirs(LOCKS, 0o700, exist_ok=True)
-            self.fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+            with AsService():
+                self.fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 fcntl.flock(self.fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except BlockingIOError:

@@ -65,13 +65,13 @@ def test_a_member_may_run_the_helper_and_nothing_else(alice, outsider):
     def may(user, *command):
         return user.call("sudo", "-n", "-l", *command, check=False).returncode == 0
 
-    assert may(alice, layout.HELPER)
-    assert not may(outsider, layout.HELPER)
-    assert not may(alice, layout.HELPER, "argument")
-    assert not may(alice, "-u", outsider.name, layout.HELPER)
+    assert may(alice, layout.MONITOR)
+    assert not may(outsider, layout.MONITOR)
+    assert not may(alice, layout.MONITOR, "argument")
+    assert not may(alice, "-u", outsider.name, layout.MONITOR)
     assert not may(alice, PYTHON)
     assert not may(alice, layout.LAUNCHER)
-    forged = alice.call("sudo", "-n", "SUDO_UID=0", layout.HELPER, check=False)
+    forged = alice.call("sudo", "-n", "SUDO_UID=0", layout.MONITOR, check=False)
     assert "not allowed to set the following environment variables" in forged.stderr
 
 
@@ -102,7 +102,7 @@ def test_settings_that_sudo_does_not_know_are_left_out(fresh_host):
 
 
 def test_setup_repairs_what_was_damaged(host):
-    for damage in ("rm lib/*/*/h11/_util.py", "chmod o+w lib", "touch lib/x.pth", f"echo >> {layout.HELPER}"):
+    for damage in ("rm lib/*/*/h11/_util.py", "chmod o+w lib", "touch lib/x.pth", f"echo >> {layout.MONITOR}"):
         host.root.sh(damage, cwd=layout.INSTALL)
         assert changes(host) == [f"install {layout.INSTALL}"], damage
     host.root.call("chmod", "644", layout.SUDOERS)

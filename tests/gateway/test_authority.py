@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from agentuser.gateway import authority
+from agentuser.gateway.swap import authority
 
 
 def verifies(folder, ca, host):

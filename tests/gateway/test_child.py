@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from agentuser.errors import Error
-from agentuser.gateway import child
+from agentuser.network import gateway_link as child
 from agentuser.model import traffic
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentuser.gateway.masking import Mask, forms
+from agentuser.gateway.swap.masking import Mask, forms
 
 SECRET = b"sk/abab+cd"
 PIECES = [SECRET, SECRET[:4], SECRET[4:], b"s", b"\n", b"*", b"xyz"]

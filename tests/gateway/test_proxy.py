@@ -2,8 +2,10 @@ import socket
 
 import pytest
 
-from agentuser.gateway import plain, proxy
-from agentuser.gateway.proxy import Proxy, Settings
+from agentuser.gateway import plain
+from agentuser.gateway import proxy
+from agentuser.gateway.proxy import Proxy
+from agentuser.gateway.proxy import Settings
 
 PROXY = Proxy("proxy.test", 3128, b"")
 

@@ -5,7 +5,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentuser.gateway.ssh_agent import SshAgent
+from agentuser.gateway.swap.ssh_agent import SshAgent
 
 KEY = Ed25519PrivateKey.generate()
 FAILURE = b"\x05"

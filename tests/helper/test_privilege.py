@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from agentuser import __version__, layout
-from agentuser.wire import Channel
+from agentuser import __version__
+from agentuser import layout
+from agentuser.protocol.wire import Channel
 from support.shell import Shell, can, has_acl, refusal
 
 RAW = """
@@ -22,7 +23,7 @@ print(ours.recv(65536)[4:].decode())
 def ask(user, **message):
     """Talk to the helper without the front end, as any member can."""
     message = {"version": __version__, "owner": None, "actor": None, "umask": 0o22, "fields": {}, **message}
-    return json.loads(user.call("python3", "-c", RAW, layout.HELPER, input=json.dumps(message)).stdout)
+    return json.loads(user.call("python3", "-c", RAW, layout.MONITOR, input=json.dumps(message)).stdout)
 
 
 def test_owners_neither_see_nor_touch_each_others_agents(alice, bob, project):
@@ -61,10 +62,10 @@ def test_what_root_leaves_open_to_all_can_be_granted_read_only(alice, root):
 
 def test_membership_runs_the_helper_and_nothing_else(alice):
     python = f"{layout.INSTALL}/bin/python"
-    for argv in (["id"], [python, "-I", layout.HELPER], [layout.HELPER, "x"], ["SUDO_UID=0", layout.HELPER]):
+    for argv in (["id"], [python, "-I", layout.MONITOR], [layout.MONITOR, "x"], ["SUDO_UID=0", layout.MONITOR]):
         done = alice.call("sudo", "-n", *argv, check=False)
         assert done.returncode and done.stderr.startswith(("sudo:", "Sorry"))
-    assert "not by hand" in alice.call("sudo", "-n", layout.HELPER, check=False).stderr
+    assert "not by hand" in alice.call("sudo", "-n", layout.MONITOR, check=False).stderr
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_the_helper_checks_requests_itself(alice, message):
 def test_a_socket_of_another_users_is_not_taken_for_that_user(alice):
     ours, theirs = socket.socketpair()  # the kernel says that root made it
     with ours, theirs:
-        helper = subprocess.Popen(alice.command("sudo", "-n", layout.HELPER), stdin=theirs)
+        helper = subprocess.Popen(alice.command("sudo", "-n", layout.MONITOR), stdin=theirs)
         assert "does not come from the user" in Channel(ours).receive()["error"]
     helper.wait(60)
 

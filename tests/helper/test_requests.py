@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentuser.errors import Error
-from agentuser.helper import requests
+from agentuser.service import dispatch as requests
 from support.strategies import JSON, NAMES
 
 EACH = pytest.mark.parametrize("name", requests.REQUESTS)

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from agentuser.errors import Error
 from agentuser.model import hosts
-from agentuser.model.hosts import Limits, parse
+from agentuser.model.hosts import Limits
+from agentuser.model.hosts import parse
 
 
 @pytest.mark.parametrize(

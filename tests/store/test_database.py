@@ -7,7 +7,8 @@ import sqlite3
 from pathlib import Path
 
 from agentuser import layout
-from agentuser.store.database import VERSION, Store
+from agentuser.store.database import VERSION
+from agentuser.store.database import Store
 
 OWNER = 20000  # alice, in the fixture
 

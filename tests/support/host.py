@@ -32,7 +32,7 @@ class Host:
 
     def install(self):
         """Install the working tree, as `agentuser setup` does."""
-        script = "from agentuser.accounts.setup import install; install([])"
+        script = "from agentuser.install.setup import install; install([])"
         self.root.call(sys.executable, "-B", "-c", script, cwd=CHECKOUT)
 
     def add_user(self, name, member=True, unique=True):

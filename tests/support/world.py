@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from agentuser import layout
-from agentuser.accounts.users import UID_RANGES
+from agentuser.monitor.ledger import UID_RANGES
 from agentuser.model import acl
 from support import snapshot
 

@@ -7,7 +7,8 @@ import socket
 import psutil
 import pytest
 
-from agentuser import __version__, layout
+from agentuser import __version__
+from agentuser import layout
 from support.shell import Shell, can, refusal
 
 
@@ -158,7 +159,7 @@ def test_the_log_reaches_syslog_and_sudo_logs_no_value(alice):
         finally:
             os.unlink("/dev/log")
     assert process.wait(60) == 0
-    assert f"actor={alice.name}" in heard and layout.HELPER in heard and "a-secret" not in heard
+    assert f"actor={alice.name}" in heard and layout.MONITOR in heard and "a-secret" not in heard
 
 
 def test_version_help_and_completion(alice):

@@ -1,0 +1,40 @@
+"""Changes that only root can make, to an agent's inodes. They reach the monitor in batches."""
+
+import os
+from collections.abc import Callable
+
+from agentuser.protocol.operations import Change, ChangeInodes, Monitor
+from agentuser.protocol.wire import MAX_FDS
+
+
+class ByRoot:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._waiting: list[tuple[int, Change, Callable[[int, int], object]]] = []
+
+    def now(self, fd: int, path: str, change: Change) -> None:
+        if code := self._monitor.ask(ChangeInodes([change]), fd).values[0]:
+            raise OSError(code, os.strerror(code), path)
+
+    def later(self, fd: int, change: Change, failed: Callable[[int, int], object]) -> None:
+        """In the order of these calls. `failed` gets a descriptor and the errno."""
+        self._waiting.append((os.dup(fd), change, failed))
+        if len(self._waiting) == MAX_FDS:
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        fds = [fd for fd, _, _ in waiting]
+        try:
+            if waiting:
+                codes = self._monitor.ask(ChangeInodes([change for _, change, _ in waiting]), *fds).values
+                for (fd, _, failed), code in zip(waiting, codes, strict=True):
+                    if code:
+                        failed(fd, code)
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def discard(self) -> None:
+        while self._waiting:
+            os.close(self._waiting.pop()[0])

@@ -1,0 +1,45 @@
+"""One operation in progress, and the checks that all of them share."""
+
+import os
+from functools import cached_property
+from typing import TypeVar
+
+from agentuser.errors import Error
+from agentuser.linux import files
+from agentuser.monitor import ledger
+from agentuser.monitor.owners import Caller
+
+T = TypeVar("T")
+
+
+def require(condition: T | None, what: str) -> T:
+    """A service that works as it should never meets this."""
+    if not condition:
+        raise Error(f"the monitor refuses {what}", "try again, and report it if it happens again")
+    return condition
+
+
+class Call:
+    def __init__(self, caller: Caller, fds: list[int]) -> None:
+        self.caller = caller
+        self.owner = caller.owner
+        self.policy = caller.mandate.policy
+        self.fds = fds  # closed afterwards
+        self.given: list[int] = []  # sent with the reply, and then closed
+
+    @cached_property
+    def entry(self) -> ledger.Entry:
+        return ledger.read().owners[str(self.owner.uid)]
+
+    def user_of(self, agent: int) -> str:
+        """For a uid that the owner's agents ever had: its user's name, or nothing if it has no account."""
+        require(self.entry.holds(agent), "a uid that is not one of this owner's agents")
+        return self.entry.accounts.get(str(agent), "")
+
+    def account(self, agent: int) -> str:
+        return require(self.user_of(agent), "an agent that has no account")
+
+    def inode(self, fd: int) -> os.stat_result:
+        """In /proc, an inode's owner changes with its process, and so proves nothing."""
+        require(files.filesystem(fd) != files.PROC_SUPER_MAGIC, "a file in /proc")
+        return os.fstat(fd)

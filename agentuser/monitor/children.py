@@ -1,0 +1,65 @@
+"""The monitor's two unprivileged children. Each gives up root before it imports its own code."""
+
+import importlib
+import os
+import queue
+import resource
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+from agentuser import layout
+from agentuser.linux import credentials, process
+from agentuser.monitor.owners import Caller
+from agentuser.protocol.wire import Channel
+
+_GATEWAY_FILES = 3584  # two sockets and two pipes for each of 512 connections, and some to spare
+_GATEWAY_STACK = 1 << 19
+
+
+def service(caller: Caller, front: Channel, monitor: Channel) -> None:
+    owner = caller.owner
+    process.close_other_fds([front.fileno(), monitor.fileno()])
+    process.set_name("agentuser-svc")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # its memory holds secrets
+    _preload_unless_readable(caller, owner.uid, owner.gid, owner.groups)
+    credentials.become(owner.uid, owner.gid, owner.groups, real=caller.service_uid)
+    importlib.import_module("agentuser.service.main").main(caller.mandate, front, monitor)
+
+
+def gateway(caller: Caller, uid: int, channel: Channel, network: int) -> None:
+    """Its main thread stays in the host's network. Another stays in the session's, to make sockets there."""
+    for fd in (1, 2):
+        os.dup2(0, fd)
+    process.close_other_fds([channel.fileno(), network])
+    os.setsid()
+    process.set_name("agentuser-gw")
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_GATEWAY_FILES, _GATEWAY_FILES))
+    except (OSError, ValueError):
+        pass  # it has the hard limit already
+    _preload_unless_readable(caller, uid, uid, ())
+    threading.stack_size(_GATEWAY_STACK)
+    credentials.forbid_gains()  # this holds for each thread alone, so it comes before the next one starts
+    jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+    host = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+    process.setns(network, process.CLONE_NEWNET)
+    threading.Thread(target=lambda: [job() for job in iter(jobs.get, None)], daemon=True).start()
+    process.setns(host, process.CLONE_NEWNET)
+    process.close_other_fds([channel.fileno()])
+    credentials.become(uid, uid)
+    process.die_with_parent()
+    importlib.import_module("agentuser.gateway.main").main(channel, jobs.put)
+
+
+def _preload_unless_readable(caller: Caller, uid: int, gid: int, groups: Sequence[int]) -> None:
+    """Root may run a copy from a closed folder. Members run the installed one, which all can read."""
+    if not caller.mandate.by_root or __file__.startswith(layout.INSTALL + "/"):
+        return
+    os.setgroups(groups)
+    os.setegid(gid)
+    os.seteuid(uid)
+    readable = {path for path in (__file__, *sys.path) if os.access(path, os.R_OK, effective_ids=True)}
+    os.seteuid(0)
+    if any(os.path.exists(path) for path in {__file__, *sys.path} - readable):
+        importlib.import_module("agentuser.service.preload")

@@ -1,0 +1,151 @@
+"""A session's first process, once it is the agent: it starts the command, passes on signals, and reaps.
+
+None of this runs as root. It is here because it is loaded before the session's view hides our code.
+"""
+
+import errno
+import fcntl
+import os
+import resource
+import select
+import signal
+import termios
+
+from agentuser.linux import process
+from agentuser.protocol.session import CannotRun, Command, Exited, NoFolder, Ready, Signal, Suspended
+from agentuser.protocol.wire import Channel
+
+
+def run(channel: Channel, home: str, from_pam: dict[str, str]) -> int:
+    if (spec := channel.receive(Command)) is None:
+        return 125
+    for folder in channel.take_fds():  # the way there may be closed to the agent
+        _change_folder(folder)
+    os.umask(spec.umask)
+    limits = resource.getrlimit(resource.RLIMIT_NPROC)
+    soft, hard = (spec.max_tasks if old < 0 else min(old, spec.max_tasks) for old in limits)
+    resource.setrlimit(resource.RLIMIT_NPROC, (soft, hard))
+    outer, inner = _streams(spec)
+    channel.send(Ready(list(outer)), list(outer.values()))
+    for number, fd in enumerate(inner):
+        os.dup2(fd, number)
+    process.close_other_fds([channel.fileno()])
+    if channel.receive(Signal) is None:  # the caller sets up the terminal first
+        return 125
+    _supervise(spec, channel, home, {**spec.defaults, **from_pam, **spec.environment})
+    return 0
+
+
+def _streams(spec: Command) -> tuple[dict[str, int], list[int]]:
+    """Our ends by name, and the agent's three. The agent owns them, so `> /dev/stdout` works."""
+    outer: dict[str, int] = {}
+    inner: list[int] = []
+    terminal = -1
+    if any(spec.terminals):
+        outer["terminal"], terminal = os.openpty()
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    for name, is_terminal in zip(("stdin", "stdout", "stderr"), spec.terminals, strict=True):
+        if is_terminal:
+            fd = terminal
+        elif name == "stderr" and spec.joined:
+            fd = inner[1]
+        else:
+            read, write = os.pipe()
+            fd, outer[name] = (read, write) if name == "stdin" else (write, read)
+        inner.append(fd)
+    return outer, inner
+
+
+def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str, str]) -> None:
+    wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    command = process.fork(lambda: _execute(spec, channel, home, environment))
+    try:
+        os.setpgid(command, command)
+    except OSError:
+        pass  # it was quicker
+    null = os.open("/dev/null", os.O_RDWR)
+    for number, is_terminal in enumerate(spec.terminals):
+        if not is_terminal:
+            os.dup2(null, number)  # so that a pipe closes when the command closes it
+    while True:
+        readable, _, _ = select.select([wake, channel.fileno()], [], [])
+        if wake in readable:
+            os.read(wake, 4096)
+            _reap(channel, command)
+        if channel.fileno() in readable:
+            if (message := channel.receive(Signal)) is None:
+                return
+            _signal(command, message.number)
+
+
+def _signal(command: int, number: int) -> None:
+    try:
+        (os.killpg if os.getpgid(command) == command else os.kill)(command, number)
+    except OSError:
+        pass
+
+
+def _reap(channel: Channel, command: int) -> None:
+    try:
+        while (event := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+            if event[0] == command and os.WIFSTOPPED(event[1]):
+                channel.tell(Suspended())
+            elif event[0] == command:
+                code = os.waitstatus_to_exitcode(event[1])
+                channel.tell(Exited(code if code >= 0 else 128 - code))
+    except ChildProcessError:
+        pass
+
+
+def _execute(spec: Command, channel: Channel, home: str, environment: dict[str, str]) -> int:
+    signal.set_wakeup_fd(-1)
+    os.setpgid(0, 0)
+    if any(spec.terminals):
+        signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTTOU})
+        os.tcsetpgrp(spec.terminals.index(True), os.getpid())
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    _fill_home(home, spec.home_files)
+    if not _change_folder(spec.cwd) and not spec.stays:
+        channel.tell(NoFolder())
+        _change_folder(home)
+        environment["PWD"] = home
+    program = spec.argv[0]
+    folders = (
+        [""] if "/" in program else [f"{folder or '.'}/" for folder in environment.get("PATH", "").split(":")]
+    )
+    failure = errno.ENOENT
+    for path in (folder + program for folder in folders):
+        try:
+            try:
+                os.execve(path, spec.argv, environment)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                os.execve("/bin/sh", ["sh", path, *spec.argv[1:]], environment)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR) and ("/" in program or os.path.isfile(path)):
+                failure = error.errno or failure
+    channel.tell(CannotRun(failure))
+    return 127 if failure == errno.ENOENT else 126
+
+
+def _change_folder(path: str | int) -> bool:
+    try:
+        os.chdir(path)
+    except OSError:
+        return False
+    return True
+
+
+def _fill_home(home: str, files: dict[str, str]) -> None:
+    """As the agent, who may have made its home anything: a file that cannot be written is skipped."""
+    for name, content in files.items():
+        path = f"{home}/{name}"
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "xb") as file:
+                file.write(os.fsencode(content))
+        except OSError:
+            pass

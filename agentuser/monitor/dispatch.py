@@ -1,0 +1,108 @@
+"""The monitor's loop, and the closed list of what it does. The service is taken to be hostile."""
+
+import functools
+import os
+import select
+from collections.abc import Callable
+from typing import Any
+
+from agentuser import errors
+from agentuser.errors import Error
+from agentuser.linux import process
+from agentuser.monitor import accounts, audit, checks, inodes, processes
+from agentuser.monitor.call import Call
+from agentuser.monitor.owners import Caller
+from agentuser.monitor.session import Session
+from agentuser.protocol import operations as op
+from agentuser.protocol import wire
+from agentuser.protocol.wire import Channel, Done, Message
+
+Handlers = dict[type, Callable[[Call, Any], Message]]
+
+_MAX_OPERATION = 1 << 20
+_MAX_CHANNELS = 8
+# In syslog whatever the service chooses to record.
+_LOGGED = (op.AddAccount, op.RemoveAccount, op.EmptyHome, op.StartSession)
+# An agent decides how long these take, and a running session's operations must not wait for them.
+_SLOW = (op.RemoveAccount, op.EmptyHome, op.EndProcesses)
+
+
+def serve(caller: Caller, service: int, first: Channel) -> None:
+    """Until the service and its children have hung up. The session ends with the service itself."""
+    channels, session = [first], Session(caller, service)
+    handlers: Handlers = {
+        op.ReserveUid: accounts.reserve,
+        op.CountUids: accounts.count,
+        op.AddAccount: accounts.add,
+        op.RemoveAccount: accounts.remove,
+        op.EmptyHome: accounts.empty_home,
+        op.FindInHome: accounts.find_in_home,
+        op.EndProcesses: processes.end,
+        op.ViewProcesses: processes.view,
+        op.OpenMemoryMap: processes.open_memory_map,
+        op.ChangeInodes: inodes.change,
+        op.OpenFile: inodes.open_file,
+        op.GiveFile: inodes.give_file,
+        op.PrepareSession: session.prepare,
+        op.StartSession: session.start,
+        op.AwaitSession: session.await_view,
+        op.ChangeMounts: session.change_mounts,
+        op.SetRedirects: session.set_redirects,
+        op.StartGateway: session.start_gateway,
+        op.StopGateway: session.stop_gateway,
+        op.EndSession: session.end,
+        op.Record: audit.record,
+        op.OpenAuditLog: audit.open_log,
+        op.CheckHost: checks.check,
+        op.Connect: functools.partial(_connect, channels),
+    }
+    while channels:
+        for channel in select.select(channels, [], [])[0]:
+            if not _hear(caller, channel, handlers, session.is_running):
+                channels.remove(channel)
+                channel.close()
+                if channel is first:
+                    session.abandon()
+    os.waitpid(service, 0)
+
+
+def _hear(caller: Caller, channel: Channel, handlers: Handlers, hurry: bool) -> bool:
+    """Answer one message. False if the channel is of no more use."""
+    body, channel.limit = None, _MAX_OPERATION
+    try:
+        if (body := channel.receive_body()) is not None:
+            operation: op.Operation[Any] = wire.parse(body, op.Operation)
+            wanted = operation.FDS
+            if type(operation) not in handlers or (wanted is not None and len(channel.fds) != len(wanted)):
+                raise Error("the monitor refuses an operation with the wrong descriptors")
+            answer = functools.partial(_answer, Call(caller, channel.fds), channel, handlers, operation)
+            if hurry and isinstance(operation, _SLOW):
+                process.fork(answer, keep=[channel.fileno()])
+            else:
+                answer()
+    except Exception as error:
+        channel.tell(wire.failure(errors.explain(error)))
+    for fd in channel.take_fds():
+        os.close(fd)
+    return body is not None
+
+
+def _answer(call: Call, channel: Channel, handlers: Handlers, operation: Message) -> None:
+    try:
+        reply = handlers[type(operation)](call, operation)
+        if isinstance(operation, _LOGGED):
+            audit.to_syslog(call, f"operation={type(operation).__name__} uid={operation.agent}")
+    except Exception as error:
+        reply = wire.failure(errors.explain(error))
+    channel.tell(reply, call.given)
+    for fd in call.given:
+        os.close(fd)
+
+
+def _connect(channels: list[Channel], call: Call, _: op.Connect) -> Done:
+    if len(channels) >= _MAX_CHANNELS:
+        raise Error("the monitor refuses more channels")
+    ours, theirs = Channel.pair()
+    channels.append(ours)
+    call.given.append(theirs.sock.detach())
+    return Done()

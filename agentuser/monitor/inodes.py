@@ -1,0 +1,78 @@
+"""Root's only acts inside a user's tree. Each is on a descriptor, and none follows a name."""
+
+import os
+import stat
+
+from agentuser.linux import files
+from agentuser.monitor.call import Call, require
+from agentuser.protocol import operations as op
+from agentuser.protocol.wire import Done
+
+_ACCESS, _DEFAULT = "system.posix_acl_access", "system.posix_acl_default"
+_OWNERS_RIGHTS = slice(12, 14)  # in an ACL's hex
+
+
+def change(call: Call, asked: op.ChangeInodes) -> op.Numbers:
+    """All are checked before any is made."""
+    require(len(asked.changes) == len(call.fds), "changes without their descriptors")
+    pairs = list(zip(call.fds, asked.changes, strict=True))
+    for fd, wanted in pairs:
+        _check(call, call.inode(fd), wanted)
+    return op.Numbers([_make(fd, wanted, call.owner.uid) for fd, wanted in pairs])
+
+
+def _check(call: Call, found: os.stat_result, wanted: op.Change) -> None:
+    is_folder, acls = stat.S_ISDIR(found.st_mode), (wanted.access or "", wanted.default or "")
+    require(all(len(text) % 2 == 0 and not text.strip("0123456789abcdef") for text in acls), "a bad ACL")
+    if found.st_uid == call.owner.uid and is_folder and found.st_mode & stat.S_ISGID:
+        # The owner's own write of an ACL would clear the bit, if it is not in the folder's group.
+        same = wanted.access is None or wanted.access[_OWNERS_RIGHTS] == f"{found.st_mode >> 6 & 7:02x}"
+        require(same and wanted.mode is None and wanted.group is None, "more than entries on a setgid folder")
+        return
+    call.user_of(found.st_uid)
+    require(not (stat.S_ISBLK(found.st_mode) or stat.S_ISCHR(found.st_mode)), "a device")
+    require(not stat.S_ISLNK(found.st_mode) or wanted == op.Change(group=wanted.group), "a symlink's mode")
+    # A group that the owner is not in can only have come from a setgid folder.
+    group = found.st_gid if wanted.group is None else wanted.group
+    owners = group in (call.owner.gid, *call.owner.groups)
+    require(owners or group == found.st_gid, "a group that is not the owner's")
+    setgid = stat.S_ISGID if is_folder and (owners or found.st_mode & stat.S_ISGID) else 0
+    require(not (wanted.mode or 0) & ~(0o777 | setgid), "a setuid, setgid or sticky bit")
+
+
+def _make(fd: int, wanted: op.Change, owner: int) -> int:
+    """The owner changes last, so after a crash the inode is still the agent's and is taken again."""
+    path = files.link_to(fd)
+    try:
+        if wanted.mode is not None:
+            os.chmod(path, wanted.mode)
+        if wanted.group is not None:
+            files.chown(fd, -1, wanted.group)
+        if wanted.access is not None:
+            os.setxattr(path, _ACCESS, bytes.fromhex(wanted.access))
+        if wanted.default:
+            os.setxattr(path, _DEFAULT, bytes.fromhex(wanted.default))
+        elif wanted.default is not None:
+            os.removexattr(path, _DEFAULT)
+        if wanted.group is not None:
+            files.chown(fd, owner, wanted.group)
+    except OSError as error:
+        return error.errno or 1
+    return 0
+
+
+def open_file(call: Call, _: op.OpenFile) -> Done:
+    found = call.inode(call.fds[0])
+    call.user_of(found.st_uid)
+    require(stat.S_ISREG(found.st_mode), "what is not a regular file")
+    call.given.append(os.open(files.link_to(call.fds[0]), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
+    return Done()
+
+
+def give_file(call: Call, asked: op.GiveFile) -> Done:
+    call.account(asked.agent)
+    found = call.inode(call.fds[0])
+    is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
+    require(is_plain and found.st_uid == call.owner.uid, "what is not a plain file of the owner's")
+    files.chown(call.fds[0], asked.agent, asked.agent)
+    return Done()

@@ -1,0 +1,157 @@
+"""Root's own record of which uid belongs to which owner. Every operation is checked against it."""
+
+import fcntl
+import grp
+import json
+import os
+import pwd
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from agentuser import layout
+from agentuser.errors import Error
+from agentuser.model.owner import Owner
+from agentuser.model.policy import Policy
+from agentuser.protocol import wire
+from agentuser.protocol.wire import Channel, Done, Message
+
+FORMAT = 2
+# Ranges that systemd, sssd and subordinate ids leave alone. A container may map only the last.
+UID_RANGES = ((1879048192, 2147352575), (65536, 99999), (60578, 61183))
+FULL_DISK = "check that its disk is not full; if an agent has filled it, stop it, then reset or destroy it"
+
+
+class Entry(Message):
+    """One owner's. Uids come in pairs, and none is ever forgotten: a copied file can carry one anywhere."""
+
+    service: int
+    agents: list[tuple[int, int]]  # the first and last of each run of uids that its agents ever had
+    accounts: dict[str, str]  # uid to user name, from before useradd until after userdel
+    reserved: int = 0  # the one uid that can still get an account
+
+    def holds(self, uid: int) -> bool:
+        return any(first <= uid <= last and not (uid - first) % 2 for first, last in self.agents)
+
+    def add(self, uid: int) -> None:
+        follows = self.agents and self.agents[-1][1] + 2 == uid
+        self.agents.append((self.agents.pop()[0] if follows else uid, uid))
+
+
+class Ledger(Message):
+    format: int
+    owners: dict[str, Entry]
+    upgrading: bool = False  # format 1's file still holds something
+
+    def next_uid(self, policy: Policy) -> tuple[int, int, int]:
+        """The lowest uid above all that were given out, and the first and last of its range."""
+        with open("/proc/self/uid_map") as lines:
+            mapped = [(int(start), int(start) + int(size) - 1) for start, _, size in map(str.split, lines)]
+        for first, last in (policy.uid_range,) if policy.uid_range else UID_RANGES:
+            if any(start <= first and last <= end for start, end in mapped):
+                runs = [run for one in self.owners.values() for run in (*one.agents, (one.service,) * 2)]
+                return max([first, *(end + 2 for start, end in runs if start <= last)]), first, last
+        raise Error("this host maps no uid range that agents could use", f"set uid_range in {layout.CONFIG}")
+
+    def fresh_uid(self, policy: Policy) -> int:
+        lowest, first, last = self.next_uid(policy)
+        for uid in range(lowest, last, 2):
+            if not any(known(look_up, n) for look_up in (pwd.getpwuid, grp.getgrgid) for n in (uid, uid + 1)):
+                return uid
+        raise Error(
+            f"all uids from {first} to {last} have been used", f"set another uid_range in {layout.CONFIG}"
+        )
+
+
+def known(look_up: Callable[[Any], Any], key: int | str) -> Any:
+    try:
+        return look_up(key)
+    except KeyError:
+        return None
+
+
+def read() -> Ledger:
+    try:
+        with open(layout.LEDGER, "rb") as file:
+            raw = file.read()
+        if (found := json.loads(raw)["format"]) <= FORMAT:
+            return wire.parse(raw, Ledger)
+    except FileNotFoundError:
+        if not os.path.exists(layout.OWNERS_DIR):
+            return Ledger(FORMAT, {}, upgrading=os.path.exists(layout.FORMAT_1_STATE))
+        raise Error(f"the state file {layout.LEDGER} is missing", "restore it from a backup") from None
+    except (Error, ValueError, LookupError, TypeError):
+        message = f"the state file {layout.LEDGER} is damaged; it was left as it is"
+        raise Error(message, "restore it from a backup") from None
+    message = (
+        f"the state file {layout.LEDGER} has format {found}, from a newer agentuser; it was left as it is"
+    )
+    raise Error(message, "upgrade agentuser")
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
+    os.makedirs(layout.RUN_DIR, 0o711, exist_ok=True)
+    with open(os.open(f"{layout.RUN_DIR}/{name}.lock", os.O_WRONLY | os.O_CREAT, 0o600), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def changing() -> Iterator[Ledger]:
+    """The file is replaced whole, and is on disk before the block's caller goes on."""
+    with locked("ledger"):
+        yield (ledger := read())
+        try:
+            os.makedirs(layout.STATE_DIR, exist_ok=True)
+            os.chmod(layout.STATE_DIR, 0o711)
+            with open(
+                os.open(layout.LEDGER + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb"
+            ) as file:
+                file.write(wire.encode(ledger)[4:] + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+            os.rename(layout.LEDGER + ".new", layout.LEDGER)
+            os.fsync(folder := os.open(layout.STATE_DIR, os.O_RDONLY))
+            os.close(folder)
+        except OSError as error:
+            raise Error(f"cannot write the state file {layout.LEDGER}: {error.strerror}", FULL_DISK) from None
+
+
+def enrol(owner: Owner, policy: Policy) -> int:
+    """The uid of the owner's service, which gets its two folders."""
+    if (ledger := read()).upgrading:
+        _upgrade()
+        ledger = read()
+    if str(owner.uid) not in ledger.owners:
+        if any(one.holds(owner.uid) for one in ledger.owners.values()):
+            raise Error(f"{owner.name} is an agent, and agents own no agents")
+        with changing() as ledger:
+            ledger.owners.setdefault(str(owner.uid), Entry(ledger.fresh_uid(policy), [], {}))
+    make_folders(owner.uid, service := ledger.owners[str(owner.uid)].service)
+    return service
+
+
+def make_folders(owner: int, service: int) -> None:
+    """A bare session's agent passes through the one in /run, to its own files."""
+    for top, mode in ((layout.OWNERS_DIR, 0o700), (layout.OWNERS_RUN_DIR, 0o711)):
+        for path, rights in ((os.path.dirname(top), 0o711), (top, 0o711), (f"{top}/{owner}", mode)):
+            os.makedirs(path, rights, exist_ok=True)
+        if os.stat(f"{top}/{owner}").st_uid != service:
+            os.chown(f"{top}/{owner}", service, service)
+
+
+def owners() -> dict[int, bool]:
+    """Every owner, and whether it has agents."""
+    return {int(uid): bool(entry.accounts) for uid, entry in read().owners.items()}
+
+
+def _upgrade() -> None:
+    """The installer's work, for a host where that was cut short or never ran."""
+    ours, theirs = Channel.pair()
+    argv, actions = layout.python_command("install.upgrade"), [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
+    pid = os.posix_spawn(argv[0], argv, {}, file_actions=actions)
+    theirs.close()
+    if not ours.receive(Done):
+        raise Error("the upgrade of the state was cut short", "try again")
+    os.waitpid(pid, 0)

@@ -1,0 +1,128 @@
+"""The one session that a monitor may run, and the order in which its operations may come."""
+
+import os
+import signal
+import socket
+import stat
+
+from agentuser import layout
+from agentuser.errors import Error
+from agentuser.linux import process, sockets
+from agentuser.monitor import children, pam_holder
+from agentuser.monitor.call import Call, require
+from agentuser.monitor.mounts import Mounts
+from agentuser.monitor.network import Namespace
+from agentuser.monitor.owners import Caller
+from agentuser.protocol import operations as op
+from agentuser.protocol import wire
+from agentuser.protocol.session import Built, Ended, Stage, Start
+from agentuser.protocol.wire import Channel, Done
+
+
+class Session:
+    def __init__(self, caller: Caller, service: int) -> None:
+        self._caller, self._service = caller, service
+        self._holder: Channel | None = None
+        self._agent = self._gateway = 0  # a uid, and a pid
+        self._network: Namespace | None = None
+        self._mounts: Mounts | None = None
+        self._niceness = os.getpriority(os.PRIO_PROCESS, 0)
+        self._built = self._ending = self._ended = False
+
+    @property
+    def is_running(self) -> bool:
+        return self._built and not self._ending
+
+    def prepare(self, _: Call, __: op.PrepareSession) -> Done:
+        require(self._holder is None, "a second session")
+        self._holder, theirs = Channel.pair()
+        process.fork(lambda: pam_holder.hold(self._caller, theirs), keep=[theirs.fileno()])
+        theirs.close()
+        return Done()
+
+    def start(self, call: Call, asked: op.StartSession) -> Done:
+        holder = require(self._holder, "a session that was not prepared")
+        require(not (self._agent or self._ending), "a second session")
+        user, (lock, folder) = call.account(asked.agent), call.fds
+        call.policy.check_session(asked.bare, asked.nested, asked.read_all, call.owner.uid)
+        for fd, is_kind in ((lock, stat.S_ISREG), (folder, stat.S_ISDIR)):
+            found = call.inode(fd)
+            is_services = found.st_uid == self._caller.service_uid and is_kind(found.st_mode)
+            require(
+                is_services and found.st_dev == os.stat(layout.OWNERS_RUN_DIR).st_dev, "a stranger's file"
+            )
+        self._network = None if asked.bare else Namespace(asked.agent + 1)
+        self._agent = asked.agent
+        os.fchown(folder, -1, asked.agent)
+        os.fchmod(folder, 0o2750)  # so that what the service makes there has the agent's group
+        ours, theirs = Channel.pair()
+        start = Start(asked.agent, user, asked.bare, asked.nested, asked.read_all)
+        holder.tell(start, [lock, theirs.fileno(), *([self._network.fd] if self._network else [])])
+        theirs.close()
+        call.given += [
+            sock.detach() for sock in (ours.sock, *(self._network.sockets if self._network else ()))
+        ]
+        return Done()
+
+    def await_view(self, call: Call, _: op.AwaitSession) -> op.Number:
+        require(
+            self._agent and not (self._built or self._ending), "to wait for a session that is not starting"
+        )
+        stage = (holder := require(self._holder, "a session that was not prepared")).receive(Stage)
+        if not isinstance(stage, Built):
+            raise Error("the session ended while it was being set up", "see `agentuser doctor`")
+        first, *view = holder.take_fds()
+        self._built, self._mounts = True, Mounts(*view) if view else None
+        call.given += [first, *map(os.dup, view[1:2])]
+        for pid in (0, self._service):
+            process.make_urgent(pid)
+        return op.Number(stage.pid)
+
+    def change_mounts(self, call: Call, asked: op.ChangeMounts) -> op.Number:
+        return op.Number(require(self._mounts, "mounts without a session's view").change(call, asked))
+
+    def set_redirects(self, _: Call, asked: op.SetRedirects) -> Done:
+        self._namespace().redirect(asked.loopback, asked.wait)
+        return Done()
+
+    def start_gateway(self, call: Call, _: op.StartGateway) -> Done:
+        network, uid = self._namespace().fd, self._agent + 1
+        require(not self._gateway, "a second gateway")
+        ours, theirs = Channel.pair()
+        try:  # so that two large messages can cross without either side waiting for the other
+            ours.sock.setsockopt(socket.SOL_SOCKET, sockets.SO_SNDBUFFORCE, wire.MAX_REQUEST)
+        except PermissionError:
+            pass
+        self._gateway = process.fork(lambda: children.gateway(self._caller, uid, theirs, network))
+        theirs.close()
+        call.given.append(ours.sock.detach())
+        return Done()
+
+    def stop_gateway(self, *_: object) -> Done:
+        if self._gateway:
+            os.kill(self._gateway, signal.SIGKILL)  # ours until it is reaped, so the pid cannot be another's
+            os.waitpid(self._gateway, 0)
+            self._gateway = 0
+        return Done()
+
+    def end(self, _: object, asked: op.EndSession) -> op.Number:
+        """Without its monitor, the PAM holder ends the session."""
+        if self._holder and not self._ending:
+            self._ending = True
+            self._holder.sock.shutdown(socket.SHUT_WR)
+        while self._holder and asked.wait and not self._ended and (body := self._holder.receive_body()):
+            self._ended = body == wire.encode(Ended())[4:]
+        if asked.wait:
+            if self._mounts:
+                self._mounts.close()
+            self._mounts = None
+            os.setpriority(os.PRIO_PROCESS, 0, self._niceness)
+        return op.Number(int(self._ended or not self._built))
+
+    def abandon(self) -> None:
+        """The service is gone."""
+        self.end(None, op.EndSession(wait=True))
+        self.stop_gateway()
+
+    def _namespace(self) -> Namespace:
+        return require(self._network, "a network without a session that has one")

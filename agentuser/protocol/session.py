@@ -1,0 +1,92 @@
+"""What passes between the processes of one session."""
+
+from agentuser.protocol.wire import AnyText, Message
+
+
+class Start(Message):
+    """From the monitor to the PAM holder, with the lock, init's channel and, unless bare, the network."""
+
+    agent: int
+    user: str
+    bare: bool
+    nested: bool
+    read_all: bool
+
+
+class Stage(Message):
+    """To the monitor, from the PAM holder or from init while that is root."""
+
+
+class Built(Stage):
+    """With init's pidfd and, unless bare, its mount namespace, its root and its hidden folder."""
+
+    pid: int
+
+
+class Ended(Stage):
+    pass
+
+
+class Command(Message):
+    """From the service to init, once that is the agent. A bare session's comes with its folder."""
+
+    argv: list[str]
+    cwd: str
+    stays: bool  # in the folder that came along, if it cannot reach `cwd` by its path
+    defaults: dict[str, str]  # the environment that PAM may override
+    environment: dict[str, str]  # and what it may not
+    terminals: list[bool]  # for stdin, stdout and stderr
+    joined: bool  # stdout and stderr are one file
+    home_files: dict[str, str]  # written into the home where they are missing
+    max_tasks: int
+    umask: int
+
+
+class Signal(Message):
+    """To init. The first is 0, which starts the command."""
+
+    number: int
+
+
+class Event(Message):
+    """From init, which is the agent's process and so is not trusted."""
+
+
+class Ready(Event):
+    streams: list[str]  # the names of the descriptors that come along
+
+
+class Suspended(Event):
+    pass
+
+
+class NoFolder(Event):
+    """The agent cannot enter the folder, so it starts in its home."""
+
+
+class CannotRun(Event):
+    errno: int
+
+
+class Exited(Event):
+    code: int
+
+
+class Order(Message):
+    """To a supervisor, from another service of the same owner."""
+
+
+class Follow(Order):
+    """Bring the session in line with the state file."""
+
+    keep_running: bool
+
+
+class Halt(Order):
+    reason: AnyText
+    do: str = "stop"  # by this, a supervisor from state format 1 knows the message too
+
+
+class Outcome(Message):
+    ended: AnyText  # why, or nothing
+    partial: list[str]  # paths that it may still be using though it has lost them

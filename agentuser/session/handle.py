@@ -1,0 +1,68 @@
+"""The service's hold on a session that the monitor runs."""
+
+import fcntl
+import os
+import socket
+
+from agentuser.context import Context
+from agentuser.linux.credentials import AsService
+from agentuser.model.records import SessionRecord
+from agentuser.protocol.operations import AwaitSession, EndSession, StartSession
+from agentuser.protocol.wire import Channel
+from agentuser.session import control
+from agentuser.session.mounts import Mounts
+
+
+class Handle:
+    """Made early, so that PAM and the view are set up on one core while grants are walked on another."""
+
+    def __init__(self, ctx: Context, record: SessionRecord, read_all: bool) -> None:
+        self._monitor = ctx.monitor
+        self._folder = folder = ctx.places.session(record.id)
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.pid, self.pidfd = 0, -1  # of the first process
+        self.mounts: Mounts | None = None  # a bare session has none
+        self.confirmed: bool | None = None  # once it has ended: whether its last process was seen to go
+        control.clear_session(ctx, record.id)
+        with AsService():
+            os.mkdir(folder, 0o711)
+            os.mkdir(f"{folder}/files", 0o700)
+            self._lock = os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)
+            files = os.open(f"{folder}/files", os.O_RDONLY)
+        start = StartSession(record.agent, bool(record.bare), bool(record.nested), read_all)
+        init, *sockets = ctx.monitor.open(start, self._lock, files)
+        os.close(files)
+        self.init = Channel.on(init)
+        self.sockets = [socket.socket(fileno=fd) for fd in sockets]
+
+    def announce(self) -> None:
+        """From now on it counts as running. The PAM holder shares the lock, until the last process is gone."""
+        with AsService():
+            self.listener.bind(f"{self._folder}/control")
+            os.chmod(f"{self._folder}/control", 0o600)
+        self.listener.listen(64)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def await_view(self) -> None:
+        pid, (self.pidfd, *root) = self._monitor.ask_for_fds(AwaitSession())
+        self.pid, self.mounts = pid.value, Mounts(self._monitor, root[0]) if root else None
+
+    def kill(self) -> None:
+        self._monitor.ask(EndSession(wait=False))
+
+    def finish(self) -> None:
+        """Wait until the session has no process left."""
+        if self.confirmed is None:
+            self.confirmed = False
+            self.listener.close()
+            self.init.close()
+            if self.mounts:
+                os.close(self.mounts.root)
+            self.confirmed = bool(self._monitor.ask(EndSession(wait=True)).value)
+
+    def release(self) -> None:
+        if (
+            self.confirmed
+        ):  # a watcher that was forked just now still has a copy, and would put off the handback
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+        os.close(self._lock)

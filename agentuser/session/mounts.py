@@ -1,0 +1,72 @@
+"""A session's view, as the service reaches it: it finds each place, and the monitor mounts there."""
+
+import os
+import stat
+
+from agentuser.linux import files
+from agentuser.protocol.operations import ChangeMounts, Monitor, Step
+
+_MAX_LINKS = 40
+
+
+class Mounts:
+    def __init__(self, monitor: Monitor, root: int) -> None:
+        self._monitor = monitor
+        self.root = root
+        self._own_devices = {os.stat(path, dir_fd=root).st_dev for path in (".", "dev/shm")}
+
+    def step(self, step: Step, *fds: int, read_only: bool = False, name: str = "") -> list[int]:
+        code, given = self._monitor.ask_for_fds(ChangeMounts(step, read_only, name), *fds)
+        if code.value:
+            raise OSError(code.value, os.strerror(code.value))
+        return given
+
+    def open(self, path: str) -> int:
+        """Through no symlink. A final symlink is opened as itself."""
+        return files.open_exact(path[1:] or ".", os.O_PATH | os.O_NOFOLLOW, dir_fd=self.root)
+
+    def place(self, path: str, like: int | None = None) -> int:
+        """Where to mount. It is made, on the session's own tmpfs, if `like` says as a file or as a folder."""
+        try:
+            return self.open(path)
+        except (FileNotFoundError, PermissionError):  # a cover is closed until it holds a grant
+            if like is None:
+                raise
+        fd, parts = self.open("/"), path.split("/")[1:]
+        for number, name in enumerate(parts, 1):
+            try:
+                if os.fstat(fd).st_dev in self._own_devices:
+                    is_folder = number < len(parts) or stat.S_ISDIR(os.fstat(like).st_mode)
+                    (inner,) = self.step("folder" if is_folder else "file", fd, name=name)
+                else:
+                    inner = files.open_exact(name, dir_fd=fd)
+            finally:
+                os.close(fd)
+            fd = inner
+        return fd
+
+    def show(self, source: int, path: str) -> None:
+        """Mount a file of the session's own, read-only, where `path` leads. resolv.conf is often a symlink."""
+        target = self.place(self._resolved(path), source)
+        try:
+            self.step("bind", source, target, read_only=True)
+        finally:
+            os.close(target)
+
+    def has(self, path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        there = f"{self._resolved(folder)}/{name}"[1:]
+        return os.access(there, os.F_OK, dir_fd=self.root, effective_ids=True, follow_symlinks=False)
+
+    def _resolved(self, path: str) -> str:
+        reached, left, links = "", path.split("/"), 0
+        while left and links < _MAX_LINKS:
+            here = os.path.normpath(f"{reached}/{left.pop(0)}").rstrip("/")
+            try:
+                target = os.readlink(here[1:], dir_fd=self.root)
+            except OSError:
+                reached = here
+            else:
+                reached = "" if target.startswith("/") else reached
+                left, links = target.split("/") + left, links + 1
+        return reached
