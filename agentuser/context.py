@@ -7,8 +7,9 @@ from agentuser.errors import Error
 from agentuser.model import names
 from agentuser.model.owner import Mandate
 from agentuser.model.records import Agent
+from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import Notice, Progress
-from agentuser.protocol.operations import Monitor, Record
+from agentuser.protocol.operations import Record
 from agentuser.protocol.wire import Channel
 from agentuser.store import agents
 from agentuser.store.database import Store

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from agentuser.gateway import hello, proxy, splice
-from agentuser.linux import netlink, sockets
+from agentuser.linux import connections
 from agentuser.model import addresses, hosts, traffic
 from agentuser.model.addresses import Range
 from agentuser.model.hosts import Limits, Rule
@@ -53,13 +53,13 @@ class Connection:
         with self._lock:
             self.ended = self.ended or reason
             for sock in self._sockets():
-                sockets.reset(sock)
+                connections.reset(sock)
 
     def mark_whole(self) -> None:
         """Until this, closing a socket resets it. So does the gateway's death."""
         with self._lock:
             for sock in self._sockets():
-                sockets.reset_on_close(sock, False)
+                connections.reset_on_close(sock, False)
 
     def close(self) -> None:
         with self._lock:
@@ -213,7 +213,7 @@ class Outbound(Connection):
 
     def _checked(self, found: list[Range]) -> list[Range]:
         """The addresses that the rule may lead to. These, and not the name, are what is dialled."""
-        subnets = [addresses.from_bytes(*subnet) for subnet in netlink.subnets()]
+        subnets = [addresses.from_bytes(*subnet) for subnet in connections.subnets()]
         kinds = {address: addresses.kind(address, subnets) for address in found}
         lawful = [address for address in found if not self._limits.forbids(address.text, self.port)]
         allowed = [address for address in lawful if self.rule.reaches(kinds[address])]
@@ -274,7 +274,7 @@ def tune(sock: socket.socket, wide: bool = False) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-    sockets.reset_on_close(sock, True)
+    connections.reset_on_close(sock, True)
 
 
 def describe(error: Exception) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from agentuser.gateway import dns, proxy
 from agentuser.gateway.connection import Connection, Inbound, Outbound, Refusal, describe, tune
 from agentuser.gateway.reporter import Allowance, Reporter
-from agentuser.linux import sockets
+from agentuser.linux import connections
 from agentuser.linux.loop import Loop
 from agentuser.model import hosts, traffic
 from agentuser.model.hosts import Rule
@@ -148,7 +148,7 @@ class Gateway:
 
     def _admit_outbound(self, client: socket.socket) -> None:
         try:
-            address, port = sockets.original_destination(client)
+            address, port = connections.original_destination(client)
         except OSError:  # made to this port itself, in a session that has no redirect
             return _turn_away(client)
         own = address in ("127.0.0.1", "::1")
@@ -279,5 +279,5 @@ def _sockets(fds: list[int]) -> list[socket.socket]:
 
 
 def _turn_away(client: socket.socket) -> None:
-    sockets.reset(client)
+    connections.reset(client)
     client.close()

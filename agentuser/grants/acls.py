@@ -10,7 +10,7 @@ from agentuser.grants.background import Removals
 from agentuser.grants.by_root import ByRoot
 from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.grants.journal import Baselines
-from agentuser.linux import files
+from agentuser.linux import descriptors
 from agentuser.model import acl, targets
 from agentuser.model.acl import Acl, Entries
 from agentuser.protocol.operations import Change
@@ -26,7 +26,7 @@ _default = lru_cache(1024)(targets.default)
 
 def read_raw(fd: int, attribute: str) -> bytes:
     try:
-        return os.getxattr(files.link_to(fd), attribute)
+        return os.getxattr(descriptors.link_to(fd), attribute)
     except OSError as error:
         if error.errno in (errno.ENODATA, errno.EOPNOTSUPP):
             return b""
@@ -114,7 +114,7 @@ class Acls:
 
     def write(self, node: Node, is_default: bool, target: Acl | None, fallback: Acl | None) -> bool:
         """Where there is no room for `target`, `fallback` at least takes the agents' entries away."""
-        raw, link = _encode(target) if target else b"", files.link_to(node.fd)
+        raw, link = _encode(target) if target else b"", descriptors.link_to(node.fd)
         try:
             if self._needs_root(node):
                 change = Change(default=raw.hex()) if is_default else Change(access=raw.hex())

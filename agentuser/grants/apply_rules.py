@@ -3,12 +3,12 @@
 import os
 import stat
 
-from agentuser.grants import acls, handback, protect
+from agentuser.grants import acls, handback, protect, walker
 from agentuser.grants.fast_path import Plans
 from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.grants.journal import Originals
 from agentuser.grants.links import Links
-from agentuser.linux import files, walker
+from agentuser.linux import inodes
 from agentuser.model import acl, guards, names, rules, targets
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.records import Grant, Guard
@@ -38,7 +38,7 @@ class Applier:
         place = self._apply_rules(node, parent, plans, needed)
         # Only now, since on overlayfs an inode's first change gives it a new identity.
         self.tally.guards.update(
-            Guard(agent, node.path, kind, files.identity(node.fd)) for agent, kind in needed
+            Guard(agent, node.path, kind, inodes.identity(node.fd)) for agent, kind in needed
         )
         return place
 
@@ -165,7 +165,7 @@ class Applier:
         readers -= {grant.agent for grant in self.leaving if grant.path == node.path}
         makers = {node.stat.st_uid}
         if secret or node.is_special:
-            identity = files.identity(node.fd)
+            identity = inodes.identity(node.fd)
             makers |= {
                 agent for agent in readers if Guard(agent, node.path, guards.MADE, identity) in self._made
             }

@@ -8,7 +8,7 @@ import os
 import queue
 import threading
 
-from agentuser.linux import files
+from agentuser.linux import descriptors
 from agentuser.model import acl
 
 _THREADS = 4
@@ -44,7 +44,7 @@ class Removals:
     def _work(self) -> None:
         while (folder := self._folders.get()) is not None:
             try:
-                os.removexattr(files.link_to(folder), acl.DEFAULT)
+                os.removexattr(descriptors.link_to(folder), acl.DEFAULT)
             except OSError as error:
                 self._failures.append(error)
             finally:

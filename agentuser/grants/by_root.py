@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable
 
-from agentuser.protocol.operations import Change, ChangeInodes, Monitor
+from agentuser.protocol.monitor import Monitor
+from agentuser.protocol.operations import Change, ChangeInodes
 from agentuser.protocol.wire import MAX_FDS
 
 

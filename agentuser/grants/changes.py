@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 
 from agentuser.grants import survey
+from agentuser.grants.walker import Folder
 from agentuser.linux import inotify
-from agentuser.linux.walker import Folder
 from agentuser.model import names
 
 

@@ -10,7 +10,7 @@ from agentuser import layout
 from agentuser.errors import Error, quote, usage
 from agentuser.grants import acls, opening
 from agentuser.grants.apply_rules import secret_places
-from agentuser.linux import files
+from agentuser.linux import descriptors, inodes
 from agentuser.model import acl, names, rights
 from agentuser.model.lists import Lists
 from agentuser.model.owner import Owner
@@ -100,7 +100,7 @@ def grantable(
             raise refuse("it holds secrets", f"prefer a token; if you mean it: {again}")
         if obstacle := _obstacle(fd, real, found, wanted, owner):
             raise refuse(*obstacle)
-        return Target(real, files.lasting_identity(fd), _all_private(fd, found) if is_folder else False)
+        return Target(real, inodes.lasting_identity(fd), _all_private(fd, found) if is_folder else False)
     finally:
         os.close(fd)
 
@@ -131,7 +131,11 @@ def _obstacle(fd: int, path: str, found: os.stat_result, wanted: int, owner: Own
     needed = R | X if stat.S_ISDIR(found.st_mode) else R
     open_to_all = not wanted & W and found.st_mode & needed == needed
     if found.st_uid != owner.uid:
-        if open_to_all and found.st_uid == 0 and os.access(files.link_to(fd), needed, effective_ids=True):
+        if (
+            open_to_all
+            and found.st_uid == 0
+            and os.access(descriptors.link_to(fd), needed, effective_ids=True)
+        ):
             return None
         hint = "act for its owner with --owner" if owner.uid == 0 else "you can grant only what you own"
         return f"it belongs to {_user_name(found.st_uid)}, not to {owner.name}", hint
@@ -140,10 +144,10 @@ def _obstacle(fd: int, path: str, found: os.stat_result, wanted: int, owner: Own
     if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
         return "its filesystem is read-only", "remount it, or move the project"
     try:
-        os.getxattr(files.link_to(fd), acl.ACCESS)
+        os.getxattr(descriptors.link_to(fd), acl.ACCESS)
     except OSError as error:
         if error.errno != errno.ENODATA:
-            table = files.mount_table()
+            table = inodes.mount_table()
             kind = table[max((point for point in table if names.inside(path, point)), key=len)]
             return f"{kind} has no POSIX ACLs", "move the project to ext4, XFS, Btrfs or tmpfs"
     if found.st_mode & stat.S_ISGID and owner.uid and found.st_gid not in owner.groups:
@@ -153,7 +157,7 @@ def _obstacle(fd: int, path: str, found: os.stat_result, wanted: int, owner: Own
         )
     if found.st_nlink > 1 and stat.S_ISREG(found.st_mode) and not open_to_all:
         return "it has hard links elsewhere, which would be granted too", "grant a copy of it"
-    if not os.access(files.link_to(fd), needed, effective_ids=True):
+    if not os.access(descriptors.link_to(fd), needed, effective_ids=True):
         return "you cannot read it yourself", f"chmod u+rX {quote(path)}"
     return None
 
@@ -174,7 +178,7 @@ def _all_private(fd: int, found: os.stat_result) -> bool:
 
     if not private(fd, found.st_mode):
         return False
-    with os.scandir(files.link_to(fd)) as entries:
+    with os.scandir(descriptors.link_to(fd)) as entries:
         for entry in entries:
             try:
                 handle = os.open(entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=fd)

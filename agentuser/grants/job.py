@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from agentuser.grants.survey import Focus
-from agentuser.linux.walker import Folder
+from agentuser.grants.walker import Folder
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.lists import Lists
 from agentuser.model.owner import Owner
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rules import Scope
-from agentuser.protocol.operations import Monitor
+from agentuser.protocol.monitor import Monitor
 from agentuser.store.database import Store
 
 MAX_FINDINGS = 500  # of each kind

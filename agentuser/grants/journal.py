@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from agentuser.linux import files
+from agentuser.linux import inodes
 from agentuser.model import acl
 from agentuser.model.acl import Acl
 from agentuser.store import journal
@@ -30,7 +30,7 @@ class Baselines:
         """The journalled baseline in a tuple, since "no default ACL" is a baseline too."""
         if self.key(inode) not in self.inodes:
             return None
-        rows = journal.baselines(self.store, self.key(inode), is_default, files.identity(fd))
+        rows = journal.baselines(self.store, self.key(inode), is_default, inodes.identity(fd))
         for raw, baseline in sorted(rows, key=lambda row: row[0] != acl.encode(current)):
             if acl.same_entries(written := acl.decode(raw), current):
                 return (acl.carry_chmod(acl.decode(baseline), written, current) if baseline else None,)
@@ -46,7 +46,7 @@ class Baselines:
     ) -> None:
         """Journal a change from a baseline to a target, then call `write`, which says whether it worked."""
         baseline, target = (acl.encode(value) if value else b"" for value in change)
-        written = Written(self.key(inode), is_default, files.lasting_identity(fd), target)
+        written = Written(self.key(inode), is_default, inodes.lasting_identity(fd), target)
         if baseline != target:
             self.inodes.add(written.inode)
             self._rows.append((written, baseline))

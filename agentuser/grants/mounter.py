@@ -9,8 +9,8 @@ import stat
 from contextlib import ExitStack
 
 from agentuser.errors import Error
-from agentuser.grants import opening
-from agentuser.linux import files, walker
+from agentuser.grants import opening, walker
+from agentuser.linux import files, inodes
 from agentuser.model import names, view
 from agentuser.model.view import COVER, READ_ONLY, Mount
 from agentuser.session.mounts import Mounts
@@ -153,7 +153,7 @@ def _open_source(opened: ExitStack, mount: Mount) -> int | None:
     """None for a guard that has gone, and for a symlink, which needs its pin alone."""
     try:
         fd = _kept(opened, opening.open_path(mount.path))
-        if not mount.granted or files.identity(fd) == mount.identity:
+        if not mount.granted or inodes.identity(fd) == mount.identity:
             return None if stat.S_ISLNK(os.fstat(fd).st_mode) else fd
     except OSError as error:
         if not mount.granted and error.errno in walker.GONE:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from agentuser import layout
 from agentuser.errors import Error
-from agentuser.linux import files
+from agentuser.linux import files, inodes
 from agentuser.model import names, tomlfile
 from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
@@ -37,7 +37,7 @@ def identity(path: str) -> str:
     except OSError:
         return ""
     try:
-        return files.identity(fd)
+        return inodes.identity(fd)
     finally:
         os.close(fd)
 

@@ -5,7 +5,7 @@ import stat
 
 from agentuser.grants import handback, opening
 from agentuser.grants.job import Job, Node, Place, Tally
-from agentuser.linux import files
+from agentuser.linux import descriptors, inodes
 from agentuser.model import gitconfig, guards, names, rules, tomlfile
 from agentuser.model.records import Grant, Guard
 from agentuser.protocol.operations import Change, ChangeInodes, GiveFile, OpenFile
@@ -48,7 +48,7 @@ class Protection:
         return lists.protected.match(node.path) or (node.is_link and lists.leading.match(node.path))
 
     def was_guarded(self, node: Node) -> bool:
-        return files.identity(node.fd) in self._identities
+        return inodes.identity(node.fd) in self._identities
 
     def planter(self, node: Node, parent: Place, writers: frozenset[int]) -> Grant | None:
         """The grant of the agent that put a protected name here, if one did."""
@@ -72,7 +72,7 @@ class Protection:
 
         Such a file is older than the last look at the tree, which found it under another name.
         """
-        born, started = files.born(node.fd)[1] / 1e9, self.job.started[grant.agent]
+        born, started = inodes.born(node.fd)[1] / 1e9, self.job.started[grant.agent]
         if not born or grant.state == "adding" or parent.trusted or self.was_guarded(node):
             return False
         if any(names.inside(node.path, path) for path in self.named):
@@ -136,7 +136,7 @@ class Protection:
             with open(self.job.monitor.open(OpenFile(), node.fd)[0], "rb") as file:
                 raw: bytes | None = file.read(tomlfile.MAX_SIZE + 1)
         else:
-            raw = opening.read_small(files.link_to(node.fd))
+            raw = opening.read_small(descriptors.link_to(node.fd))
         return "\0" if raw is None or len(raw) > tomlfile.MAX_SIZE else raw.decode(errors="replace")
 
     def follow(self, node: Node, parent: Place, agents: list[int]) -> None:

@@ -4,11 +4,11 @@ import copy
 import os
 import stat
 
-from agentuser.grants import acls, fast_path, opening, protect, survey
+from agentuser.grants import acls, fast_path, opening, protect, survey, walker
 from agentuser.grants.apply_rules import Applier
 from agentuser.grants.fast_path import Outcome, Plans, Worker
 from agentuser.grants.job import Job, Node, Place, Tally
-from agentuser.linux import files, walker
+from agentuser.linux import inodes
 from agentuser.model import guards, names, rules
 from agentuser.model.rights import W
 
@@ -34,7 +34,7 @@ class _Walk:
         self.tally = Tally()
         self.applier = Applier(job, self.tally)
         self.worker: Worker[Place] | None = None
-        self.mounts = frozenset(path for path in files.mount_table() if names.inside(path, job.root)) - {
+        self.mounts = frozenset(path for path in inodes.mount_table() if names.inside(path, job.root)) - {
             job.root
         }
         self.plans: dict[object, Plans] = {}
@@ -229,7 +229,7 @@ class _Walk:
                     node = Node(fd, path, "", os.fstat(fd))
                     if node.stat.st_mode & stat.S_IWOTH and node.is_file:
                         writing = tuple(scope for scope in scopes if scope.rights & W)
-                        self.applier.guard(writing, path, guards.LINKED, files.identity(fd))
+                        self.applier.guard(writing, path, guards.LINKED, inodes.identity(fd))
                     if self.job.focus is None and node.stat.st_uid == self.job.owner.uid and node.is_file:
                         current = acls.read(fd, node.stat.st_mode)
                         self.applier.acls.set_access(

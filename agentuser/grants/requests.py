@@ -10,7 +10,7 @@ from agentuser.grants import checks, granting, opening
 from agentuser.grants.job import Tally
 from agentuser.grants.plan import stale_notice
 from agentuser.grants.trees import closed_ancestors
-from agentuser.model import guards, names, rights, rules, units, view
+from agentuser.model import display, guards, names, rights, rules, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W, X
 from agentuser.protocol import requests, results
@@ -49,7 +49,7 @@ def grant(ctx: Context, request: requests.Grant) -> results.GrantResult:
         "path": target.path,
         "rights": rights.show(wanted),
         "changed": changed,
-        "expires": units.timestamp(now.expires),
+        "expires": display.timestamp(now.expires),
         "traversed": passed,
         "opened": tally.opened,
         "written": tally.written,
@@ -196,7 +196,7 @@ def _passable(ctx: Context, path: str) -> list[str]:
 
 def _advise(ctx: Context, agent: str, grant: Grant, tally: Tally, passed: list[str]) -> None:
     if grant.rights & W and not grant.rights & X and tally.executables:
-        count = units.count(tally.executables, "executable file")
+        count = display.count(tally.executables, "executable file")
         ctx.notice(f"{count} will not run for the agent with rw; rwx would let them run")
     if passed:
         ctx.notice(

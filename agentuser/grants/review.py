@@ -7,9 +7,9 @@ import time
 from agentuser.context import Context
 from agentuser.errors import quote
 from agentuser.grants import opening, survey
-from agentuser.linux import files
-from agentuser.linux.walker import Folder
-from agentuser.model import guards, names, risks, rules, units
+from agentuser.grants.walker import Folder
+from agentuser.linux import inodes
+from agentuser.model import display, guards, names, risks, rules
 from agentuser.protocol import requests, results
 from agentuser.store import reviews
 
@@ -29,8 +29,8 @@ def review(ctx: Context, request: requests.Review) -> results.ReviewResult:
     changes = _changes(json.loads(found.roots), found.started, found.ended or time.time())
     return {
         "agent": found.name,
-        "started": units.timestamp(found.started),
-        "ended": units.timestamp(found.ended),
+        "started": display.timestamp(found.started),
+        "ended": display.timestamp(found.ended),
         "risks": [_risk(*item) for item in listed],
         "files": [{"path": path, "change": change} for path, change in sorted(changes)[:MAX_LISTED]],
         "file_count": len(changes),
@@ -51,7 +51,7 @@ def _changes(roots: list[str], started: float, ended: float) -> list[tuple[str, 
             return
         fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
         try:
-            made = started <= files.born(fd)[1] / 1e9 <= ended
+            made = started <= inodes.born(fd)[1] / 1e9 <= ended
         finally:
             os.close(fd)
         if made or started <= found.st_mtime <= ended:

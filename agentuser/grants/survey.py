@@ -9,14 +9,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from agentuser.linux import files, walker
-from agentuser.linux.walker import Folder
+from agentuser.grants import walker
+from agentuser.grants.walker import Folder
+from agentuser.linux import descriptors, files, inodes
 
 # Beneath a longer path, a walk takes everything: keeping a path for each level would take quadratic memory.
 MAX_PATH = 4096
 
 _CLOCK_REALTIME_COARSE = 5
-_COUNTS_SUBFOLDERS = frozenset({files.EXT4_SUPER_MAGIC, files.XFS_SUPER_MAGIC, files.TMPFS_MAGIC})
+_COUNTS_SUBFOLDERS = frozenset({inodes.EXT4_SUPER_MAGIC, inodes.XFS_SUPER_MAGIC, inodes.TMPFS_MAGIC})
 
 
 class Focus(NamedTuple):
@@ -55,7 +56,7 @@ def changed_folders(
         top = files.open_exact(root, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:
         return changed
-    skip_leaves = on_file is None and files.filesystem(top) in _COUNTS_SUBFOLDERS
+    skip_leaves = on_file is None and descriptors.filesystem(top) in _COUNTS_SUBFOLDERS
 
     def visit(fd: int, path: str) -> Folder | None:
         folder = Folder(fd, path, os.fstat(fd))

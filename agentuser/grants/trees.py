@@ -12,7 +12,7 @@ from agentuser import layout
 from agentuser.context import Context
 from agentuser.grants import opening, survey
 from agentuser.grants.survey import Focus
-from agentuser.linux import files
+from agentuser.linux import inodes
 from agentuser.model import guards, names, rules
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
@@ -216,7 +216,7 @@ class Trees:
         return path == root or (names.inside(path, root) and self._mount_of(path) == self._mount_of(root))
 
     def _mount_of(self, path: str) -> str:
-        self._mounts = self._mounts or sorted({"/", *files.mount_table()}, key=len, reverse=True)
+        self._mounts = self._mounts or sorted({"/", *inodes.mount_table()}, key=len, reverse=True)
         return next(point for point in self._mounts if names.inside(path, point))
 
 

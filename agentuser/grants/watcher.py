@@ -16,8 +16,9 @@ from agentuser.grants import granting, survey
 from agentuser.grants.changes import Changes
 from agentuser.linux import process
 from agentuser.model.records import Agent
+from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import News, Notice
-from agentuser.protocol.operations import Connect, Monitor
+from agentuser.protocol.operations import Connect
 from agentuser.protocol.wire import Channel
 from agentuser.session.live import LiveSession
 from agentuser.store import agents, grants

@@ -3,7 +3,7 @@
 import os
 import struct
 
-from agentuser.linux.files import link_to
+from agentuser.linux.descriptors import link_to
 from agentuser.linux.libc import check, libc
 
 OVERFLOW = -1

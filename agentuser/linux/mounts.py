@@ -5,7 +5,6 @@ import os
 import stat
 import struct
 
-from agentuser.linux.files import open_exact
 from agentuser.linux.libc import AT_EMPTY_PATH, check, libc, syscall
 
 READ_ONLY, NO_SUID, NO_DEV, NO_EXEC = 1, 2, 4, 8  # the same values for mount and mount_setattr
@@ -77,6 +76,6 @@ def place(tree: int, path: str) -> None:
     elif not os.path.exists(path):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.mknod(path)
-    attach(tree, target := open_exact(path))
+    attach(tree, target := os.open(path, os.O_PATH | os.O_NOFOLLOW))
     os.close(target)
     os.close(tree)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from agentuser.model import units
+from agentuser.model import display
 
 # kind: what one is called, and what many are
 KINDS = {
@@ -15,4 +15,4 @@ KINDS = {
 
 
 def summary(counts: Mapping[str, int]) -> str:
-    return ", ".join(units.count(counts[kind], *names) for kind, names in KINDS.items() if counts.get(kind))
+    return ", ".join(display.count(counts[kind], *names) for kind, names in KINDS.items() if counts.get(kind))

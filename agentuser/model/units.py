@@ -1,14 +1,13 @@
-"""Durations, sizes and times, as people type and read them."""
+"""Durations and sizes, as people type them."""
 
 import re
-import time
 
 from agentuser.errors import usage
 
 LONGEST = 3650 * 86400
 
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
-_PREFIXES = "KMGT"
+PREFIXES = "KMGT"
 
 
 def parse_duration(text: str) -> int:
@@ -33,25 +32,7 @@ def show_duration(seconds: float) -> str:
 def parse_size(text: str) -> int:
     """Bytes, from forms such as 512M, 1.5GB and 2GiB. All prefixes are powers of 1024."""
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([KMGT])I?)?B?", text.strip().upper())
-    size = int(float(match[1]) * 1024 ** (_PREFIXES.find(match[2] or "-") + 1)) if match else 0
+    size = int(float(match[1]) * 1024 ** (PREFIXES.find(match[2] or "-") + 1)) if match else 0
     if not 0 < size < 1 << 60:
         raise usage(f"'{text[:60]}' is not a size", "write it like 512M or 4G")
     return size
-
-
-def show_size(size: float) -> str:
-    unit = "B"
-    for prefix in _PREFIXES:
-        if size < 1024:
-            break
-        size, unit = size / 1024, prefix + "iB"
-    return f"{size:.1f}".removesuffix(".0") + " " + unit
-
-
-def timestamp(moment: float | None) -> str | None:
-    """The form that times have in JSON: RFC 3339, in UTC."""
-    return None if moment is None else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
-
-
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

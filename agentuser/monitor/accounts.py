@@ -4,11 +4,10 @@ import fcntl
 import grp
 import os
 import pwd
+import re
 
 from agentuser import layout
 from agentuser.errors import Error
-from agentuser.linux import files, walker
-from agentuser.model import names
 from agentuser.monitor import ledger, programs
 from agentuser.monitor.call import Call, require
 from agentuser.monitor.ledger import known
@@ -35,14 +34,15 @@ def count(call: Call, _: op.CountUids) -> op.Uids:
 
 
 def add(call: Call, asked: op.AddAccount) -> op.Text:
-    uid, name, owner = asked.agent, names.check_name(asked.name), names.slug(call.owner.name)
+    uid, name, owner = asked.agent, asked.name, _slug(call.owner.name)
+    require(re.fullmatch(r"[A-Za-z0-9._-]{1,64}", name), "such a name")
     with ledger.locked("accounts"):  # useradd's own lock gives up after 15 tries, a second apart
         with ledger.changing() as book:
             entry = book.owners[str(call.owner.uid)]
             require(uid and uid == entry.reserved, "a uid that was not reserved just now")
             if len(entry.accounts) >= call.policy.max_agents:
                 raise call.policy.too_many_agents(call.owner.name)
-            user = f"au-{owner}-{names.slug(name)}"
+            user = f"au-{owner}-{_slug(name)}"
             taken = any(user in other.accounts.values() for other in book.owners.values())
             if taken or len(user) > _MAX_USER_NAME or _exists(user) or os.path.lexists(_folder(user)):
                 user = f"{user[: _MAX_USER_NAME - 9]}_{uid:x}"
@@ -61,7 +61,8 @@ def remove(call: Call, asked: op.RemoveAccount) -> Done:
     """An account of that name with another id is not ours, and stays."""
     if not (user := call.user_of(uid := asked.agent)):
         return Done()
-    walker.remove_tree(_folder(user))
+    _delete(layout.home_of(user))
+    _delete(_folder(user))
     with ledger.locked("accounts"):
         if os.path.exists("/etc/.pwd.lock"):
             with open("/etc/.pwd.lock", "a") as shadows_lock:  # a useradd may have outlived its monitor
@@ -80,31 +81,31 @@ def remove(call: Call, asked: op.RemoveAccount) -> Done:
 
 
 def empty_home(call: Call, asked: op.EmptyHome) -> op.Number:
-    user, entries = call.user_of(asked.agent), 0
-    if user and os.path.isdir(_folder(user)):
-        entries = walker.remove_tree(layout.home_of(user))
-        _make_home(asked.agent, user)
-    return op.Number(entries)
-
-
-def find_in_home(call: Call, asked: op.FindInHome) -> op.Number:
-    home = os.open(layout.home_of(call.account(asked.agent)), os.O_PATH)
-    try:
-        require(len(os.fsencode(asked.path)) < 1024, "so long a path")
-        os.close(
-            files.open_exact(
-                asked.path, os.O_PATH | os.O_NOFOLLOW, dir_fd=home, resolve=files.RESOLVE_BENEATH
-            )
-        )
-    except OSError:
+    if not ((user := call.user_of(asked.agent)) and os.path.isdir(_folder(user))):
         return op.Number(0)
-    finally:
-        os.close(home)
-    return op.Number(1)
+    had_files = _delete(layout.home_of(user))
+    _make_home(asked.agent, user)
+    return op.Number(int(had_files))
+
+
+def _delete(folder: str) -> bool:
+    """Whether it had anything in it. rm follows no symlink, at any depth."""
+    try:
+        os.rmdir(folder)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        programs.run("rm", "-rf", "--one-file-system", "--", folder)
+        return True
+    return False
 
 
 def _folder(user: str) -> str:
     return os.path.dirname(layout.home_of(user))
+
+
+def _slug(text: str) -> str:
+    return re.sub("[^a-z0-9]", "-", text.lower())
 
 
 def _make_home(uid: int, user: str) -> None:

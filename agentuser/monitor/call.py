@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from agentuser.errors import Error
-from agentuser.linux import files
+from agentuser.linux import descriptors
 from agentuser.monitor import ledger
 from agentuser.monitor.owners import Caller
 
@@ -41,5 +41,5 @@ class Call:
 
     def inode(self, fd: int) -> os.stat_result:
         """In /proc, an inode's owner changes with its process, and so proves nothing."""
-        require(files.filesystem(fd) != files.PROC_SUPER_MAGIC, "a file in /proc")
+        require(descriptors.filesystem(fd) != descriptors.PROC_SUPER_MAGIC, "a file in /proc")
         return os.fstat(fd)

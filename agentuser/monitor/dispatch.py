@@ -36,7 +36,6 @@ def serve(caller: Caller, service: int, first: Channel) -> None:
         op.AddAccount: accounts.add,
         op.RemoveAccount: accounts.remove,
         op.EmptyHome: accounts.empty_home,
-        op.FindInHome: accounts.find_in_home,
         op.EndProcesses: processes.end,
         op.ViewProcesses: processes.view,
         op.OpenMemoryMap: processes.open_memory_map,

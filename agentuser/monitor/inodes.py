@@ -3,7 +3,7 @@
 import os
 import stat
 
-from agentuser.linux import files
+from agentuser.linux import descriptors
 from agentuser.monitor.call import Call, require
 from agentuser.protocol import operations as op
 from agentuser.protocol.wire import Done
@@ -42,12 +42,12 @@ def _check(call: Call, found: os.stat_result, wanted: op.Change) -> None:
 
 def _make(fd: int, wanted: op.Change, owner: int) -> int:
     """The owner changes last, so after a crash the inode is still the agent's and is taken again."""
-    path = files.link_to(fd)
+    path = descriptors.link_to(fd)
     try:
         if wanted.mode is not None:
             os.chmod(path, wanted.mode)
         if wanted.group is not None:
-            files.chown(fd, -1, wanted.group)
+            descriptors.chown(fd, -1, wanted.group)
         if wanted.access is not None:
             os.setxattr(path, _ACCESS, bytes.fromhex(wanted.access))
         if wanted.default:
@@ -55,7 +55,7 @@ def _make(fd: int, wanted: op.Change, owner: int) -> int:
         elif wanted.default is not None:
             os.removexattr(path, _DEFAULT)
         if wanted.group is not None:
-            files.chown(fd, owner, wanted.group)
+            descriptors.chown(fd, owner, wanted.group)
     except OSError as error:
         return error.errno or 1
     return 0
@@ -65,7 +65,7 @@ def open_file(call: Call, _: op.OpenFile) -> Done:
     found = call.inode(call.fds[0])
     call.user_of(found.st_uid)
     require(stat.S_ISREG(found.st_mode), "what is not a regular file")
-    call.given.append(os.open(files.link_to(call.fds[0]), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
+    call.given.append(os.open(descriptors.link_to(call.fds[0]), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
     return Done()
 
 
@@ -74,5 +74,5 @@ def give_file(call: Call, asked: op.GiveFile) -> Done:
     found = call.inode(call.fds[0])
     is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
     require(is_plain and found.st_uid == call.owner.uid, "what is not a plain file of the owner's")
-    files.chown(call.fds[0], asked.agent, asked.agent)
+    descriptors.chown(call.fds[0], asked.agent, asked.agent)
     return Done()

@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 
-from agentuser.linux import files, mounts, process
+from agentuser.linux import descriptors, mounts, process
 from agentuser.monitor.call import Call, require
 from agentuser.protocol import operations as op
 
@@ -52,9 +52,9 @@ class Mounts:
         return 0
 
     def _source(self, call: Call, read_only: bool, source: int, target: int) -> int:
-        """What the owner could grant, a file of the session's, or again what the session has there already."""
+        """What the owner could grant, a file of the session's, or what the session has there already."""
         found = call.inode(source)
-        is_again = os.path.samestat(found, os.fstat(target)) and files.mount_id(target) in self._made
+        is_again = os.path.samestat(found, os.fstat(target)) and descriptors.mount_id(target) in self._made
         is_public = found.st_uid == 0 and found.st_mode & stat.S_IROTH
         is_lent = read_only and (is_public or found.st_uid == call.caller.service_uid)
         is_plain = stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode)
@@ -73,7 +73,7 @@ class Mounts:
 
         def attach(tree: int, target: int) -> None:
             mounts.attach(tree, target)
-            self._made.add(files.mount_id(tree))
+            self._made.add(descriptors.mount_id(tree))
 
         if step == "unpin":  # drop the copies that came before the last `unpin`
             os.fchdir(self._hidden)
@@ -94,7 +94,7 @@ class Mounts:
             blank = closed_later(self._fresh(fds[0])[1])
             attach(closed_later(mounts.clone(blank, _SAFE | mounts.NO_EXEC)), fds[0])
         else:
-            if files.mount_id(fds[0], asked.name) not in self._made:
+            if descriptors.mount_id(fds[0], asked.name) not in self._made:
                 raise OSError(errno.EINVAL, "not a mount that the service asked for")
             if step == "flag":  # a mount, with its source: what is read-only on the host stays so
                 require(os.path.sameopenfile(*fds), "a source that is not the mount's")
@@ -134,4 +134,4 @@ def _entry(folder: int, name: str, is_folder: bool, mode: int) -> int:
             os.mknod(name, stat.S_IFREG | mode, dir_fd=folder)
     except FileExistsError:
         pass
-    return files.open_exact(name, dir_fd=folder)
+    return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)

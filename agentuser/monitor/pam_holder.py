@@ -12,11 +12,11 @@ from collections.abc import Callable
 from agentuser import layout
 from agentuser.errors import Error, quote
 from agentuser.linux import process
-from agentuser.monitor import init, processes, seccomp
+from agentuser.monitor import first_process, processes, seccomp
 from agentuser.monitor.owners import Caller
 from agentuser.monitor.pam_file import PAM_TEXT
 from agentuser.protocol import wire
-from agentuser.protocol.session import Ended, Start
+from agentuser.protocol.stages import Ended, Start
 from agentuser.protocol.wire import Channel
 
 
@@ -39,8 +39,8 @@ def hold(caller: Caller, monitor: Channel) -> None:
             resource.setrlimit(limit, values)
         environment = agents.open_session()
         try:
-            first = init.Init(caller.mandate, start, environment, syscalls)
-            pid = _fork(start.bare, lambda: first.main(monitor, to_service, network))
+            first = first_process.Setting(caller, start, environment, syscalls)
+            pid = _fork(start.bare, lambda: first_process.main(first, monitor, to_service, network))
             os.close(to_service)
             _wait(monitor, pid, start.bare)
             os.close(lock)
@@ -64,16 +64,16 @@ def _ensure_pam_file() -> None:
         os.rename(draft, layout.PAM_FILE)
 
 
-def _fork(bare: bool, first_process: Callable[[], int]) -> int:
+def _fork(bare: bool, work: Callable[[], int]) -> int:
     if bare:
         process.adopt_orphans()
-        return process.fork(first_process)
+        return process.fork(work)
     own = os.open("/proc/self/ns/pid", os.O_RDONLY)
     try:
         process.unshare(process.CLONE_NEWPID)
     except OSError as error:
         raise no_namespaces(error) from None
-    pid = process.fork(first_process)
+    pid = process.fork(work)
     process.setns(own, process.CLONE_NEWPID)  # PAM modules may start programs when the session closes
     return pid
 

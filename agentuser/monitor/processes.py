@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from agentuser.errors import Error
-from agentuser.linux import files, mounts, process
+from agentuser.linux import descriptors, mounts, process
 from agentuser.monitor.call import Call, require
 from agentuser.protocol import operations as op
 from agentuser.protocol.wire import Channel, Done
@@ -61,9 +61,9 @@ def view(call: Call, asked: op.ViewProcesses) -> Done:
 def open_memory_map(call: Call, _: op.OpenMemoryMap) -> Done:
     """The kernel checks who may read it at the open, and ties it to the program that runs then."""
     folder = call.fds[0]
-    require(files.filesystem(folder) == files.PROC_SUPER_MAGIC, "a folder outside /proc")
+    require(descriptors.filesystem(folder) == descriptors.PROC_SUPER_MAGIC, "a folder outside /proc")
     call.user_of(os.fstat(folder).st_uid)
-    call.given.append(files.open_exact("smaps_rollup", os.O_RDONLY, dir_fd=folder))
+    call.given.append(os.open("smaps_rollup", os.O_RDONLY, dir_fd=folder))
     return Done()
 
 

@@ -15,7 +15,7 @@ from agentuser.monitor.network import Namespace
 from agentuser.monitor.owners import Caller
 from agentuser.protocol import operations as op
 from agentuser.protocol import wire
-from agentuser.protocol.session import Built, Ended, Stage, Start
+from agentuser.protocol.stages import Built, Ended, Stage, Start
 from agentuser.protocol.wire import Channel, Done
 
 

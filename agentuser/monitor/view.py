@@ -9,7 +9,7 @@ from agentuser import layout
 from agentuser.linux import mounts, process
 from agentuser.linux.mounts import NO_DEV, NO_EXEC, NO_SUID, READ_ONLY
 from agentuser.model.owner import Mandate
-from agentuser.protocol.session import Start
+from agentuser.protocol.stages import Start
 
 _HIDDEN = "run/.hidden"  # root's alone
 _SCRATCH = f"{_HIDDEN}/scratch"
@@ -23,6 +23,7 @@ _NEVER_SHOWN = ("/proc", "/sys", "/dev", "/run")
 
 def enter(mandate: Mandate, start: Start, network: int) -> list[int]:
     """As the first process of a new PID namespace, leave the host's others. Returns what `Mounts` needs."""
+    os.umask(0o022)
     process.setns(network, process.CLONE_NEWNET)
     process.unshare(
         process.CLONE_NEWNS | process.CLONE_NEWIPC | process.CLONE_NEWUTS | process.CLONE_NEWCGROUP

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from agentuser.errors import Error, printable
 from agentuser.protocol.gateway import Answer, FromGateway, Report, Start, ToGateway
-from agentuser.protocol.operations import Monitor, StartGateway, StopGateway
+from agentuser.protocol.monitor import Monitor
+from agentuser.protocol.operations import StartGateway, StopGateway
 from agentuser.protocol.wire import Channel
 
 PATIENCE = 10  # seconds

@@ -3,7 +3,7 @@
 import sqlite3
 
 from agentuser.errors import Error, quote
-from agentuser.model import hosts, names, traffic, units
+from agentuser.model import display, hosts, names, traffic
 from agentuser.model.hosts import Rule
 from agentuser.model.traffic import Event
 from agentuser.protocol.gateway import Report
@@ -56,7 +56,7 @@ class Recorder:
         if len(events) > _NAMED:
             least = "at least " if len(self._troubles) >= _REMEMBERED else ""
             denied = " --denied" if events[-1].denied else ""
-            more = units.count(len(events) - _NAMED, "more host")
+            more = display.count(len(events) - _NAMED, "more host")
             ctx.notice(f"and {least}{more}; see: agentuser log{denied}{'' if agent.throwaway else option}")
 
     def _remember(self, event: Event) -> None:

@@ -3,10 +3,9 @@
 `agent` is a uid, which the ledger must hold for the service's owner. FDS names the descriptors that go along.
 """
 
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, get_args
+from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
 
-from agentuser.errors import Error
-from agentuser.protocol.wire import AnyText, Channel, Done, Message
+from agentuser.protocol.wire import AnyText, Done, Message
 
 R = TypeVar("R", bound=Message)
 
@@ -66,16 +65,9 @@ class RemoveAccount(Operation[Done]):
 
 
 class EmptyHome(Operation[Number]):
-    """Replies with the number of entries that the home had."""
+    """Replies 1 if it had anything in it."""
 
     agent: int
-
-
-class FindInHome(Operation[Number]):
-    """Replies 1 if the home holds that path, as it holds a login's file."""
-
-    agent: int
-    path: str
 
 
 # Processes
@@ -222,24 +214,3 @@ class CheckHost(Operation[Text]):
 
 class Connect(Operation[Done]):
     """Replies with another channel to this monitor, for a child of the service."""
-
-
-class Monitor:
-    """The service's end."""
-
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-
-    def ask(self, operation: Operation[R], *fds: int) -> R:
-        return self.ask_for_fds(operation, *fds)[0]
-
-    def ask_for_fds(self, operation: Operation[R], *fds: int) -> tuple[R, list[int]]:
-        self.channel.tell(operation, fds)
-        declared: Any = type(operation)
-        reply: R | None = self.channel.receive(get_args(declared.__orig_bases__[0])[0])
-        if reply is None:
-            raise Error("the monitor ended early", "run `agentuser gc` to finish or undo its work")
-        return reply, self.channel.take_fds()
-
-    def open(self, operation: Operation[Done], *fds: int) -> list[int]:
-        return self.ask_for_fds(operation, *fds)[1]

@@ -1,34 +1,22 @@
-"""What passes between the processes of one session."""
+"""What a session's supervisor says to its init, and to the owner's other services."""
 
 from agentuser.protocol.wire import AnyText, Message
 
 
-class Start(Message):
-    """From the monitor to the PAM holder, with the lock, init's channel and, unless bare, the network."""
-
-    agent: int
-    user: str
-    bare: bool
-    nested: bool
-    read_all: bool
+class Opening(Message):
+    """From the service to init, before the command starts."""
 
 
-class Stage(Message):
-    """To the monitor, from the PAM holder or from init while that is root."""
+class HomeHas(Opening):
+    path: str
 
 
-class Built(Stage):
-    """With init's pidfd and, unless bare, its mount namespace, its root and its hidden folder."""
-
-    pid: int
+class Answer(Message):
+    yes: bool
 
 
-class Ended(Stage):
-    pass
-
-
-class Command(Message):
-    """From the service to init, once that is the agent. A bare session's comes with its folder."""
+class Command(Opening):
+    """The last of them. A bare session's comes with its folder."""
 
     argv: list[str]
     cwd: str

@@ -11,7 +11,7 @@ from agentuser.errors import Error, quote
 from agentuser.grants import opening
 from agentuser.linux import process
 from agentuser.linux.credentials import AsService
-from agentuser.model import health, units
+from agentuser.model import display, health
 from agentuser.model.health import SETUP, Caution
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import CheckHost, CountUids
@@ -88,10 +88,11 @@ def _state(ctx: Context) -> str:
         with AsService():
             found = os.stat(path)
         if found.st_uid != uid or found.st_mode & closed:
-            fix = f"sudo chown {uid or 'root'} {path} && sudo chmod go-{'w' if closed == 0o022 else 'rwx'} {path}"
+            letters = "w" if closed == 0o022 else "rwx"
+            fix = f"sudo chown {uid or 'root'} {path} && sudo chmod go-{letters} {path}"
             raise Error(f"{path} is open to others than {'its service' if uid else 'root'}", fix)
     room = os.statvfs(layout.STATE_DIR)
-    free = units.show_size(room.f_bavail * room.f_frsize)
+    free = display.show_size(room.f_bavail * room.f_frsize)
     if room.f_bavail * room.f_frsize < 256 << 20:
         raise Caution(f"{layout.STATE_DIR}, which holds agents' homes, has {free} free", "make room there")
     if room.f_flag & os.ST_NOEXEC:

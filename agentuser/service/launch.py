@@ -10,7 +10,7 @@ from agentuser.errors import quote
 from agentuser.grants import needs, survey
 from agentuser.grants.live import View
 from agentuser.grants.watcher import Watcher
-from agentuser.model import names, rights, risks, rules, units, view
+from agentuser.model import display, names, rights, risks, rules, view
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.model.toolchains import COMMAND, PROJECT, TOOL
 from agentuser.network import requests as network
@@ -98,7 +98,7 @@ class Launch:
         elif supervisor.cannot_run:
             self.ctx.notice(*self._why_not_run(supervisor.cannot_run))
         elif code and self.limits.tmp_is_full:
-            size = units.show_size(self.ctx.policy.tmp_size)
+            size = display.show_size(self.ctx.policy.tmp_size)
             self.ctx.notice(
                 f"the session's /tmp is full, at its limit of {size}",
                 f"set TMPDIR to a folder in its home, or have an admin raise tmp_size in {layout.CONFIG}",

@@ -5,8 +5,9 @@ from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.model.owner import Mandate
 from agentuser.protocol import wire
+from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import Result
-from agentuser.protocol.operations import Monitor, PrepareSession
+from agentuser.protocol.operations import PrepareSession
 from agentuser.protocol.requests import Hello, Request, Run
 from agentuser.protocol.results import Noted
 from agentuser.protocol.wire import Channel

@@ -5,7 +5,7 @@ import time
 from agentuser.agents import processes
 from agentuser.context import Context
 from agentuser.grants import opening
-from agentuser.model import rights, units
+from agentuser.model import display, rights
 from agentuser.model.records import Agent, Grant
 from agentuser.network import requests as network
 from agentuser.protocol import requests, results
@@ -32,9 +32,9 @@ def describe(ctx: Context, agent: Agent) -> results.AgentInfo:
         "gid": agent.uid,
         "home": agent.home,
         "owner": ctx.owner.name,
-        "created": units.timestamp(agent.created),
+        "created": display.timestamp(agent.created),
         "ttl": agent.ttl,
-        "expires": units.timestamp(agent.expires),
+        "expires": display.timestamp(agent.expires),
         "throwaway": bool(agent.throwaway),
         "profiles": agent.profiles.split(),
         "grants": [_grant(grant, grant.id in stale) for grant in held if grant.rights],
@@ -65,7 +65,7 @@ def _sessions(ctx: Context, agent: Agent) -> list[results.SessionInfo]:
         {
             "id": session.id,
             "pid": session.pid,
-            "started": units.timestamp(session.started),
+            "started": display.timestamp(session.started),
             "command": session.command,
             "bare": bool(session.bare),
             "nested": bool(session.nested),
@@ -79,7 +79,7 @@ def _grant(grant: Grant, stale: bool) -> results.GrantInfo:
         "path": grant.path,
         "rights": rights.show(grant.rights),
         "ttl": grant.ttl,
-        "expires": units.timestamp(grant.expires),
+        "expires": display.timestamp(grant.expires),
         "include_private": bool(grant.include_private),
         "unprotect": grant.unprotect.split("\0") if grant.unprotect else [],
         "traverse": bool(grant.traverse),

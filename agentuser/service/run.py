@@ -12,7 +12,6 @@ from agentuser.linux import process
 from agentuser.model import names, rights
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.network import requests as network
-from agentuser.protocol.operations import FindInHome
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
 from agentuser.service.launch import Launch
@@ -58,7 +57,7 @@ def run(ctx: Context, request: Run) -> RunResult:
         record, handle = record._replace(id=sessions.add(ctx.store, record)), None
         try:
             handle = Handle(ctx, record, request.read_all)
-            run_keys = _provide(ctx, request, agent, record, wanted)
+            run_keys = _provide(ctx, request, agent, record, handle, wanted)
             launch = Launch(ctx, request, agent, record, handle, chosen, is_first)
         except Exception:
             if handle:
@@ -71,7 +70,12 @@ def run(ctx: Context, request: Run) -> RunResult:
 
 
 def _provide(
-    ctx: Context, request: Run, agent: Agent, record: SessionRecord, wanted: list[tuple["Target", int]]
+    ctx: Context,
+    request: Run,
+    agent: Agent,
+    record: SessionRecord,
+    handle: Handle,
+    wanted: list[tuple["Target", int]],
 ) -> tokens.RunKeys:
     accept = request.accept_exposure
     if request.bare:
@@ -79,7 +83,7 @@ def _provide(
     if request.read_all:
         _check_no_outlet(ctx, agent)
     run_keys = tokens.issue_for_run(ctx, agent, record.id, request.secrets, request.keys, accept)
-    ports = [*request.ports, *_login_ports(ctx, request, agent)]
+    ports = [*request.ports, *_login_ports(ctx, request, agent, handle)]
     network.allow_for_run(ctx, agent, record.id, request.hosts, ports, accept)
     for target, letters in wanted:
         draft = granting.draft(ctx, agent.uid, target, letters)
@@ -120,10 +124,10 @@ def _check_no_outlet(ctx: Context, agent: Agent) -> None:
     exposure.record_read(ctx, agent, "/", True)
 
 
-def _login_ports(ctx: Context, request: Run, agent: Agent) -> list[int]:
+def _login_ports(ctx: Context, request: Run, agent: Agent, handle: Handle) -> list[int]:
     """A login's callback needs its port only until the agent has a key or has logged in."""
     wanted = request.login_ports
     held = {token["env"] for token in tokens.describe(ctx.store, agent)["tokens"]} if wanted else set()
     if held.intersection(request.login_keys):
         return []
-    return [port for name, port in wanted.items() if not ctx.monitor.ask(FindInHome(agent.uid, name)).value]
+    return [port for name, port in wanted.items() if not handle.home_has(name)]

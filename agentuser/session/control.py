@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.linux import walker
 from agentuser.linux.credentials import AsService
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.protocol.operations import EndProcesses
@@ -28,8 +27,12 @@ class Followed(NamedTuple):
 
 
 def clear_session(ctx: Context, session: int) -> None:
+    """No agent can write there, so a plain walk by path is safe."""
     with AsService():
-        walker.remove_tree(ctx.places.session(session))
+        for folder, _, files in os.walk(ctx.places.session(session), topdown=False):
+            for name in files:
+                os.unlink(f"{folder}/{name}")
+            os.rmdir(folder)
 
 
 def is_alive(ctx: Context, session: int) -> bool:
@@ -40,7 +43,7 @@ def is_alive(ctx: Context, session: int) -> bool:
         return False
     try:
         fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        # An outdated session's lock holds its supervisor's pid, and has a second name until that has tidied up.
+        # An outdated session's lock holds its supervisor's pid, and has two names until that has tidied up.
         if os.fstat(fd).st_nlink > 1:
             os.close(os.pidfd_open(int(os.read(fd, 20))))
             return True
@@ -60,7 +63,7 @@ def running(ctx: Context, agent: int | None = None) -> list[SessionRecord]:
 def refresh(
     ctx: Context, agent: Agent, keep_running: bool = False, *, takes_away: bool = False
 ) -> list[Followed]:
-    """Have the agent's sessions follow the state file. One that cannot is ended, if it would have too much."""
+    """Have the agent's sessions follow the state file. One that cannot, and has too much, is ended."""
     found = running(ctx, agent.uid)
     replies = _ask(ctx, [one for one in found if not one.outdated], Follow(keep_running))
     if outdated := [one for one in found if one.outdated]:

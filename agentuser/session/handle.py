@@ -8,6 +8,7 @@ from agentuser.context import Context
 from agentuser.linux.credentials import AsService
 from agentuser.model.records import SessionRecord
 from agentuser.protocol.operations import AwaitSession, EndSession, StartSession
+from agentuser.protocol.session import Answer, HomeHas
 from agentuser.protocol.wire import Channel
 from agentuser.session import control
 from agentuser.session.mounts import Mounts
@@ -36,12 +37,17 @@ class Handle:
         self.sockets = [socket.socket(fileno=fd) for fd in sockets]
 
     def announce(self) -> None:
-        """From now on it counts as running. The PAM holder shares the lock, until the last process is gone."""
+        """From now on it counts as running. The PAM holder has the lock too, until its last process ends."""
         with AsService():
             self.listener.bind(f"{self._folder}/control")
             os.chmod(f"{self._folder}/control", 0o600)
         self.listener.listen(64)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def home_has(self, path: str) -> bool:
+        """Only the agent can look. If the session has failed, `await_view` says why."""
+        self.init.tell(HomeHas(path))
+        return self.init.receive(Answer) == Answer(True)
 
     def await_view(self) -> None:
         pid, (self.pidfd, *root) = self._monitor.ask_for_fds(AwaitSession())

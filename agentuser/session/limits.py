@@ -5,8 +5,8 @@ import time
 from typing import TYPE_CHECKING
 
 from agentuser.errors import Error
-from agentuser.linux import files
-from agentuser.model import units
+from agentuser.linux import descriptors
+from agentuser.model import display, units
 from agentuser.model.policy import Policy
 from agentuser.session.handle import Handle
 from agentuser.session.live import LiveSession
@@ -69,9 +69,9 @@ class Limits:
         crowded = True
         if mounts := self.handle.mounts:
             try:
-                room = os.statvfs(f"{files.link_to(mounts.root)}/dev/shm")  # one filesystem with /tmp
+                room = os.statvfs(f"{descriptors.link_to(mounts.root)}/dev/shm")  # one filesystem with /tmp
                 self.tmp_is_full = not (room.f_bavail and room.f_favail)
-                crowded = sum(map(str.isdigit, os.listdir(f"{files.link_to(mounts.root)}/proc"))) > 2
+                crowded = sum(map(str.isdigit, os.listdir(f"{descriptors.link_to(mounts.root)}/proc"))) > 2
             except OSError:
                 pass
         if crowded:
@@ -95,7 +95,7 @@ class Limits:
             reason = f"it went over its limit of {self.max_procs:,} processes and threads"
             self.session.end(KILLED, reason, "raise it with --max-procs")
         elif found[1] > self.memory:
-            reason = f"it went over its memory limit of {units.show_size(self.memory)}"
+            reason = f"it went over its memory limit of {display.show_size(self.memory)}"
             self.session.end(KILLED, reason, "raise it with --memory")
         else:  # looking at many processes must not take more than a fifth of a core
             self.session.loop.call_in(max(self.interval, 4 * self._spent), self.check)

@@ -4,7 +4,8 @@ import os
 import stat
 
 from agentuser.linux import files
-from agentuser.protocol.operations import ChangeMounts, Monitor, Step
+from agentuser.protocol.monitor import Monitor
+from agentuser.protocol.operations import ChangeMounts, Step
 
 _MAX_LINKS = 40
 
@@ -46,7 +47,7 @@ class Mounts:
         return fd
 
     def show(self, source: int, path: str) -> None:
-        """Mount a file of the session's own, read-only, where `path` leads. resolv.conf is often a symlink."""
+        """Mount one of the session's files, read-only, where `path` leads. resolv.conf is often a symlink."""
         target = self.place(self._resolved(path), source)
         try:
             self.step("bind", source, target, read_only=True)

@@ -1,4 +1,4 @@
-"""A session's supervisor: the service itself, which stays in the host's view and lives exactly as long as the session.
+"""A session's supervisor: the service itself, which stays in the host's view while the session lives.
 
 Once the session is ready, the caller speaks in single bytes: 0 to start, otherwise a signal's number.
 So nothing that a caller sends, or fails to send, can stall the loop that enforces deadlines.

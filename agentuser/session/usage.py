@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import psutil
 
 from agentuser.errors import Error
-from agentuser.linux import files
-from agentuser.protocol.operations import Monitor, OpenMemoryMap, ViewProcesses
+from agentuser.linux import descriptors
+from agentuser.protocol.monitor import Monitor
+from agentuser.protocol.operations import OpenMemoryMap, ViewProcesses
 
 _CROWD = 16 * (os.cpu_count() or 1)
 _SLICE = 0.05  # seconds of measuring, between which the supervisor does its other work
@@ -21,7 +22,11 @@ def reading(monitor: Monitor, agent: int, root: int | None) -> Iterator[None]:
     is_hidden = root is None and not os.access("/proc/1/stat", os.R_OK, effective_ids=True)  # by hidepid
     view = monitor.open(ViewProcesses(agent)) if is_hidden else []
     psutil.PROCFS_PATH = (
-        files.link_to(view[0]) if view else "/proc" if root is None else f"{files.link_to(root)}/proc"
+        descriptors.link_to(view[0])
+        if view
+        else "/proc"
+        if root is None
+        else f"{descriptors.link_to(root)}/proc"
     )
     try:
         yield

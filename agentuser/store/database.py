@@ -33,10 +33,7 @@ class Store:
         return self._execute(sql, values).fetchall()
 
     def rows(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
-        return [
-            tuple(os.fsdecode(item) if type(item) is bytes else item for item in row)
-            for row in self._execute(sql, values)
-        ]
+        return [tuple(map(as_text, row)) for row in self._execute(sql, values)]
 
     def value(self, sql: str, *values: Any) -> Any:
         """The first column of the first row, or None."""
@@ -123,6 +120,10 @@ def _damaged(path: str, reason: str) -> Error:
         f"the state file {path} is damaged ({reason}); it was left as it is",
         "restore it from a backup, or rebuild it with sqlite3's .recover",
     )
+
+
+def as_text(item: Any) -> Any:
+    return os.fsdecode(item) if type(item) is bytes else item
 
 
 def _bindable(value: Any) -> Any:

@@ -24,7 +24,8 @@ _ABSORB = (
     f"INSERT INTO main.outlets SELECT * FROM late.outlets {_STILL_HERE}"
     " ON CONFLICT (agent, outlet) DO UPDATE SET sent = max(sent, excluded.sent)",
     f"INSERT OR IGNORE INTO main.exposed_secrets SELECT * FROM late.exposed_secrets {_STILL_HERE}",
-    "INSERT OR IGNORE INTO main.findings SELECT * FROM late.findings WHERE review IN (SELECT id FROM main.reviews)",
+    "INSERT OR IGNORE INTO main.findings SELECT * FROM late.findings"
+    " WHERE review IN (SELECT id FROM main.reviews)",
     "INSERT OR IGNORE INTO main.baselines SELECT * FROM late.baselines",
     "UPDATE main.secrets AS s SET rotated = coalesce("
     "(SELECT rotated FROM late.secrets WHERE (id, value) = (s.id, s.value)), rotated)",
@@ -81,9 +82,7 @@ class OldState:
         rows = self._db.execute(
             f"SELECT {columns} FROM audit WHERE owner = ?1 AND id > {since} ORDER BY id", [owner]
         )
-        return [
-            AuditLine(*(os.fsdecode(item) if type(item) is bytes else item for item in row)) for row in rows
-        ]  # type: ignore[arg-type]
+        return [AuditLine._make(map(database.as_text, row)) for row in rows]
 
     def export(self, owner: int, path: str, running: list[OldSession]) -> int:
         """Write the owner's rows to a new file of format 2. Returns the id of its last network record."""

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agentuser.model import display
 from agentuser.errors import Error
 from agentuser.model import units
 
@@ -27,7 +28,7 @@ def test_sizes_are_powers_of_1024(count, power, suffix):
 
 @given(st.integers(1, 1 << 59))
 def test_a_size_that_is_shown_can_be_typed_back(size):
-    assert units.parse_size(units.show_size(size)) == pytest.approx(size, rel=0.05)
+    assert units.parse_size(display.show_size(size)) == pytest.approx(size, rel=0.05)
 
 
 @pytest.mark.parametrize(

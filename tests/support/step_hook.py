@@ -1,6 +1,6 @@
-"""Loaded into the installed root helper by `support.steps`: before each step, ask the test for leave.
+"""Loaded into the installed monitor by `support.steps`: before each step, ask the test for leave.
 
-The helper's forks inherit it. A session's first process does not report, since it loses sight of the
+The monitor's forks inherit it. A session's first process does not report, since it loses sight of the
 socket, and nothing that it does outlasts the session.
 """
 
@@ -20,11 +20,12 @@ OPEN = "open"  # of a name inside an open folder
 _CHANGES = "mkdir rmdir remove rename link symlink chmod chown truncate setxattr removexattr kill"
 _KINDS = {f"os.{name}": CHANGE for name in _CHANGES.split()}
 _KINDS |= dict.fromkeys(("os.fork", "os.posix_spawn", "socket.sendmsg"), MESSAGE)
-_ROLES = {b"agentuser-pam\n": "keeper", b"agentuser-watch\n": "watcher"}
+_ROLES = {b"agentuser-pam\n": "pam_holder", b"agentuser-watch\n": "watcher"}
+_ROLES |= dict.fromkeys((b"agentuser-svc\n", b"agentuser-run\n"), "service")
 _OPENAT2, _MOVE_MOUNT = 437, 429
 
-_helper = os.getpid()
-_role = {_helper: "helper"}
+_monitor = os.getpid()
+_role = {_monitor: "monitor"}
 
 
 def _step(kind, what):
@@ -33,9 +34,11 @@ def _step(kind, what):
         if pid not in _role:
             with open("/proc/self/comm", "rb") as comm:
                 role = _ROLES.get(comm.read())
-            if role is None and not (what.startswith("os.setxattr") and os.getppid() == _helper):
+            if role == "service" and os.getppid() != _monitor:  # a fork of the service
+                role = "worker" if what.startswith("os.setxattr") else None
+            if role is None:
                 return
-            _role[pid] = role or "worker"
+            _role[pid] = role
         if _role[pid] is None:
             return
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as test:

@@ -20,13 +20,13 @@ import psutil
 from agentuser import layout
 from support import step_hook, wait_for
 
-_NAMES = {"agentuser-pam": "keeper", "agentuser-watch": "watcher", "agentuser-gw": "gateway"}
-_NAMES["agentuser-init"] = "first process"
+_NAMES = {"agentuser-pam": "pam_holder", "agentuser-watch": "watcher", "agentuser-gw": "gateway"}
+_NAMES |= {"agentuser-init": "first process", "agentuser-root": "monitor", "agentuser-run": "service"}
 
 
 class Step(NamedTuple):
     pid: int
-    role: str  # helper, keeper, watcher or worker
+    role: str  # monitor, service, pam_holder, watcher or worker
     kind: str
     what: str
 

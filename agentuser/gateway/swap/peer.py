@@ -11,7 +11,7 @@ import time
 import h11
 
 from agentuser.gateway.swap.authority import Authority
-from agentuser.linux import files
+from agentuser.linux import descriptors
 
 CHUNK = 1 << 16
 MAX_HEAD = 1 << 16
@@ -103,7 +103,7 @@ def server_context(authority: Authority, host: str) -> ssl.SSLContext:
     context.sni_callback = lambda sock, name, _: setattr(sock, "asked_for", name)
     with open(os.memfd_create("identity"), "wb", buffering=0) as memory:  # ssl loads keys only from files
         memory.write(authority.server_identity(host))
-        context.load_cert_chain(files.link_to(memory.fileno()))
+        context.load_cert_chain(descriptors.link_to(memory.fileno()))
     return context
 
 

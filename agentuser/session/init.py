@@ -1,6 +1,6 @@
 """A session's first process, once it is the agent: it starts the command, passes on signals, and reaps.
 
-None of this runs as root. It is here because it is loaded before the session's view hides our code.
+It is imported inside the session's view, so it may use only the libraries that the PAM holder has loaded.
 """
 
 import errno
@@ -12,12 +12,28 @@ import signal
 import termios
 
 from agentuser.linux import process
-from agentuser.protocol.session import CannotRun, Command, Exited, NoFolder, Ready, Signal, Suspended
+from agentuser.protocol.session import (
+    Answer,
+    CannotRun,
+    Command,
+    Exited,
+    HomeHas,
+    NoFolder,
+    Opening,
+    Ready,
+    Signal,
+    Suspended,
+)
 from agentuser.protocol.wire import Channel
 
 
-def run(channel: Channel, home: str, from_pam: dict[str, str]) -> int:
-    if (spec := channel.receive(Command)) is None:
+def main(to_service: int, home: str, from_pam: dict[str, str]) -> int:
+    process.close_other_fds([to_service])
+    process.adopt_orphans()
+    channel = Channel.on(to_service)
+    while isinstance(spec := channel.receive(Opening), HomeHas):
+        channel.send(Answer(os.path.lexists(f"{home}/{spec.path}")))
+    if not isinstance(spec, Command):
         return 125
     for folder in channel.take_fds():  # the way there may be closed to the agent
         _change_folder(folder)

@@ -1,0 +1,49 @@
+"""Telling inodes and filesystems apart."""
+
+import ctypes
+import os
+import struct
+
+from agentuser.linux.descriptors import filesystem, link_to
+from agentuser.linux.libc import AT_EMPTY_PATH, check, libc
+
+EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, TMPFS_MAGIC = 0xEF53, 0x58465342, 0x01021994
+OVERLAYFS_SUPER_MAGIC = 0x794C7630
+_STATX_INO, _STATX_BTIME = 0x100, 0x800
+
+
+def born(fd: int) -> tuple[int, int]:
+    """An inode's number and its birth time in nanoseconds (0 where the filesystem keeps none)."""
+    buffer = ctypes.create_string_buffer(256)
+    check(libc.statx(fd, b"", AT_EMPTY_PATH, _STATX_INO | _STATX_BTIME, buffer), "statx")
+    mask, number, seconds, nanos = struct.unpack_from("=I28xQ40xqI", buffer)
+    return number, seconds * 10**9 + nanos if mask & _STATX_BTIME else 0
+
+
+def identity(fd: int) -> str:
+    """Names an inode across reboots. ext4 reuses numbers at once and device numbers can change."""
+    return "{}:{}".format(*born(fd))
+
+
+def lasting_identity(fd: int) -> str:
+    """For an inode that is about to be changed. overlayfs gives it a new birth time at its first change."""
+    if filesystem(fd) == OVERLAYFS_SUPER_MAGIC:
+        found = os.fstat(fd)
+        try:
+            os.utime(link_to(fd), ns=(found.st_atime_ns, found.st_mtime_ns))
+        except OSError:
+            pass  # then no ACL can be written either
+    return identity(fd)
+
+
+def mount_table() -> dict[str, str]:
+    """Mount point to filesystem type."""
+    table = {}
+    with open("/proc/self/mountinfo", "rb") as lines:
+        for line in lines:
+            fields = line.split(b" ")
+            point = fields[4]
+            for escape, char in ((b"\\040", b" "), (b"\\011", b"\t"), (b"\\012", b"\n"), (b"\\134", b"\\")):
+                point = point.replace(escape, char)
+            table[os.fsdecode(point)] = os.fsdecode(fields[fields.index(b"-", 6) + 1])
+    return table

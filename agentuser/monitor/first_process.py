@@ -1,0 +1,62 @@
+"""A session's first process, for as long as it is root: it builds the view, and becomes the agent."""
+
+import array  # noqa: F401  (socket.send_fds would import it too late)
+import importlib
+import os
+import signal
+import sys
+from typing import NamedTuple
+
+from agentuser import layout
+from agentuser.errors import Error
+from agentuser.linux import credentials, descriptors, process
+from agentuser.monitor import view
+from agentuser.monitor.owners import Caller
+from agentuser.protocol import wire
+from agentuser.protocol.stages import Built, Start
+from agentuser.protocol.wire import Channel
+
+_INIT = "agentuser.session.init"  # what it runs as the agent
+
+
+class Setting(NamedTuple):
+    caller: Caller
+    start: Start
+    from_pam: dict[str, str]
+    syscalls: bytes
+
+
+def main(setting: Setting, monitor: Channel, to_service: int, network: list[int]) -> int:
+    start, holder = setting.start, os.getppid()
+    process.close_other_fds([monitor.fileno(), to_service, *network])
+    process.set_name("agentuser-init")
+    os.setsid()
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    process.make_urgent(0)  # it takes a fork bomb along
+    if not __file__.startswith(layout.INSTALL + "/"):  # root's own copy, which the agent may not read
+        importlib.import_module(_INIT)
+    for package in (sys.modules["agentuser"], sys.modules["agentuser.protocol"]):  # the view may lack /opt
+        package.__path__[:] = [descriptors.link_to(os.open(package.__path__[0], os.O_PATH))]
+    try:
+        with open("/proc/self/oom_score_adj", "w") as score:
+            score.write("800")  # when memory runs out, the agent goes before the owner's programs
+        handles = [] if start.bare else view.enter(setting.caller.mandate, start, network[0])
+        credentials.become(
+            start.agent, start.agent, keep=credentials.CAP_DAC_READ_SEARCH if start.read_all else None
+        )
+        process.die_with_parent()
+        process.load_seccomp(setting.syscalls)
+        monitor.send(Built(os.getpid()), [os.pidfd_open(os.getpid()), *handles])
+    except OSError as error:
+        what = f"{error.filename}: " if error.filename else ""
+        monitor.tell(
+            wire.failure(
+                Error(f"cannot set up the session: {what}{error.strerror}", "see `agentuser doctor`")
+            )
+        )
+        return 125
+    monitor.close()
+    if start.bare and os.getppid() != holder:
+        return 125
+    return int(importlib.import_module(_INIT).main(to_service, layout.home_of(start.user), setting.from_pam))

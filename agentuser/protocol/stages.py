@@ -1,0 +1,27 @@
+"""What passes between the monitor and its own children, as a session starts and ends."""
+
+from agentuser.protocol.wire import Message
+
+
+class Start(Message):
+    """To the PAM holder, with the lock, the service's channel and, unless bare, the network."""
+
+    agent: int
+    user: str
+    bare: bool
+    nested: bool
+    read_all: bool
+
+
+class Stage(Message):
+    """To the monitor, from the PAM holder or from the first process while that is root."""
+
+
+class Built(Stage):
+    """With the first process's pidfd and, unless bare, its mount namespace, root and hidden folder."""
+
+    pid: int
+
+
+class Ended(Stage):
+    pass
