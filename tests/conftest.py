@@ -1,4 +1,4 @@
-import os
+import pwd
 from pathlib import Path
 
 import pytest
@@ -7,6 +7,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 import support
 from agentuser import layout
+from agentuser.api import Client
 from support import host as hosts
 
 set_hypothesis_home_dir("/tmp/hypothesis")
@@ -20,9 +21,25 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
 
 
-def pytest_configure():
+def pytest_configure(config):
     if not support.in_private_host():
         raise pytest.UsageError("these tests make accounts and edit sudoers; run them with scripts/test")
+    if hasattr(config, "workerinput"):
+        config.option.basetemp = None  # pytest-xdist chose a folder on another host
+
+
+def pytest_unconfigure(config):
+    """The last line, in one form whatever happened. An error in a fixture or an import is a failure."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if not reporter or not reporter.stats or hasattr(config, "workerinput") or config.option.collectonly:
+        return
+
+    def tests(*outcomes):
+        return {report.nodeid for outcome in outcomes for report in reporter.stats.get(outcome, ())}
+
+    failed, skipped = tests("failed", "error"), tests("skipped", "xfailed")
+    line = f"{len(tests('passed', 'xpassed') - failed)} passed, {len(failed)} failed"
+    reporter.write_line(line + (f", {len(skipped)} skipped" if skipped else ""))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -58,7 +75,7 @@ def make_user(installed):
     yield make
     for user in users:
         user.end_processes()
-    _destroy_agents(installed.root, {user.name for user in users})
+    _destroy_agents(user.name for user in users)
 
 
 @pytest.fixture
@@ -81,7 +98,7 @@ def outsider(make_user):
 def root(installed):
     yield installed.root
     installed.root.end_processes()
-    _destroy_agents(installed.root, {"root"})
+    _destroy_agents(["root"])
 
 
 @pytest.fixture
@@ -118,9 +135,11 @@ def snapshot():
     return support.snapshot
 
 
-def _destroy_agents(root, owners):
-    if not os.path.exists(layout.STATE):
-        return
-    for agent in root.json("list")["agents"]:
-        if agent["owner"] in owners:
-            root.au("destroy", agent["name"], "--owner", agent["owner"])
+def _destroy_agents(owners):
+    """Through the API, which starts in a fraction of the command line's time, and only while any is left."""
+    for owner in owners:
+        if not any(account.pw_dir.startswith(layout.AGENTS_DIR) for account in pwd.getpwall()):
+            return
+        client = Client(owner=owner)
+        for agent in client.agents():
+            client.destroy(agent["name"])
