@@ -23,7 +23,12 @@ def toml_files(keys, values):
     """Valid TOML that sets some of the keys, to likely values or to any."""
     leaves = values | st.booleans() | st.integers() | st.floats(0, 9) | st.text(max_size=10)
     tables = st.dictionaries(st.sampled_from(keys), values | _nested(leaves, st.just("key")), max_size=3)
-    return tables.map(lambda table: "".join(f"{k} = {_toml(v)}\n" for k, v in table.items()).encode())
+    return tables.map(toml_file)
+
+
+def toml_file(table):
+    """Keys are written as they are, so one that needs quotes must bring them."""
+    return "".join(f"{key} = {_toml(value)}\n" for key, value in table.items()).encode()
 
 
 def _toml(value):
