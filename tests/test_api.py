@@ -1,6 +1,9 @@
 import json
 
+import pytest
+
 from agentuser import layout
+from agentuser.api import Client, Error
 
 PYTHON = f"{layout.INSTALL}/bin/python"
 
@@ -53,3 +56,15 @@ while (children := len(psutil.Process().children())) and time.time() < deadline:
 print(json.dumps([b"".join(outputs).decode().split(), os.listdir("/proc/self/fd") == before, children]))
 """
     assert python(alice, script) == [[str(n) for n in range(8)], True, 0]
+
+
+def test_root_reads_no_request_of_more_than_4_mib(alice):
+    client = Client(owner=alice.name)
+
+    def run_with(mebibytes):
+        env = {f"V{number}": "a" * (1 << 16) for number in range(16 * mebibytes)}
+        return client.run(["true"], env=env, input=b"", capture_output=True)
+
+    assert run_with(1).returncode == 0
+    with pytest.raises(Error, match=f"over the limit of {4 << 20}"):
+        run_with(4)

@@ -179,6 +179,22 @@ def test_a_grant_that_is_swapped_while_its_session_starts_is_not_mounted(
     assert (output, process.returncode == 0) == (shown, bool(shown)), said
 
 
+def test_root_makes_no_mount_point_in_the_owners_tree(alice, mount):
+    """A running session does not see a filesystem that is mounted later, so a place in it is missing."""
+    top, beneath = alice.home / "top", alice.home / "beneath"
+    alice.sh("mkdir -p top/disk")
+    alice.au("grant", top, "rw")
+    running = Shell(alice)
+    mount(beneath, "--bind", "--make-private", top)
+    mount(top / "disk", "-t", "tmpfs", "-o", f"mode=755,uid={alice.uid},gid={alice.gid}", "tmpfs")
+    file = alice.write(top / "disk/inner/file", "text")
+    alice.au("grant", file.parent, "r")
+    running.end()
+    assert os.listdir(beneath / "disk") == []
+    alice.au("revoke", top)  # now the place is on the session's own tmpfs
+    assert alice.run(f"cat {file}").stdout == "text"
+
+
 def test_a_session_does_not_start_without_any_one_of_its_layers(alice, root):
     def run_without(call):
         command = layout.LAUNCHER, "run", "--owner", alice.name, "echo", "started"
