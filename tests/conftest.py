@@ -1,4 +1,5 @@
 import pwd
+import re
 from pathlib import Path
 
 import pytest
@@ -135,11 +136,16 @@ def snapshot():
     return support.snapshot
 
 
+def _agents_accounts():
+    return [account.pw_name for account in pwd.getpwall() if account.pw_dir.startswith(layout.AGENTS_DIR)]
+
+
 def _destroy_agents(owners):
-    """Through the API, which starts in a fraction of the command line's time, and only while any is left."""
-    for owner in owners:
-        if not any(account.pw_dir.startswith(layout.AGENTS_DIR) for account in pwd.getpwall()):
-            return
-        client = Client(owner=owner)
-        for agent in client.agents():
+    """Every request costs a process, so the list is asked for only if an account does not name its agent."""
+    clients = {owner: Client(owner=owner) for owner in owners}
+    for account in _agents_accounts():
+        if (plain := re.fullmatch(r"au-(\w+)-([a-z]+)", account)) and plain[1] in clients:
+            clients[plain[1]].destroy(plain[2])
+    for client in clients.values():
+        for agent in client.agents() if _agents_accounts() else ():
             client.destroy(agent["name"])

@@ -20,4 +20,4 @@ def stepped(installed):
 @pytest.fixture
 def stride(request):
     """A sweep tries every step under --full, and otherwise a sample of them."""
-    return 1 if request.config.getoption("--full") else 9
+    return 1 if request.config.getoption("--full") else 13

@@ -67,7 +67,7 @@ def allowed(top, uid, gid):
         return json.load(answer)
 
 
-def test_the_kernel_agrees_with_the_model(alice, root):
+def test_the_kernel_agrees_with_the_model(alice, root, pytestconfig):
     client = Client(alice.name)
     uids = {name: client.create(name)["uid"] for name in AGENTS}
     numbers = itertools.count()
@@ -174,7 +174,8 @@ def test_the_kernel_agrees_with_the_model(alice, root):
                     assert ours == theirs, path
             shutil.rmtree(self.tree)
 
+    examples = 25 if pytestconfig.getoption("--full") else 6
     # Shrinking would take many minutes, at a root helper for each step.
     run_state_machine_as_test(
-        Machine, settings=settings(max_examples=25, stateful_step_count=12, phases=[Phase.generate])
+        Machine, settings=settings(max_examples=examples, stateful_step_count=12, phases=[Phase.generate])
     )
