@@ -59,11 +59,16 @@ def add(call: Call, asked: op.AddAccount) -> op.Text:
 
 def remove(call: Call, asked: op.RemoveAccount) -> Done:
     """An account of that name with another id is not ours, and stays."""
-    if not (user := call.user_of(uid := asked.agent)):
-        return Done()
-    _delete(layout.home_of(user))
-    _delete(_folder(user))
+    empty_home(call, op.EmptyHome(uid := asked.agent))  # before the lock, since it can take long
     with ledger.locked("accounts"):
+        # The monitor of a service that was killed may have been adding it, or be about to.
+        with ledger.changing() as book:
+            entry = book.owners[str(call.owner.uid)]
+            entry.reserved = 0 if entry.reserved == uid else entry.reserved
+        if not (user := entry.accounts.get(str(uid))):
+            return Done()
+        _delete(layout.home_of(user))
+        _delete(_folder(user))
         if os.path.exists("/etc/.pwd.lock"):
             with open("/etc/.pwd.lock", "a") as shadows_lock:  # a useradd may have outlived its monitor
                 fcntl.lockf(shadows_lock, fcntl.LOCK_EX)

@@ -101,7 +101,10 @@ def locked(name: str) -> Iterator[None]:
 def changing() -> Iterator[Ledger]:
     """The file is replaced whole, and is on disk before the block's caller goes on."""
     with locked("ledger"):
-        yield (ledger := read())
+        before = wire.encode(ledger := read())
+        yield ledger
+        if wire.encode(ledger) == before and os.path.exists(layout.LEDGER):
+            return
         try:
             os.makedirs(layout.STATE_DIR, exist_ok=True)
             os.chmod(layout.STATE_DIR, 0o711)

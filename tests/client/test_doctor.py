@@ -51,7 +51,7 @@ def test_the_printed_fixes_mend_a_damaged_host(fresh_host):
     root = fresh_host.root
     root.run("true")
     root.sh(
-        f"""chmod o+w {layout.MONITOR}; echo nonsense >> {layout.SUDOERS}; chmod 644 {layout.STATE}
+        f"""chmod o+w {layout.MONITOR}; echo nonsense >> {layout.SUDOERS}; chmod 644 {layout.LEDGER}
         useradd --no-log-init --home-dir {layout.AGENTS_DIR}/au-lost/home au-lost"""
     )
     found = checks(root)

@@ -99,7 +99,7 @@ def test_a_stopped_walk_blocks_no_other_owner(alice, bob, root, client, stepped,
     assert (bob.home / "proj/made").stat().st_uid == bob.uid
 
 
-@pytest.mark.parametrize("victim", ["worker", "helper"])
+@pytest.mark.parametrize("victim", ["worker", "service"])
 def test_a_walk_on_two_cores_survives_the_death_of_either(alice, client, stepped, victim):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("there is no worker on one core")

@@ -63,7 +63,7 @@ def test_a_state_disk_that_fills_at_any_commit_loses_nothing(
         before, commits = look(), 0
         with stepped(alice, *COMMANDS[name], cwd="proj") as command:
             for step in command:
-                commits += step.kind == STATE and step.role == "helper"
+                commits += step.kind == STATE and step.role == "service"
                 if commits == full_from:
                     state_disk.fill()
                     break

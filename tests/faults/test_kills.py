@@ -49,17 +49,19 @@ SCENES = {
 
 # victim: whose steps are counted, and which. A process notices another's death only when they talk.
 VICTIMS = {
-    "helper": ("helper", EVERY),
+    "service": ("service", EVERY),
+    "monitor": ("monitor", {CHANGE, MESSAGE}),
     "watcher": ("watcher", EVERY),
-    "keeper": (None, {MESSAGE}),
-    "front end": ("helper", {MESSAGE}),
-    "gateway": ("helper", {MESSAGE}),
-    "everything": ("helper", {STATE}),  # a reboot
+    "pam_holder": (None, {MESSAGE}),
+    "front end": ("service", {MESSAGE}),
+    "gateway": ("service", {MESSAGE}),
+    "everything": ("service", {STATE}),  # a reboot
 }
 CASES = [
-    *((scene, "helper") for scene in SCENES),
+    *((scene, "service") for scene in SCENES),
+    *((scene, "monitor") for scene in ("create", "destroy", "run", "run-rm")),
     *((s, v) for s in ("create", "grant", "revoke", "destroy", "run") for v in ("front end", "everything")),
-    *(("run", victim) for victim in ("watcher", "keeper", "gateway")),
+    *(("run", victim) for victim in ("watcher", "pam_holder", "gateway")),
 ]
 
 
@@ -80,7 +82,7 @@ class Trial:
             self.shell = Shell(alice, "-a", "worker")
 
     def look(self):
-        """It starts with `list`, which like any command first settles what a crash left."""
+        """It starts with `list`, which like any command first recovers what a crash left."""
         found = {"stored": world.stored(self.client)}
         found |= {"files": world.files(self.alice.home), "traces": world.traces(self.alice)}
         if self.shell and found["stored"]:
@@ -162,13 +164,13 @@ def assert_partly_worked(owner, found, before, after):
 
 
 @pytest.mark.parametrize("options", [(), ("--bare",)], ids=["namespaces", "bare"])
-@pytest.mark.parametrize("victim", ["front end", "helper", "keeper", "first process"])
+@pytest.mark.parametrize("victim", ["front end", "service", "monitor", "pam_holder", "first process"])
 def test_no_process_of_an_agents_outlives_its_session(alice, client, stepped, victim, options):
     stubborn = "trap '' HUP INT TERM; (setsid sleep 600 &); touch ~/up; sleep 600"
     up = Path(client.create("default")["home"], "up")
     client.grant(world.make_project(alice), "rwx")
     with stepped(alice, "run", *options, "--", "sh", "-c", stubborn, cwd="proj") as command:
-        next(step for step in command if step.what.startswith('b\'{"go"'))
+        next(step for step in command if "Signal" in step.what)
     wait_for(up.exists)
     assert len(world.agents_processes()) >= 3 and command.kill(victim)
     assert command.finish().returncode not in (0, 1)

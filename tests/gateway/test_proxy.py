@@ -2,10 +2,8 @@ import socket
 
 import pytest
 
-from agentuser.gateway import plain
-from agentuser.gateway import proxy
-from agentuser.gateway.proxy import Proxy
-from agentuser.gateway.proxy import Settings
+from agentuser.gateway import plain, proxy
+from agentuser.gateway.proxy import Proxy, Settings
 
 PROXY = Proxy("proxy.test", 3128, b"")
 

@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from agentuser.errors import Error
 from agentuser.model import hosts
-from agentuser.model.hosts import Limits
-from agentuser.model.hosts import parse
+from agentuser.model.hosts import Limits, parse
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentuser.errors import Error
-from agentuser.model import policy
-from agentuser.model import tomlfile
+from agentuser.model import policy, tomlfile
 from agentuser.model.policy import Policy
 from support.strategies import toml_files
 

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from agentuser import layout
 from agentuser.errors import Error
-from agentuser.model import names
-from agentuser.model import profiles
+from agentuser.model import names, profiles
 
 BUILT_IN = sorted(Path(layout.DATA_DIR, "profiles").glob("*.toml"))
 

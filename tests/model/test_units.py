@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentuser.model import display
 from agentuser.errors import Error
-from agentuser.model import units
+from agentuser.model import display, units
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 

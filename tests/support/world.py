@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import sqlite3
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 import psutil
 
 from agentuser import layout
-from agentuser.monitor.ledger import UID_RANGES
 from agentuser.model import acl
+from agentuser.monitor.ledger import UID_RANGES
+from agentuser.store.places import Places
 from support import snapshot
 
 # A file of each kind that a grant treats in its own way. `shared` has a mask that cannot be derived.
@@ -69,7 +71,7 @@ def traces(owner):
         if line.startswith(prefix)
     ]
     found += [f"home: {path.name}" for path in Path(layout.AGENTS_DIR).glob(prefix + "*")]
-    found += ["a session's folder" for _ in Path(layout.RUN_DIR).glob("sessions/*")]
+    found += ["a session's folder" for _ in Path(layout.OWNERS_RUN_DIR).glob("*/session-*")]
     points = [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]
     watched = (f"{owner.home}/", layout.RUN_DIR + "/", layout.AGENTS_DIR)
     return sorted(found + [f"mount: {point}" for point in points if point.startswith(watched)])
@@ -129,3 +131,8 @@ def disk(point, owner=0):
             yield made
         finally:
             made.unmount()
+
+
+def state_of(owner):
+    """The owner's state file, open. Root can do that, and SQLite leaves its other files to the service."""
+    return contextlib.closing(sqlite3.connect(Places(owner.uid).state, 60, isolation_level=None))

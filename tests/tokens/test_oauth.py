@@ -1,12 +1,10 @@
 import json
 import signal
-import sqlite3
 
 import psutil
 import pytest
 
-from agentuser import layout
-from support import internet, wait_for
+from support import internet, wait_for, world
 from support.api_servers import CLIENT_SECRET, LAST
 from support.remote import HOST, ISSUERS, Shell, curl, remote_fixture  # noqa: F401
 
@@ -74,7 +72,7 @@ def test_a_refresh_token_that_arrives_after_its_command_is_gone_is_kept(remote, 
     wait_for(lambda: len(remote.records("grants")) > before)
     if how == "killed":
         front = psutil.Process(issuing.pid)
-        for process in (*front.children(), front):  # the root helper too
+        for process in (*front.children(), front):  # the monitor too
             process.send_signal(signal.SIGKILL)
     else:
         assert "no answer within 4s" in issuing.communicate()[1]
@@ -122,10 +120,8 @@ def test_a_server_that_is_down_or_untrusted_is_named(remote, alice, port, said):
 
 def test_an_access_token_is_not_kept_once_no_token_needs_it(remote, alice):
     def stored():
-        with sqlite3.connect(layout.STATE) as state:
-            return state.execute("SELECT count(*) FROM credentials WHERE owner = ?", [alice.uid]).fetchone()[
-                0
-            ]
+        with world.state_of(alice) as state:
+            return state.execute("SELECT count(*) FROM credentials").fetchone()[0]
 
     add(alice, "oauth-client", CLIENT_SECRET)
     alice.au("token", "issue", "api")

@@ -1,12 +1,10 @@
-import sqlite3
 import time
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from agentuser import layout
-from support import wait_for
+from support import wait_for, world
 from support.remote import Shell, remote_fixture  # noqa: F401
 
 KINDS = ["ed25519", "ecdsa", "rsa"]
@@ -56,9 +54,9 @@ def test_sshd_itself_refuses_the_certificate_after_the_tokens_lifetime(remote, r
     """Root takes the key out of the state file, which no agent can, to try it without the gateway."""
 
     def steal():
-        with sqlite3.connect(layout.STATE) as state:
-            sql = "SELECT value, expires FROM credentials WHERE owner = ? ORDER BY id DESC"
-            value, expires = state.execute(sql, [alice.uid]).fetchone()
+        with world.state_of(alice) as state:
+            sql = "SELECT value, expires FROM credentials ORDER BY id DESC"
+            value, expires = state.execute(sql).fetchone()
         seed, certificate = value.split(" ", 1)
         form = serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
         alice.write(

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from agentuser import __version__
-from agentuser import layout
+from agentuser import __version__, layout
 from agentuser.model import issuers
 from support import CHECKOUT, snapshot
 from support import host as hosts

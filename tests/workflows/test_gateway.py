@@ -9,9 +9,7 @@ import psutil
 import pytest
 
 from agentuser import layout
-from agentuser.gateway import connection
-from agentuser.gateway import reporter
-from agentuser.gateway import server
+from agentuser.gateway import connection, reporter, server
 from support import wait_for
 from support.internet import Internet
 from support.probe import Probe, traffic

@@ -7,8 +7,7 @@ import socket
 import psutil
 import pytest
 
-from agentuser import __version__
-from agentuser import layout
+from agentuser import __version__, layout
 from support.shell import Shell, can, refusal
 
 

@@ -175,7 +175,7 @@ def test_the_kernel_agrees_with_the_model(alice, root, pytestconfig):
             shutil.rmtree(self.tree)
 
     examples = 25 if pytestconfig.getoption("--full") else 6
-    # Shrinking would take many minutes, at a root helper for each step.
+    # Shrinking would take many minutes, at a service for each step.
     run_state_machine_as_test(
         Machine, settings=settings(max_examples=examples, stateful_step_count=12, phases=[Phase.generate])
     )

@@ -5,25 +5,27 @@ import subprocess
 
 import pytest
 
-from agentuser import __version__
-from agentuser import layout
+from agentuser import __version__, layout
+from agentuser.monitor import audit
 from agentuser.protocol.wire import Channel
+from agentuser.store.places import Places
 from support.shell import Shell, can, has_acl, refusal
 
 RAW = """
 import json, socket, subprocess, sys
 ours, theirs = socket.socketpair()
 subprocess.Popen(["sudo", "-n", sys.argv[1]], stdin=theirs)
-body = sys.stdin.buffer.read()
-ours.sendall(len(body).to_bytes(4, "big") + body)
+for body in sys.stdin.buffer.read().splitlines():
+    ours.sendall(len(body).to_bytes(4, "big") + body)
 print(ours.recv(65536)[4:].decode())
 """
 
 
-def ask(user, **message):
-    """Talk to the helper without the front end, as any member can."""
-    message = {"version": __version__, "owner": None, "actor": None, "umask": 0o22, "fields": {}, **message}
-    return json.loads(user.call("python3", "-c", RAW, layout.MONITOR, input=json.dumps(message)).stdout)
+def ask(user, hello=(), env=None, **request):
+    """Talk to the service without the front end, as any member can."""
+    lines = [{"type": "Hello", "version": __version__, "umask": 0o22, **dict(hello)}, request]
+    sent = "\n".join(map(json.dumps, lines))
+    return json.loads(user.call("python3", "-c", RAW, layout.MONITOR, input=sent, env=env).stdout)
 
 
 def test_owners_neither_see_nor_touch_each_others_agents(alice, bob, project):
@@ -60,9 +62,14 @@ def test_what_root_leaves_open_to_all_can_be_granted_read_only(alice, root):
     assert can(alice, f"cat /srv/{alice.name}/file", cwd=None) and not has_acl(f"/srv/{alice.name}")
 
 
-def test_membership_runs_the_helper_and_nothing_else(alice):
+def test_membership_runs_the_monitor_and_nothing_else(alice):
     python = f"{layout.INSTALL}/bin/python"
-    for argv in (["id"], [python, "-I", layout.MONITOR], [layout.MONITOR, "x"], ["SUDO_UID=0", layout.MONITOR]):
+    for argv in (
+        ["id"],
+        [python, "-I", layout.MONITOR],
+        [layout.MONITOR, "x"],
+        ["SUDO_UID=0", layout.MONITOR],
+    ):
         done = alice.call("sudo", "-n", *argv, check=False)
         assert done.returncode and done.stderr.startswith(("sudo:", "Sorry"))
     assert "not by hand" in alice.call("sudo", "-n", layout.MONITOR, check=False).stderr
@@ -71,31 +78,43 @@ def test_membership_runs_the_helper_and_nothing_else(alice):
 @pytest.mark.parametrize(
     "message",
     [
-        {"request": "list", "owner": "root"},
-        {"request": "purge"},
-        {"request": "os.system"},
-        {"request": "create"},
-        {"request": "create", "fields": {"agent": "../x"}},
-        {"request": "create", "fields": {"agent": "x", "ctx": 1}},
-        {"request": "create", "fields": {"agent": "x", "ttl": -5}},
-        {"request": "create", "fields": {"agent": ["x"]}},
-        {"request": "grant", "fields": {"agent": "default", "path": "etc", "rights": "r"}},
-        {"request": "grant", "fields": {"agent": "default", "path": "/a\0b", "rights": "r"}},
-        {"request": "list", "umask": "0"},
-        {"request": "list", "version": "0"},
+        {"type": "ListAgents", "owner": "root"},
+        {"type": "Purge"},
+        {"type": "os.system"},
+        {"type": "AddAccount", "agent": 0, "name": "x"},
+        {"type": "Request"},
+        {"type": "Create"},
+        {"type": "Create", "agent": "../x"},
+        {"type": "Create", "agent": "x", "ctx": 1},
+        {"type": "Create", "agent": "x", "ttl": -5},
+        {"type": "Create", "agent": ["x"]},
+        {"type": "Grant", "agent": "default", "path": "etc", "rights": "r"},
+        {"type": "Grant", "agent": "default", "path": "/a\0b", "rights": "r"},
+        {"type": "ListAgents", "hello": {"umask": "0"}},
+        {"type": "ListAgents", "hello": {"version": "0"}},
     ],
 )
-def test_the_helper_checks_requests_itself(alice, message):
+def test_the_service_checks_requests_itself(alice, message):
     assert not ask(alice, **message)["error"].startswith("internal")
-    assert ask(alice, request="list") == {"result": {"agents": []}}
+    assert ask(alice, type="ListAgents")["value"] == {"agents": []}
+
+
+def test_a_member_cannot_name_another_owner_even_if_sudo_keeps_its_variables(alice, bob, root):
+    bob.au("create", "his")
+    rule = root.write("/etc/sudoers.d/keep", 'Defaults env_keep += "AGENTUSER_OWNER"\n', 0o440)
+    try:
+        assert ask(alice, env={"AGENTUSER_OWNER": bob.name}, type="ListAgents")["value"] == {"agents": []}
+    finally:
+        rule.unlink()
+    assert root.json("list", "--owner", bob.name)["agents"]
 
 
 def test_a_socket_of_another_users_is_not_taken_for_that_user(alice):
     ours, theirs = socket.socketpair()  # the kernel says that root made it
     with ours, theirs:
-        helper = subprocess.Popen(alice.command("sudo", "-n", layout.MONITOR), stdin=theirs)
-        assert "does not come from the user" in Channel(ours).receive()["error"]
-    helper.wait(60)
+        monitor = subprocess.Popen(alice.command("sudo", "-n", layout.MONITOR), stdin=theirs)
+        assert "does not come from the user" in json.loads(Channel(ours).receive_body())["error"]
+    monitor.wait(60)
 
 
 def test_sudo_acts_for_the_same_owner_and_root_for_any(alice, bob, root, project):
@@ -125,7 +144,7 @@ def test_the_state_and_the_homes_are_closed_to_members(alice):
     home = alice.json("create", "a")["home"]
     alice.run("chmod 777 ~; echo hi > ~/file", "-a", "a")
     assert os.path.exists(f"{home}/file")
-    for path in (layout.STATE, f"{home}/file"):
+    for path in (layout.LEDGER, Places(alice.uid).state, audit.path_of(alice.uid), f"{home}/file"):
         assert "Permission denied" in alice.call("cat", path, check=False).stderr
 
 

@@ -1,6 +1,7 @@
 """`agentuser setup` on fresh hosts. tests/workflows/test_install.py covers the ways to install."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -102,7 +103,12 @@ def test_settings_that_sudo_does_not_know_are_left_out(fresh_host):
 
 
 def test_setup_repairs_what_was_damaged(host):
-    for damage in ("rm lib/*/*/h11/_util.py", "chmod o+w lib", "touch lib/x.pth", f"echo >> {layout.MONITOR}"):
+    for damage in (
+        "rm lib/*/*/h11/_util.py",
+        "chmod o+w lib",
+        "touch lib/x.pth",
+        f"echo >> {layout.MONITOR}",
+    ):
         host.root.sh(damage, cwd=layout.INSTALL)
         assert changes(host) == [f"install {layout.INSTALL}"], damage
     host.root.call("chmod", "644", layout.SUDOERS)
@@ -224,10 +230,10 @@ def test_remove_undoes_everything_but_never_frees_a_uid(fresh_host):
     # Under sudo, too, it is every owner's agents that go.
     report = fresh_host.root.json("setup", "--remove", env={"SUDO_UID": "1", "SUDO_USER": "daemon"})
     assert report["changes"] == foretold
-    assert layout.STATE in report["notes"][0]["message"]
+    assert layout.STATE_DIR in report["notes"][0]["message"]
     assert session.wait() != 0
     assert (system_files(fresh_host), snapshot(fresh_host.path(carol.home))) == before
-    assert {path.name[:8] for path in fresh_host.path(layout.STATE_DIR).iterdir()} == {"state.db"}
+    assert set(os.listdir(fresh_host.path(layout.STATE_DIR))) == {"ledger.json", "audit", "owners"}
     assert changes(fresh_host, "--remove") == []
 
     setup(fresh_host, "--user", carol.name)

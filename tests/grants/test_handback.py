@@ -7,6 +7,8 @@ import psutil
 import pytest
 
 from agentuser.store.locks import Lock
+from agentuser.store.places import Places
+from support import world
 from support.shell import Shell, can, has_acl, mode
 
 
@@ -116,11 +118,8 @@ def test_files_made_while_the_clock_went_back_are_handed_back(alice, project, ro
     shell = Shell(alice, cwd="proj")
     shell.do("touch src/new")
     future = f"UPDATE reviews SET started = {time.time() + 3600} WHERE owner = {alice.uid}"
-    root.call(
-        "python3",
-        "-c",
-        f"import sqlite3; sqlite3.connect('/var/lib/agentuser/state.db', 60, 0, None).execute('{future}')",
-    )
+    with world.state_of(alice) as state:
+        state.execute(future)
     shell.end()
     assert os.stat(project / "src/new").st_uid == alice.uid
 
@@ -133,7 +132,7 @@ def test_a_watcher_that_waits_for_the_lock_does_not_outlive_its_session(alice, p
     watcher = wait_for(
         lambda: [p for p in watchers() if p.ppid() == alice.json("show")["sessions"][0]["pid"]]
     )[0]
-    with Lock(f"owner-{alice.uid}"):
+    with Lock(Places(alice.uid), "owner"):
         shell.do("touch new")
         wait_for(
             lambda: re.search(rf"-> FLOCK +ADVISORY +WRITE +{watcher.pid} ", Path("/proc/locks").read_text())

@@ -1,24 +1,27 @@
 import os
 import socket
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentuser.protocol import wire
 from agentuser.errors import Error
+from agentuser.linux.sockets import SO_SNDBUFFORCE
+from agentuser.protocol import wire
+from agentuser.protocol.news import Result
 from support.strategies import JSON, NAMES
 
-MESSAGES = st.dictionaries(NAMES, JSON, max_size=4)
+MESSAGES = st.builds(Result, st.dictionaries(NAMES, JSON, max_size=4))
 
 
 def receive_all(data, limit=wire.MAX_REQUEST):
     left, right = socket.socketpair()
     with left, right:
-        left.setsockopt(socket.SOL_SOCKET, 32, 1 << 20)  # SO_SNDBUFFORCE
+        left.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 1 << 20)
         left.sendall(data)
         left.shutdown(socket.SHUT_WR)
-        return list(iter(wire.Channel(right, limit).receive, None))
+        return list(iter(partial(wire.Channel(right, limit).receive, wire.Message), None))
 
 
 def sent(messages):
@@ -48,31 +51,31 @@ def test_half_a_message_is_never_delivered(first, second, data):
 @given(st.binary() | st.binary().map(frame) | st.text('{}[]":,01e-\\u ').map(str.encode).map(frame))
 def test_any_bytes_give_objects_or_an_error(data):
     try:
-        assert all(type(message) is dict for message in receive_all(data))
+        assert all(isinstance(message, wire.Message) for message in receive_all(data))
     except Error as error:
-        assert "limit" in error.message or "not a JSON object" in error.message
+        assert any(word in error.message for word in ("limit", "not a JSON object", "no kind"))
 
 
 @pytest.mark.parametrize("value", [b"[" * 100_000, b"9" * 100_000, b'"\xff"'], ids=["deep", "long", "binary"])
 def test_what_json_cannot_take_is_refused(value):
-    assert receive_all(frame(b'{"a": 1}')) == [{"a": 1}]
+    assert receive_all(frame(b'{"type": "Result", "value": 1}')) == [Result(1)]
     with pytest.raises(Error, match="not a JSON object"):
-        receive_all(frame(b'{"a": %s}' % value))
+        receive_all(frame(b'{"type": "Result", "value": %s}' % value))
 
 
 def test_too_large_a_message_is_refused_before_it_is_read():
-    assert receive_all(frame(b"{  }"), limit=4) == [{}]
-    with pytest.raises(Error, match="over the limit of 4"):
-        receive_all(frame(b"{   }")[:4], limit=4)
+    assert receive_all(frame(b'{"type":"Done"}'), limit=15) == [wire.Done()]
+    with pytest.raises(Error, match="over the limit of 15"):
+        receive_all(frame(b'{"type": "Done"}')[:4], limit=15)
 
 
 def test_a_peer_cannot_pile_up_descriptors():
     left, right = wire.Channel.pair()
     with left.sock, right.sock:
-        left.send({}, [0] * 64)
-        assert right.receive() == {} and not any(map(os.get_inheritable, right.fds))
-        left.send({}, [0])
+        left.send(wire.Done(), [0] * 64)
+        assert right.receive(wire.Done) == wire.Done() and not any(map(os.get_inheritable, right.fds))
+        left.send(wire.Done(), [0])
         with pytest.raises(Error, match="more than 64 descriptors"):
-            right.receive()
+            right.receive(wire.Done)
     for fd in right.take_fds():
         os.close(fd)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentuser.gateway.swap.ssh_agent import SshAgent
+from agentuser.protocol.gateway import SshKey
 
 KEY = Ed25519PrivateKey.generate()
 FAILURE = b"\x05"
@@ -18,7 +19,7 @@ def string(data):
 def agent(seconds=600):
     credential = f"{KEY.private_bytes_raw().hex()} kind {base64.b64encode(b'certificate').decode()}"
     made = SshAgent()
-    made.configure([{"name": "deploy", "credential": credential, "expires": time.time() + seconds}])
+    made.configure([SshKey("deploy", credential, time.time() + seconds)])
     return made
 
 
