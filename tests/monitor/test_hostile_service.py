@@ -1,0 +1,382 @@
+"""A service that has been taken over can do only what its owner could have asked for."""
+
+import contextlib
+import errno
+import json
+import os
+import select
+import shutil
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from agentuser import layout
+from agentuser.api import Client
+from agentuser.errors import Error
+from agentuser.model import acl
+from agentuser.monitor import audit, ledger
+from agentuser.protocol import operations as op
+from agentuser.protocol import wire
+from agentuser.protocol.monitor import Monitor
+from agentuser.protocol.wire import Channel
+from agentuser.store.places import Places
+from support import snapshot
+from support.hostile import Hostile
+
+OPEN_ACL = acl.encode(acl.from_mode(0o777)).hex()
+OPERATIONS = op.Operation.__subclasses__()
+
+
+def party(host, name):
+    """An owner with an agent, which has a process, a file in its home and one in the owner's folder."""
+    user = host.add_user(name)
+    shown = Client(owner=user.name).create("worker")
+    uid, folder = shown["uid"], user.home / "tree"
+    user.sh("mkdir tree; echo owners >tree/owners")
+    for path in (folder / "agents", Path(shown["home"], "kept")):
+        path.write_text("agents\n")
+        os.chown(path, uid, uid)
+    process = subprocess.Popen(["sleep", "600"], user=uid, group=uid, extra_groups=[])
+    service = ledger.read().owners[str(user.uid)].service
+    return SimpleNamespace(user=user, agent=uid, folder=folder, process=process, service=service)
+
+
+@pytest.fixture(scope="module")
+def parties(installed):
+    made = party(installed, "alice"), party(installed, "bob")
+    yield made
+    for one in made:
+        Client(owner=one.user.name).destroy("worker")
+        one.process.wait()
+
+
+@pytest.fixture
+def mine(parties):
+    return parties[0]
+
+
+@pytest.fixture
+def theirs(parties):
+    return parties[1]
+
+
+@pytest.fixture
+def monitor(mine):
+    with contextlib.closing(Hostile(mine.user)) as hostile:
+        yield hostile
+
+
+@pytest.fixture
+def refused(monitor, parties):
+    """refused(operation, *fds): the monitor says no, nothing changes, and it goes on answering."""
+
+    def world():
+        files = [*(f"/etc/{name}" for name in ("passwd", "group", "shadow")), layout.LEDGER]
+        files += ["/proc/self/mountinfo", *(audit.path_of(one.user.uid) for one in parties)]
+        trees = [layout.AGENTS_DIR, layout.OWNERS_RUN_DIR, *(one.user.home for one in parties)]
+        alive = [one.process.poll() for one in parties]
+        return [Path(path).read_bytes() for path in files], [*map(snapshot, trees)], alive
+
+    def check(operation, *fds, says="the monitor refuses"):
+        before = world()
+        with pytest.raises(Error, match=says):
+            if isinstance(operation, bytes):
+                monitor.channel.sock.sendall(len(operation).to_bytes(4) + operation)
+                monitor.channel.receive(wire.Message)
+            else:
+                monitor.ask(operation, *fds)
+        assert world() == before and not monitor.channel.fds
+        assert monitor.ask(op.CountUids()).room
+
+    return check
+
+
+def strangers(mine, theirs):
+    """Root, a system account, the owners, their services, a gateway, another's agent, and nobody yet."""
+    known = (mine.user.uid, theirs.user.uid, mine.service, theirs.service, mine.agent + 1, theirs.agent)
+    return 0, 1, -1, *known, theirs.agent + 1000, mine.agent + (1 << 32)
+
+
+def session_files(monitor, owner):
+    """A lock and a folder, as the service makes them."""
+    folder = Path(Places(owner.user.uid).run, "hostile")
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "files").mkdir(parents=True)
+    (folder / "lock").touch()
+    for name in ("lock", "files"):
+        os.chown(folder / name, owner.service, 0)
+    return [monitor.fd(folder / name, os.O_RDONLY) for name in ("lock", "files")]
+
+
+def start(monitor, mine, **flags):
+    monitor.ask(op.PrepareSession())
+    asked = op.StartSession(mine.agent, **{"bare": False, "nested": False, "read_all": False, **flags})
+    for fd in monitor.open(asked, *session_files(monitor, mine)):
+        monitor.keep(fd)
+    return [monitor.keep(fd) for fd in monitor.ask_for_fds(op.AwaitSession())[1]]
+
+
+def test_no_operation_takes_a_uid_that_is_not_one_of_the_owners_agents(monitor, refused, mine, theirs):
+    monitor.ask(op.PrepareSession())
+    with_uid = {
+        op.AddAccount: (["name"], []),
+        op.RemoveAccount: ([], []),
+        op.EmptyHome: ([], []),
+        op.EndProcesses: ([], []),
+        op.ViewProcesses: ([], []),
+        op.GiveFile: ([], [monitor.fd(mine.folder / "owners")]),
+        op.StartSession: ([False] * 3, session_files(monitor, mine)),
+    }
+    assert set(with_uid) == {kind for kind in OPERATIONS if "agent" in kind.FIELDS}
+    for kind, (rest, fds) in with_uid.items():
+        for uid in strangers(mine, theirs):
+            refused(kind(uid, *rest), *fds)
+
+
+def test_the_same_operations_work_on_the_owners_own_agent(monitor, refused, mine):
+    uid = monitor.ask(op.ReserveUid()).value
+    for name in ("../x", "a:b", "x\n", "", "x" * 65):
+        refused(op.AddAccount(uid, name))
+    home = Path(layout.home_of(monitor.ask(op.AddAccount(uid, "second")).value))
+    refused(op.AddAccount(uid, "again"))
+    (home / "file").touch()
+    process = subprocess.Popen(["sleep", "600"], user=uid)
+    view = monitor.keep(monitor.open(op.ViewProcesses(uid))[0])
+    assert sorted(os.listdir(f"/proc/self/fd/{view}")) == [str(process.pid), "stat"]
+    assert monitor.ask(op.EndProcesses(uid)).value == 1 and process.wait() == -9
+    assert monitor.ask(op.EmptyHome(uid)).value == 1 and not os.listdir(home)
+    given = mine.user.write("given", "")
+    monitor.ask(op.GiveFile(uid), monitor.fd(given))
+    assert given.stat().st_uid == uid
+    monitor.ask(op.RemoveAccount(uid))
+    assert not home.parent.exists()
+    refused(op.AddAccount(uid, "reused"))
+
+
+def test_host_policy_on_what_root_does_binds_the_service(host_policy, parties, mine):
+    host_policy("max_agents = 1\nallow_bare = false\nallow_nested = false")
+    with contextlib.closing(Hostile(mine.user)) as monitor:
+        with pytest.raises(Error, match="at most 1 agents"):
+            monitor.ask(op.AddAccount(monitor.ask(op.ReserveUid()).value, "second"))
+        monitor.ask(op.PrepareSession())
+        files = session_files(monitor, mine)
+        for index, says in enumerate(("--bare", "--nested", "only root's own agents")):
+            with pytest.raises(Error, match=says):
+                monitor.ask(op.StartSession(mine.agent, *(index == flag for flag in range(3))), *files)
+        for fd in monitor.open(op.StartSession(mine.agent, False, False, False), *files):
+            monitor.keep(fd)
+        assert monitor.ask(op.AwaitSession()).value == 1
+
+
+def test_only_an_agents_inode_is_changed_or_opened(monitor, refused, mine, theirs):
+    own = monitor.fd(mine.folder / "agents")
+    (mine.folder / "link").symlink_to("/etc/shadow")
+    os.lchown(mine.folder / "link", mine.agent, mine.agent)
+    wrong = (
+        "/etc/shadow",
+        "/etc",
+        theirs.folder / "agents",
+        theirs.folder / "owners",
+        mine.folder / "owners",
+    )
+    for fd in map(monitor.fd, (*wrong, f"/proc/{mine.process.pid}/environ", mine.folder / "link")):
+        for change in (op.Change(0o777), op.Change(access=OPEN_ACL), op.Change(0o777, mine.user.gid)):
+            refused(op.ChangeInodes([change]), fd)
+            refused(op.ChangeInodes([op.Change(0o700), change]), own, fd)  # the good one is not made either
+        refused(op.OpenFile(), fd)
+    for fd in map(monitor.fd, wrong):
+        refused(op.ChangeInodes([op.Change(group=mine.user.gid)]), fd)
+    assert os.read(monitor.keep(monitor.open(op.OpenFile(), own)[0]), 99) == b"agents\n"
+    assert monitor.ask(op.ChangeInodes([op.Change(0o640)]), own).values == [0]
+    assert os.fstat(own).st_mode & 0o7777 == 0o640
+
+
+def test_a_change_gives_no_special_bit_and_no_strangers_group(monitor, refused, mine, theirs):
+    path = mine.folder / "taken"
+    path.touch()
+    os.chown(path, mine.agent, mine.agent)
+    fd = monitor.fd(path)
+    for mode in (0o4755, 0o2755, 0o1755, 0o100644, -1):
+        refused(op.ChangeInodes([op.Change(mode)]), fd)
+    for gid in (0, theirs.user.gid, theirs.agent, -1):
+        refused(op.ChangeInodes([op.Change(0o755, gid)]), fd)
+    refused(op.ChangeInodes([op.Change(0o700, access="not hex")]), fd)
+    refused(op.ChangeInodes([op.Change(0o700)] * 2), fd)
+    monitor.ask(op.ChangeInodes([op.Change(0o755, mine.user.gid)]), fd)
+    assert (path.stat().st_uid, path.stat().st_gid) == (mine.user.uid, mine.user.gid)
+
+
+def test_on_the_owners_setgid_folder_only_entries_change(monitor, refused, mine):
+    folder = mine.folder / "setgid"
+    folder.mkdir()
+    os.chown(folder, mine.user.uid, 1)
+    folder.chmod(0o2555)
+    fd = monitor.fd(folder)
+    for change in (op.Change(0o2755), op.Change(group=mine.user.gid), op.Change(access=OPEN_ACL)):
+        refused(op.ChangeInodes([change]), fd)
+    entries = acl.encode(acl.add(acl.from_mode(0o555), {mine.agent: 5}))
+    assert monitor.ask(op.ChangeInodes([op.Change(access=entries.hex())]), fd).values == [0]
+    assert os.getxattr(folder, acl.ACCESS) == entries and folder.stat().st_mode & 0o2000
+
+
+def test_only_a_plain_file_of_the_owners_is_given(monitor, refused, mine, theirs):
+    mine.user.sh("touch linked; ln linked other")
+    for path in ("/etc/passwd", theirs.folder / "owners", mine.folder, mine.user.home / "linked"):
+        refused(op.GiveFile(mine.agent), monitor.fd(path))
+
+
+def test_only_an_agents_memory_map_is_opened(monitor, refused, mine, theirs):
+    for path in ("/proc/1", f"/proc/{theirs.process.pid}", "/proc", mine.folder / "agents"):
+        refused(op.OpenMemoryMap(), monitor.fd(path))
+    (fd,) = monitor.open(op.OpenMemoryMap(), monitor.fd(f"/proc/{mine.process.pid}"))
+    assert b"Pss:" in os.read(monitor.keep(fd), 4096)
+
+
+def test_a_session_takes_only_the_services_own_files_and_only_in_order(monitor, refused, mine, theirs):
+    asked, (lock, files) = op.StartSession(mine.agent, False, False, False), session_files(monitor, mine)
+    early = op.AwaitSession(), op.StartGateway(), op.SetRedirects([], True), op.ChangeMounts("unpin")
+    refused(asked, lock, files)
+    monitor.ask(op.PrepareSession())
+    for operation in (op.PrepareSession(), *early):
+        refused(operation)
+    state = monitor.fd(os.path.dirname(Places(mine.user.uid).state), os.O_RDONLY)
+    others = session_files(monitor, theirs)
+    for fds in (
+        (files, lock),
+        (lock, monitor.fd("/etc", os.O_RDONLY)),
+        others,
+        (lock, others[1]),
+        (lock, state),
+    ):
+        if state not in fds or os.fstat(state).st_dev != os.fstat(lock).st_dev:
+            refused(asked, *fds)
+    for fd in monitor.open(asked, lock, files):
+        monitor.keep(fd)
+    refused(asked, lock, files)
+    monitor.keep(monitor.open(op.StartGateway())[0])
+    refused(op.StartGateway())
+    for wrong in ((0x0A000001, 32, 80), (0x7F000001, 0, 80), (0x7F000001, 32, 0), (-1, 32, 80)):
+        refused(op.SetRedirects([wrong], True))
+    monitor.ask(op.SetRedirects([(0x7F000001, 32, 80)], True))
+
+
+def test_mounts_show_only_what_the_owner_could_grant_and_only_in_its_session(monitor, refused, mine, theirs):
+    _, root = start(monitor, mine)
+
+    def step(name, *fds, read_only=False, entry=""):
+        code, given = monitor.ask_for_fds(op.ChangeMounts(name, read_only, entry), *fds)
+        return [*map(monitor.keep, given)] if not code.value else code.value
+
+    def inside(path):
+        return monitor.fd(path, dir_fd=root)
+
+    (place,) = step("folder", root, entry="shown")
+    own, system = monitor.fd(mine.folder), monitor.fd("/usr/share")
+    for path in (
+        theirs.folder,
+        "/root",
+        "/proc",
+        f"/proc/{mine.process.pid}",
+        "/dev/null",
+        Places(theirs.user.uid).run,
+    ):
+        refused(op.ChangeMounts("bind", True), monitor.fd(path), place)
+    for path in ("/usr/share", Places(mine.user.uid).run):
+        refused(op.ChangeMounts("bind"), monitor.fd(path), place)
+    refused(op.ChangeMounts("bind"), monitor.fd("/usr"), inside("usr"))
+    for name in ("..", "a/b", "", "."):
+        refused(op.ChangeMounts("folder", name=name), root)
+        refused(op.ChangeMounts("detach", name=name), root)
+    for folder in (own, monitor.fd("/etc"), inside("etc")):
+        refused(op.ChangeMounts("file", name="made"), folder)
+    refused(op.ChangeMounts("bind"), own)
+
+    # What is the host's, or the session's from its start, is not the service's to change.
+    before = Path("/proc/self/mountinfo").read_text(), sorted(os.listdir(f"/proc/self/fd/{root}/usr"))
+    assert step("bind", own, monitor.fd("/etc")) == step("cover", monitor.fd("/etc")) == errno.EINVAL
+    for name in ("park", "copy", "pin"):
+        assert step(name, inside("usr")) == step(name, monitor.fd("/home")) == errno.EINVAL
+    assert (
+        step("flag", inside("usr"), monitor.fd("/usr")) == step("move", inside("usr"), place) == errno.EINVAL
+    )
+    assert step("detach", root, entry="usr") == step("unmount", monitor.fd("/"), entry="home") == errno.EINVAL
+    assert (
+        Path("/proc/self/mountinfo").read_text(),
+        sorted(os.listdir(f"/proc/self/fd/{root}/usr")),
+    ) == before
+
+    assert step("bind", system, place, read_only=True) == []
+    refused(op.ChangeMounts("flag"), inside("shown"), system)
+    refused(op.ChangeMounts("flag"), inside("shown"), own)
+    assert os.fstatvfs(inside("shown")).f_flag & os.ST_RDONLY
+    assert step("detach", root, entry="shown") == []
+    assert step("bind", own, *step("folder", root, entry="shown")) == []
+    assert os.path.sameopenfile(inside("shown"), own)
+
+
+def test_the_audit_log_is_the_owners_own_and_cannot_be_forged_for_another(monitor, refused, mine, theirs):
+    refused(op.Record("worker", "grant", "x" * 40_000, "ok"))
+    others = Path(audit.path_of(theirs.user.uid)).read_bytes()
+    monitor.ask(op.Record("worker", 'x"}\n{"actor": "forged', "{}", "ok"))
+    (fd,) = monitor.open(op.OpenAuditLog())
+    with open(fd) as lines:
+        assert os.path.samestat(os.fstat(fd), os.stat(audit.path_of(mine.user.uid)))
+        assert {json.loads(line)["actor"] for line in lines} == {"root"}
+        with pytest.raises(OSError, match="Bad file descriptor"):
+            os.write(fd, b"x")
+    assert Path(audit.path_of(theirs.user.uid)).read_bytes() == others
+
+
+@pytest.mark.parametrize("kind", OPERATIONS)
+def test_each_operation_is_refused_when_it_is_malformed(monitor, refused, mine, kind):
+    name, spare = kind.__name__, monitor.fd(mine.folder / "agents")
+    refused(
+        json.dumps({"type": name, **dict.fromkeys(kind.FIELDS, 1.5), "more": 1}).encode(), says="bad field"
+    )
+    for field in kind.FIELDS:
+        refused(
+            json.dumps({"type": name, **dict.fromkeys(kind.FIELDS, 1.5), field: {}}).encode(),
+            says="bad field",
+        )
+    values = {
+        "agent": mine.agent,
+        "changes": [],
+        "loopback": [],
+        "step": "unpin",
+        "check": "pam",
+        "finishes": 1,
+    }
+    plain = {int: 0, bool: False}
+    whole = kind(*(values.get(field, plain.get(of, "x")) for field, of in kind.FIELDS.items()))
+    refused(whole, *[spare] * 3)
+
+
+def test_what_is_no_operation_is_refused(monitor, refused):
+    for body in (b"", b"[]", b"\xff", b"[" * 100_000, b'{"type": "Create", "agent": "x"}', b'{"type": 1}'):
+        refused(body or b" ", says="not a JSON object|of no kind")
+    refused(b'{"type": "Operation"}')
+
+
+@pytest.mark.parametrize("how", ["bytes", "descriptors"])
+def test_an_oversize_message_ends_the_channel_and_the_session(monitor, mine, how):
+    first, _ = start(monitor, mine)
+    if how == "bytes":
+        monitor.channel.sock.sendall((1 << 30).to_bytes(4))
+    else:
+        monitor.channel.send(
+            op.ChangeInodes([op.Change(0o777)] * 65), [monitor.fd(mine.folder / "agents")] * 65
+        )
+    with pytest.raises(Error, match=r"over the limit|more than 64"):
+        monitor.channel.receive(wire.Message)
+    assert monitor.channel.receive(wire.Message) is None
+    assert select.select([first], [], [], 60)[0] and (mine.folder / "agents").stat().st_mode & 0o777 != 0o777
+
+
+def test_channels_are_limited(monitor, refused):
+    more = [Monitor(Channel.on(monitor.open(op.Connect())[0])) for _ in range(7)]
+    refused(op.Connect())
+    for other in more:
+        assert other.ask(op.CountUids()).room
+        other.channel.close()
