@@ -131,6 +131,8 @@ class _Walk:
                 and not names.parent(place.path).endswith("/worktrees")
             ):
                 self.tally.find(place.stat.st_uid, place.path, "repository")
+            if place.is_git and place.stat.st_uid == self.job.owner.uid:
+                self.applier.guard(place.scopes, place.path, guards.GIT, inodes.identity(place.fd))
             place.originals = self.applier.originals.of(place.path)
             if listed:
                 self.examine(place)

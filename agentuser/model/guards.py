@@ -16,6 +16,8 @@ READ_ONLY = frozenset({PROTECTED, LINKED})
 UNPROTECTED = "unprotected"
 
 # Only remembered:
+WATCHED = "watched"  # runs as the owner, but git must be able to replace it, so its content is judged
+GIT = "git"  # a git folder of the owner's
 MADE = "made"  # would be closed, had the agent not made it itself
 BUILD = "build"  # `review` says when it changes
 NAMED = "named"  # a git setting or a protected symlink points here, whether or not it exists

@@ -6,15 +6,14 @@ import re
 import select
 import shlex
 import stat
-import subprocess
 import time
 from base64 import urlsafe_b64decode
 from collections.abc import Iterator
 from datetime import datetime
 
 from agentuser.errors import Error, quote, usage
+from agentuser.linux import programs
 from agentuser.model import names, secrets
-from agentuser.model.owner import Owner
 from agentuser.tokens.order import Minted, Order
 
 _SEARCH = "/usr/local/bin:/usr/bin:/bin:/snap/bin:~/.local/bin:~/bin"
@@ -47,7 +46,7 @@ def mint(order: Order) -> Minted:
     words = check(order)
     started = time.time()
     try:
-        code, output, errors = _run(words, _environment(order), order.owner)
+        code, output, errors = _run(words, _environment(order))
     except OSError as error:
         raise Error(f"cannot run {words[0]}: {error.strerror}", "check the command") from None
     value = secrets.trim(output)
@@ -133,13 +132,10 @@ def _environment(order: Order) -> dict[str, str]:
     return {**os.environ, **environment}
 
 
-def _run(words: list[str], environment: dict[str, str], owner: Owner) -> tuple[int, str, str]:
+def _run(words: list[str], environment: dict[str, str]) -> tuple[int, str, str]:
     """Waits for the command, but not for a daemon that it leaves holding its pipes."""
     (output, stdout), (errors, stderr) = os.pipe(), os.pipe()
-    # These set the real and saved ids too: a shell would otherwise take on the uid that guards the secrets.
-    child = subprocess.Popen(
-        words, env=environment, stdout=stdout, stderr=stderr, user=owner.uid, group=owner.gid
-    )
+    child = programs.start(words, environment, 0, stdout, stderr)
     ended = os.pidfd_open(child.pid)
     read = {output: b"", errors: b""}
     while (ready := select.select([*read, ended], [], [])[0]) != [ended]:
