@@ -4,9 +4,13 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from agentuser.errors import Error
-from agentuser.model import tomlfile
+from agentuser.model import credentials, tomlfile
 
-KEYS = ("secret", "secret_folders", "not_secret", "home_secret", "protected", "git", "build", "vendored")
+KEYS = (
+    *("secret", "secret_folders", "secret_with_token", "not_secret", "home_secret"),
+    *("protected", "git", "build", "vendored"),
+)
+MAX_SEARCHED = 128 << 10  # bytes of a file that may hold a token
 
 
 class Patterns:
@@ -34,14 +38,26 @@ class Lists:
         self.git = frozenset(name.lower() for name in tables["git"])
         self.secret = Patterns(tables["secret"])
         self.secret_folders = Patterns(tables["secret_folders"])
+        self.secret_with_token = Patterns(tables["secret_with_token"])
         self.not_secret = Patterns(tables["not_secret"])
         self.protected = Patterns(tables["protected"])
         self.build = Patterns(tables["build"])
         # The folders on the way to a protected path, such as .vscode.
         self.leading = Patterns({"/".join(p[:n]) for p in self.protected.parts for n in range(1, len(p))})
-        every = (self.secret, self.secret_folders, self.protected, self.build, self.leading)
+        every = (
+            self.secret,
+            self.secret_folders,
+            self.secret_with_token,
+            self.protected,
+            self.build,
+            self.leading,
+        )
         last = {parts[-1] for patterns in every for parts in patterns.parts} | {".git", "*.disarmed"}
-        globs = [_fixed_ends(name) for name in last if _is_glob(name)]
+        # In *-adminsdk-*.json the telling part is the middle: its end alone would let every .json through.
+        middles = {name: name.split("*") for name in last if _has_middle(name)}
+        self._middles = tuple(pieces[1] for pieces in middles.values())
+        self._after_middles = tuple({pieces[2] for pieces in middles.values()})
+        globs = [_fixed_ends(name) for name in last if _is_glob(name) and name not in middles]
         self._literals = frozenset(name for name in last if not _is_glob(name))
         self._starts = tuple(start for start, end in globs if len(start) >= len(end))
         self._ends = tuple(end for start, end in globs if len(start) < len(end))
@@ -49,7 +65,19 @@ class Lists:
     def may_match(self, name: str) -> bool:
         """A quick test that rules out nearly every name."""
         name = name.lower()
-        return name in self._literals or name.startswith(self._starts) or name.endswith(self._ends)
+        if name in self._literals or name.startswith(self._starts) or name.endswith(self._ends):
+            return True
+        return name.endswith(self._after_middles) and any(middle in name for middle in self._middles)
+
+    def may_hold_token(self, path: str) -> bool:
+        """Whether the file's content decides if it is a secret."""
+        return self.secret_with_token.match(path) and not self.not_secret.match(path)
+
+    def holds_token(self, path: str, content: bytes) -> bool:
+        """Give it up to MAX_SEARCHED + 1 bytes. A file that is too large to search counts as a secret."""
+        return self.may_hold_token(path) and (
+            len(content) > MAX_SEARCHED or credentials.found_in(content.decode("latin-1"))
+        )
 
     def is_secret(self, path: str, is_folder: bool) -> bool:
         return (self.secret_folders if is_folder else self.secret).match(path) and not self.not_secret.match(
@@ -78,6 +106,10 @@ def parse(sources: Iterable[tuple[str, bytes]]) -> Lists:
 
 def _is_glob(text: str) -> bool:
     return "*" in text or "?" in text or "[" in text
+
+
+def _has_middle(glob: str) -> bool:
+    return glob.startswith("*") and glob.count("*") == 2 and not _is_glob(glob.replace("*", ""))
 
 
 def _same(name: str, pattern: str) -> bool:

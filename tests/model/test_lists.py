@@ -2,10 +2,12 @@
 
 import json
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agentuser import layout
 from agentuser.errors import Error
 from agentuser.model import lists
 from support.strategies import toml_files
@@ -42,3 +44,48 @@ def test_an_owners_file_is_refused_by_name_or_only_adds(raw):
         assert error.message.startswith("own.toml") and error.hint
     else:
         assert parsed.protected.match("/proj/.envrc") and parsed.may_match(".envrc")
+
+
+SHIPPED = lists.parse([("paths.toml", Path(layout.DATA_DIR, "paths.toml").read_bytes())])
+PROTECTED = """lefthook-local.yaml .lefthook.toml .config/lefthook-local.jsonc .lefthook-local
+    .mise.local.toml mise.ci.local.toml .config/mise mise/config.dev.toml mise/conf.d mise-tasks
+    .pre-commit-config.yml .huskyrc.js .dir-locals-2.el .devcontainer/go/devcontainer.json"""
+SECRET = "a.auto.tfvars .streamlit/secrets.toml service-account-ci.json Key.p8 app-firebase-adminsdk-x1.json"
+
+
+def test_each_name_of_a_family_is_guarded_and_everyday_names_are_ruled_out_at_once():
+    protected = PROTECTED.split()
+    secret = SECRET.split()
+    assert [name for name in protected if not SHIPPED.protected.match(f"/p/{name}")] == []
+    assert [name for name in secret if not SHIPPED.is_secret(f"/p/{name}", False)] == []
+    assert all(SHIPPED.may_match(name.rpartition("/")[2]) for name in [*protected, *secret, ".npmrc"])
+    assert not any(map(SHIPPED.may_match, ["a.json", "a.toml", "index.js", "main.py", "promise.js"]))
+    assert not SHIPPED.is_secret("/p/example.tfvars", False) and not SHIPPED.protected.match("/p/lefthook.go")
+
+
+def test_a_settings_file_is_a_secret_only_while_it_holds_a_token():
+    real = [
+        "//registry.corp/:_authToken=3f9a1c77-aa01",
+        "_auth = dXNlcjpodW50ZXIy",
+        'npmAuthToken: "9c1b77aa01"',
+        "export AWS_SECRET_ACCESS_KEY='wJalr/K7MDENG/bPxRfi'",
+        "export GH=ghp_" + "a1B2" * 9,
+        "index-url = https://me:hunter2@pypi.corp/simple",
+        '{"headers": {"Authorization": "Bearer 77aa01b9c1"}}',
+        '{"args": ["--api-key", "77aa01b9c1"]}',
+        "<password>hunter2!</password>",
+        "#" * (lists.MAX_SEARCHED + 1),
+    ]
+    harmless = [
+        "//registry.corp/:_authToken=${NPM_TOKEN}\nalways-auth=true",
+        'npmAuthToken: "${TOKEN:-}"',
+        'export TOKEN=$(pass show x)\nexport API_KEY="$OTHER"\nexport TOKEN_FILE=/run/token',
+        "export TOKEN=\nexport OTHER=something",
+        "index-url = https://${USER}:${PASS}@pypi.corp/simple\nurl = ssh://git@host/x",
+        '{"env": {"API_KEY": "<your key>", "TOKEN": "YOUR_TOKEN", "A_SECRET": "changeme"}}',
+        '{"Authorization": "Bearer ${input:token}", "apiKey": "{env:KEY}", "x": ["token", "another"]}',
+        "export DB=postgres://postgres:postgres@localhost/db GH_TOKEN=ghp_" + "x" * 36,
+    ]
+    assert [text for text in real if not SHIPPED.holds_token("/p/.npmrc", text.encode())] == []
+    assert [text for text in harmless if SHIPPED.holds_token("/p/.envrc", text.encode())] == []
+    assert not SHIPPED.holds_token("/p/notes.md", real[0].encode())
