@@ -39,7 +39,7 @@ def memory(stage, rounds):
     """One idle session with a granted project and a token, which has been used for one request.
 
     It counts every process that was not there before, except the agent's own command: the front end,
-    supervisor, PAM keeper, watcher, the session's first process and the gateway. The process that
+    monitor, supervisor, PAM holder, watcher, the session's first process and the gateway. The process that
     measures is Python too, so it takes a share of the interpreter's pages.
     """
     user, project, _ = stage.user, stage.user.home / "proj", stage.web

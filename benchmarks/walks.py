@@ -15,7 +15,7 @@ def walk(stage, rounds):
     setfacl writes the entries that a grant does: the agent's, and default entries for the agent and the
     owner. With the last, a folder's ACLs outgrow an ext4 inode and take a block, so it runs without it too.
     The masks that setfacl leaves behind are cleared off the clock. Memory is the peak over the front
-    end, the helper and its worker.
+    end, the monitor, the service and its worker.
     """
     tree, owner = stage.tree(100_000), stage.user.uid
 

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from agentuser.linux.libc import check, libc, prctl
 
 CAP_DAC_READ_SEARCH = 2
-_PR_SET_DUMPABLE, _PR_SET_KEEPCAPS, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 8, 24, 38
-_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
+_PR_SET_DUMPABLE, _PR_SET_KEEPCAPS, _PR_CAPBSET_READ, _PR_CAPBSET_DROP = 4, 8, 23, 24
+_PR_SET_NO_NEW_PRIVS, _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 38, 47, 2
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 
 
 def forbid_gains(keep: int | None = None) -> None:
     """No exec by this thread, or by what it starts, gains a right. Needs root."""
     for capability in range(64):
-        if capability != keep and libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(capability), 0, 0, 0) < 0:
-            break
+        if capability != keep and libc.prctl(_PR_CAPBSET_READ, ctypes.c_ulong(capability), 0, 0, 0) > 0:
+            prctl(_PR_CAPBSET_DROP, capability)
     prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 
