@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from agentuser.errors import Error
 from agentuser.model import names
-from agentuser.model.owner import Mandate
+from agentuser.model.policy import Mandate
 from agentuser.model.records import Agent
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import Notice, Progress

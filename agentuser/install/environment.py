@@ -23,7 +23,7 @@ from agentuser.monitor.programs import run
 
 _INSTALL = Path(layout.INSTALL)
 _STAGING = _INSTALL.with_name(".agentuser-new")
-_POINTER = "agentuser-release.pth"
+_POINTER = "release.pth"
 _POINTED = re.compile(r"/(lib/release-[0-9a-f]+)'")
 _PROBE = """
 import ctypes, json, os, sqlite3, ssl, sys, sysconfig, tomllib, venv

@@ -142,14 +142,14 @@ def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -
         launcher = Path(layout.LAUNCHER)
         if launcher.is_file() and launcher.read_bytes() == _LAUNCHER_TEXT.encode():  # else it is pip's
             report.remove(layout.LAUNCHER)
-        for path in (_CRON, layout.PAM_FILE, layout.INSTALL):
+        for path in (_CRON, layout.PAM_FILE):
             report.remove(path)
         if not dry_run:  # not a change: it holds only locks, and asking for the agents makes it
             shutil.rmtree(layout.RUN_DIR, ignore_errors=True)
         group = _group()
         if group and all(account.pw_gid != group.gr_gid for account in pwd.getpwall()):
             report.run(f"remove the group {layout.GROUP}", "groupdel", layout.GROUP)
-        for path in (layout.AGENTS_DIR, *map(str, Path(layout.OWNERS_DIR).glob("*/reserve"))):
+        for path in (layout.INSTALL, layout.AGENTS_DIR):  # last, since we run from there
             report.remove(path)
         if os.path.exists(layout.LEDGER):
             report.notes.append(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from agentuser import layout
 from agentuser.errors import Error
 from agentuser.model import tomlfile, units
+from agentuser.model.owner import Owner
 
 
 class Policy(NamedTuple):
@@ -51,6 +52,15 @@ class Policy(NamedTuple):
     def too_many_agents(self, owner: str) -> Error:
         message = f"host policy allows {owner} at most {self.max_agents} agents"
         return Error(message, "see `agentuser list`, and destroy one")
+
+
+class Mandate(NamedTuple):
+    """What a monitor knows before it forks its service. None of it comes from a member."""
+
+    owner: Owner
+    by_root: bool  # the caller is root, acting for itself or for the owner
+    policy: Policy
+    host_lists: bytes | None  # the host's paths.toml, which may be readable by root alone
 
 
 def parse(raw: bytes, source: str) -> Policy:

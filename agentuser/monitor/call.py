@@ -7,7 +7,7 @@ from typing import TypeVar
 from agentuser.errors import Error
 from agentuser.linux import descriptors
 from agentuser.monitor import ledger
-from agentuser.monitor.owners import Caller
+from agentuser.monitor.children import Caller
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def require(condition: T | None, what: str) -> T:
 class Call:
     def __init__(self, caller: Caller, fds: list[int]) -> None:
         self.caller = caller
-        self.owner = caller.owner
+        self.owner = caller.mandate.owner
         self.policy = caller.mandate.policy
         self.fds = fds  # closed afterwards
         self.given: list[int] = []  # sent with the reply, and then closed

@@ -7,18 +7,28 @@ import resource
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from agentuser import layout
 from agentuser.linux import credentials, process
-from agentuser.monitor.owners import Caller
+from agentuser.model.policy import Mandate
 from agentuser.protocol.wire import Channel
 
 _GATEWAY_FILES = 3584  # two sockets and two pipes for each of 512 connections, and some to spare
 _GATEWAY_STACK = 1 << 19
 
+Limits = dict[int, tuple[int, int]]
+
+
+class Caller(NamedTuple):
+    mandate: Mandate
+    actor: str  # who typed the command, for the audit log
+    service_uid: int
+    limits: Limits  # the caller's own, which its sessions get
+
 
 def service(caller: Caller, front: Channel, monitor: Channel) -> None:
-    owner = caller.owner
+    owner = caller.mandate.owner
     process.close_other_fds([front.fileno(), monitor.fileno()])
     process.set_name("agentuser-svc")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # its memory holds secrets

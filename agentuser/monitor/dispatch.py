@@ -11,7 +11,7 @@ from agentuser.errors import Error
 from agentuser.linux import process
 from agentuser.monitor import accounts, audit, checks, inodes, processes
 from agentuser.monitor.call import Call
-from agentuser.monitor.owners import Caller
+from agentuser.monitor.children import Caller
 from agentuser.monitor.session import Session
 from agentuser.protocol import operations as op
 from agentuser.protocol import wire

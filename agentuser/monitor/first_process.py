@@ -11,7 +11,7 @@ from agentuser import layout
 from agentuser.errors import Error
 from agentuser.linux import credentials, descriptors, process
 from agentuser.monitor import view
-from agentuser.monitor.owners import Caller
+from agentuser.monitor.children import Caller
 from agentuser.protocol import wire
 from agentuser.protocol.stages import Built, Start
 from agentuser.protocol.wire import Channel

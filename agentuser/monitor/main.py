@@ -12,9 +12,9 @@ from agentuser import errors, layout
 from agentuser.errors import Error
 from agentuser.linux import process
 from agentuser.model import policy
-from agentuser.model.owner import Mandate
+from agentuser.model.policy import Mandate
 from agentuser.monitor import children, ledger, owners
-from agentuser.monitor.owners import Caller, Limits
+from agentuser.monitor.children import Caller, Limits
 from agentuser.protocol import wire
 from agentuser.protocol.wire import Channel
 

@@ -1,24 +1,10 @@
-"""Owners, and whom a monitor acts for."""
+"""Looking up owners."""
 
 import os
 import pwd
-from typing import NamedTuple
 
 from agentuser.errors import Error
-from agentuser.model.owner import Mandate, Owner
-
-Limits = dict[int, tuple[int, int]]
-
-
-class Caller(NamedTuple):
-    mandate: Mandate
-    actor: str  # who typed the command, for the audit log
-    service_uid: int
-    limits: Limits  # the caller's own, which its sessions get
-
-    @property
-    def owner(self) -> Owner:
-        return self.mandate.owner
+from agentuser.model.owner import Owner
 
 
 def by_uid(uid: int) -> Owner:

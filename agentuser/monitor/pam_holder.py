@@ -13,7 +13,7 @@ from agentuser import layout
 from agentuser.errors import Error, quote
 from agentuser.linux import process
 from agentuser.monitor import first_process, processes, seccomp
-from agentuser.monitor.owners import Caller
+from agentuser.monitor.children import Caller
 from agentuser.monitor.pam_file import PAM_TEXT
 from agentuser.protocol import wire
 from agentuser.protocol.stages import Ended, Start
@@ -27,7 +27,7 @@ def hold(caller: Caller, monitor: Channel) -> None:
     if (start := monitor.receive(Start)) is None:
         return
     lock, to_service, *network = monitor.take_fds()
-    user = owner = caller.owner.name
+    user = owner = caller.mandate.owner.name
     try:
         syscalls = seccomp.program(start.nested, start.read_all)
         _ensure_pam_file()

@@ -10,9 +10,9 @@ from agentuser.errors import Error
 from agentuser.linux import process, sockets
 from agentuser.monitor import children, pam_holder
 from agentuser.monitor.call import Call, require
+from agentuser.monitor.children import Caller
 from agentuser.monitor.mounts import Mounts
 from agentuser.monitor.network import Namespace
-from agentuser.monitor.owners import Caller
 from agentuser.protocol import operations as op
 from agentuser.protocol import wire
 from agentuser.protocol.stages import Built, Ended, Stage, Start

@@ -8,7 +8,7 @@ import os
 from agentuser import layout
 from agentuser.linux import mounts, process
 from agentuser.linux.mounts import NO_DEV, NO_EXEC, NO_SUID, READ_ONLY
-from agentuser.model.owner import Mandate
+from agentuser.model.policy import Mandate
 from agentuser.protocol.stages import Start
 
 _HIDDEN = "run/.hidden"  # root's alone

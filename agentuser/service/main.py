@@ -3,7 +3,7 @@
 from agentuser import __version__, layout
 from agentuser.context import Context
 from agentuser.errors import Error, usage
-from agentuser.model.owner import Mandate
+from agentuser.model.policy import Mandate
 from agentuser.protocol import wire
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import Result
@@ -29,6 +29,7 @@ def main(mandate: Mandate, caller: Channel, to_monitor: Channel) -> None:
         caller.tell(Result(dispatch.carry_out(ctx, request)))
     except Exception as error:
         caller.tell(wire.failure(dispatch.explain(ctx, error)))
+    ctx.store.close()  # or the next command would have to replay the write-ahead log
 
 
 def _hear(caller: Channel) -> tuple[int, Request[Noted]]:

@@ -8,7 +8,7 @@ from agentuser.grants import granting
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import EmptyHome, RemoveAccount
 from agentuser.session import control
-from agentuser.store import agents, grants, reviews, sessions
+from agentuser.store import agents, database, grants, reviews, sessions
 from agentuser.tokens import requests as tokens
 
 
@@ -18,9 +18,8 @@ def remove(ctx: Context, agent: Agent, reason: str) -> list[str]:
     agents.mark_dropping(store, agent.uid)
     accounts.end_processes(ctx, agent, reason)
     tokens.before_destroy(ctx, agent)
-    ctx.monitor.ask(
-        EmptyHome(agent.uid)
-    )  # first, so that nothing it made in a project still has a link there
+    # First, so that nothing it made in a project still has a link there.
+    ctx.monitor.ask(EmptyHome(agent.uid))
     if started := reviews.unfinished(store).get(agent.uid):
         granting.trees(ctx).note_edits(agent.uid, started)
     lost, _ = granting.drop(ctx, [row for row in grants.every(store) if row.agent == agent.uid])
@@ -31,4 +30,6 @@ def remove(ctx: Context, agent: Agent, reason: str) -> list[str]:
     with store:
         reviews.finish(store, agent.uid, time.time())
         agents.delete(store, agent.uid)
+    if not agents.every(store):
+        database.drop_reserve(store)
     return lost

@@ -84,13 +84,20 @@ def keep_reserve(store: Store) -> None:
     with AsService():
         if not os.path.exists(_reserve(store)) and _free_space() > 4 * _RESERVE_SIZE:
             with open(_reserve(store), "wb") as file:
-                file.write(os.urandom(_RESERVE_SIZE))  # zeros would take no room on a disk that compresses
+                os.posix_fallocate(file.fileno(), 0, _RESERVE_SIZE)
 
 
 def use_reserve(store: Store) -> None:
     """For commands that free space. On a full disk, SQLite cannot even read."""
     with AsService():
         if os.path.exists(_reserve(store)) and _free_space() < _RESERVE_SIZE:
+            os.unlink(_reserve(store))
+
+
+def drop_reserve(store: Store) -> None:
+    """For when the owner's last agent is gone."""
+    with AsService():
+        if os.path.exists(_reserve(store)):
             os.unlink(_reserve(store))
 
 

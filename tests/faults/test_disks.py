@@ -24,10 +24,11 @@ def small_disk(alice, client):
 
 @pytest.fixture
 def state_disk(alice, client):
-    """The state, moved to a small disk for the test's length, so that no uid is forgotten."""
+    """The ledger and alice's state, on a small disk for the test's length, so that no uid is forgotten."""
     client.gc()
+    copy = f"cp -a --parents ledger.json owners/{alice.uid} /mnt/state && chmod 711 /mnt/state"
     with world.disk("/mnt/state") as disk:
-        subprocess.run(["cp", "-a", f"{layout.STATE_DIR}/.", disk.point], check=True)
+        subprocess.run(["sh", "-c", copy], cwd=layout.STATE_DIR, check=True)
         subprocess.run(["mount", "--bind", disk.point, layout.STATE_DIR], check=True)
         try:
             yield disk

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from agentuser.gateway import dns
 from agentuser.gateway.reporter import Reporter
+from agentuser.model.traffic import Event
 
 
 def make():
@@ -29,7 +30,8 @@ def test_a_granted_name_keeps_one_stand_in_address_in_any_case():
 def test_a_refused_name_does_not_exist_and_is_logged_once():
     resolver, reporter = make()
     assert {ask(resolver, "evil.test", kind).header.rcode for kind in ("A", "AAAA")} == {RCODE.NXDOMAIN}
-    ((event,),) = (report["events"] for report in reporter.drain())
+    (report,) = reporter.drain()
+    (event,) = map(Event._make, report.events)
     assert (event.action, event.host, event.denied, event.times) == ("lookup", "evil.test", True, 1)
 
 

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from agentuser.gateway import plain, proxy
+from agentuser.gateway import proxied_http, proxy
 from agentuser.gateway.proxy import Proxy, Settings
 
 PROXY = Proxy("proxy.test", 3128, b"")
@@ -53,7 +53,7 @@ def forwarded(request):
     with agent, client, upstream, far:
         agent.sendall(request)
         agent.close()
-        plain.forward_request(client, upstream, PROXY, "good.test", lambda _: None)
+        proxied_http.forward_request(client, upstream, PROXY, "good.test", lambda _: None)
         return far.recv(9999)
 
 

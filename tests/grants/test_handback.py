@@ -117,7 +117,7 @@ def test_at_the_kernels_limit_the_watcher_says_so_and_goes_on(alice, project, wa
 def test_files_made_while_the_clock_went_back_are_handed_back(alice, project, root):
     shell = Shell(alice, cwd="proj")
     shell.do("touch src/new")
-    future = f"UPDATE reviews SET started = {time.time() + 3600} WHERE owner = {alice.uid}"
+    future = f"UPDATE reviews SET started = {time.time() + 3600}"
     with world.state_of(alice) as state:
         state.execute(future)
     shell.end()

@@ -56,7 +56,7 @@ def test_all_can_read_and_only_root_can_change_what_is_installed(fresh_host, uma
     kinds = {(mode, uid) for mode, uid, *_ in entries.values() if mode[0] != "l"}
     assert kinds == {("drwxr-xr-x", 0), ("-rw-r--r--", 0), ("-rwxr-xr-x", 0)}
     assert not [name for name in entries if name.endswith(".pth")]
-    assert any("agentuser/helper/__pycache__/main." in name for name in entries)
+    assert any("agentuser/monitor/__pycache__/main." in name for name in entries)
     files = (layout.SUDOERS, layout.PAM_FILE, layout.LAUNCHER, "/etc/cron.d/agentuser")
     assert fresh_host.root.call("stat", "-c%a", *files).stdout.split() == ["440", "644", "755", "644"]
     assert fresh_host.add_user("carol").run("echo hi").stdout == "hi\n"
@@ -118,7 +118,8 @@ def test_setup_repairs_what_was_damaged(host):
 
 def test_an_upgrade_keeps_agents_and_their_running_sessions(host):
     carol = host.add_user("carol")
-    session = carol.start("run", "--", "sh", "-c", "echo ready; read line; echo $line > ~/kept")
+    script = "echo ready; read line; echo $line > ~/kept"
+    session = carol.start("run", "--", "sh", "-c", script)
     assert session.stdout.readline() == "ready\n"
     source = copy_checkout(host)
     host.root.sh("""sed -i 's/^__version__ = .*/__version__ = "99.0"/' agentuser/__init__.py""", cwd=source)
@@ -127,7 +128,12 @@ def test_an_upgrade_keeps_agents_and_their_running_sessions(host):
     assert session.returncode == 0
     assert "99.0" in carol.au("--version").stdout
     assert carol.run("cat ~/kept").stdout == "over the upgrade\n"
-    assert len(list(host.path(layout.INSTALL).glob("lib/*/*/agentuser-*"))) == 1
+
+    def releases():
+        return len(list(host.path(layout.INSTALL).glob("lib/**/agentuser-*")))
+
+    assert changes(host, source=source) == [] and releases() == 2
+    assert changes(host) == [f"install {layout.INSTALL}"] and releases() == 1
 
 
 def test_an_admins_own_pam_file_is_kept(host):

@@ -38,7 +38,9 @@ def is_agent(uid):
 def agents_processes():
     """Of all agents and gateways."""
     found = psutil.process_iter(["uids", "status", "name"])
-    return [p for p in found if is_agent(p.info["uids"].real) and p.info["status"] != psutil.STATUS_ZOMBIE]
+    return [
+        p for p in found if is_agent(p.info["uids"].effective) and p.info["status"] != psutil.STATUS_ZOMBIE
+    ]
 
 
 def files(tree):

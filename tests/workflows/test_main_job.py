@@ -181,6 +181,6 @@ def test_run_imports_neither_typer_nor_sh_and_walks_no_tree(alice, project, root
     root.call(*traced, layout.LAUNCHER, "run", "--", "/bin/true", cwd=project)
     with open(trace) as file:
         before, started, _ = file.read().partition('execve("/bin/true"')
-    assert started and "/agentuser/helper/" in before
+    assert started and "/agentuser/service/" in before
     assert "/typer/" not in before and "/sh.cpython" not in before and "/sh/" not in before
     assert f"{project}/src" not in before

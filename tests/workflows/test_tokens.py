@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from agentuser import layout
+from agentuser.monitor import ledger
 from support import api_servers, internet, wait_for
 from support.remote import (  # noqa: F401
     GIT,
@@ -104,13 +105,14 @@ def test_nothing_that_a_session_can_read_holds_the_secret(remote, alice):
     assert not [p for p in psutil.process_iter(["cmdline"]) if secret in " ".join(p.info["cmdline"] or ())]
 
 
-def test_a_secret_is_for_root_alone_and_is_erased_when_removed(remote, alice, bob):
+def test_a_secret_is_for_its_service_alone_and_is_erased_when_removed(remote, alice, bob):
     secret = add_secret(alice)
     shell = Shell(alice, "--token", "api")
     for command in ("secret list", "token list", "show", "log", "exposure"):
         assert secret not in alice.au(*command.split()).stdout + str(alice.json(*command.split()))
     places = on_disk(secret, layout.STATE_DIR, layout.RUN_DIR, "/var/log")
-    assert places and all((os.stat(path).st_uid, os.stat(path).st_mode & 0o77) == (0, 0) for path in places)
+    service = ledger.read().owners[str(alice.uid)].service
+    assert {(os.stat(path).st_uid, os.stat(path).st_mode & 0o77) for path in places} == {(service, 0)}
     assert bob.json("secret", "list")["secrets"] == []
     assert "has no secret 'api'" in bob.au("token", "issue", "api", check=False).stderr
 
