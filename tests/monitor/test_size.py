@@ -20,7 +20,8 @@ SPY = """
 import os, sys
 def audit(event, args):
     if event == "exec" and "/agentuser/" in getattr(args[0], "co_filename", "") and 0 in os.getresuid():
-        os.write(os.open("/run/loaded-as-root", os.O_WRONLY | os.O_APPEND), args[0].co_filename.encode() + b"\\n")
+        log = os.open("/run/loaded-as-root", os.O_WRONLY | os.O_APPEND)
+        os.write(log, args[0].co_filename.encode() + b"\\n")
 if sys.orig_argv[-1].endswith("/agentuser-helper"):
     sys.addaudithook(audit)
 """
