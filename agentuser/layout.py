@@ -9,6 +9,7 @@ INSTALL = "/opt/agentuser"
 MONITOR = INSTALL + "/bin/agentuser-helper"  # sudo rules that admins keep elsewhere name this path
 LAUNCHER = "/usr/local/bin/agentuser"
 SUDOERS = "/etc/sudoers.d/agentuser"
+GITCONFIG = "/etc/gitconfig"
 PAM_FILE = "/etc/pam.d/agentuser"
 
 CONFIG_DIR = "/etc/agentuser"

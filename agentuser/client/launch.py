@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from agentuser.client import relay, spawn, tools
+from agentuser.client import git, relay, spawn, tools
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Connection, Requester
 from agentuser.errors import usage
@@ -99,7 +99,7 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
         secrets=list(run.tokens),
         env=kept | dict(run.env),
         path=tools.search_path(),
-        git=_git_identity(cwd, caller),
+        git=git.for_session(git.read(cwd, caller), caller),
         proxy={k: v for k, v in environment.items() if k.lower() in _PROXIES},
         timeout=None if run.timeout is None else units.parse_duration(run.timeout),
         memory=None if run.memory is None else units.parse_size(run.memory),
@@ -138,20 +138,3 @@ def _needs(request: requests.Run, caller: Caller, programs: Sequence[str] = ()) 
     with caller:
         needs = tracer.program(COMMAND, request.argv[0]) + tracer.project()
         return needs + [need for name in programs for need in tracer.program(TOOL, name)]
-
-
-def _git_identity(cwd: str, caller: Caller) -> dict[str, str]:
-    """From git itself, so that conditional includes count. Reading settings runs none of them."""
-    program = next((path for path in ("/usr/bin/git", "/usr/local/bin/git") if os.path.exists(path)), None)
-    if program is None:
-        return {}
-    environment = dict(os.environ) | ({"HOME": caller.home} if caller.is_switched else {})
-    read, write = os.pipe()
-    actions = [(os.POSIX_SPAWN_DUP2, write, 1), (os.POSIX_SPAWN_OPEN, 2, "/dev/null", os.O_WRONLY, 0)]
-    argv = ["git", "-C", cwd, "config", "--null", "--get-regexp", r"^user\.(name|email)$"]
-    pid = os.posix_spawn(program, argv, environment, file_actions=actions)
-    os.close(write)
-    with open(read, "rb") as output:
-        entries = [entry.partition("\n") for entry in os.fsdecode(output.read()).split("\0") if entry]
-    os.waitpid(pid, 0)
-    return {key.removeprefix("user."): value for key, _, value in entries}

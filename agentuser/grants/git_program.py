@@ -18,10 +18,16 @@ _ENVIRONMENT = {
 
 
 def ask(
-    folder: str, *words: str, given: bytes = b"", seconds: float = 10, most: int = 64 << 20
+    folder: str,
+    *words: str,
+    given: bytes = b"",
+    seconds: float = 10,
+    most: int = 64 << 20,
+    index_is_given: bool = False,
 ) -> bytes | None:
     """`folder` is the git folder. None if git is missing, fails, takes too long or says too much."""
     settings = [word for setting in _SETTINGS for word in ("-c", setting)]
+    environment = _ENVIRONMENT | ({"GIT_INDEX_FILE": "/dev/stdin"} if index_is_given else {})
     return programs.output(
-        ["git", f"--git-dir={folder}", *settings, *words], _ENVIRONMENT, given, seconds, most
+        ["git", f"--git-dir={folder}", *settings, *words], environment, given, seconds, most
     )

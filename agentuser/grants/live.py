@@ -2,6 +2,7 @@
 
 from agentuser.agents import exposure
 from agentuser.errors import Error
+from agentuser.grants.git_view import GitView
 from agentuser.grants.mounter import Mounter
 from agentuser.grants.plan import Plan, stale_notice
 from agentuser.model import view
@@ -13,8 +14,9 @@ from agentuser.store import reviews
 
 
 class View:
-    def __init__(self, session: LiveSession, read_all: bool) -> None:
+    def __init__(self, session: LiveSession, read_all: bool, private: int) -> None:
         self.session = session
+        self.git = GitView(session, private, self.update)
         self.read_all = read_all
         self._mounts: Mounts | None = None
         self.plan = self._plan()
@@ -30,6 +32,7 @@ class View:
         self._mounts = mounts
         try:
             self.session.files.mount(mounts)
+            self.git.attach(mounts)
             Mounter(mounts, {}, self.plan.mounts).apply([], False)
         except OSError as error:
             what = f"{error.filename}: " if error.filename else ""
@@ -61,4 +64,4 @@ class View:
         exposure.record_session(ctx, agent, session.record)
         reviews.add_roots(ctx.store, agent.uid, (grant.path for grant in plan.grants if grant.rights & W))
         git.ignore(session.files, plan.mounts, plan.guards)
-        return plan
+        return self.git.with_stand_ins(plan)

@@ -81,7 +81,7 @@ class Mounter:
                 return  # replaced just now, which the watcher hears of
             inner = self._children(opened, mount.path)
             if source is None:
-                self.mounts.step("cover", place)
+                self.mounts.cover(place, mount.stand_in)
             else:
                 self.mounts.step("bind", source, place, read_only=mount.kind == READ_ONLY)
             self.present.add(mount.path)

@@ -67,6 +67,21 @@ def read_small(path: str) -> bytes | None:
         os.close(fd)
 
 
+def read_plain(path: str, most: int, anyones: bool = False) -> bytes | None:
+    """Through no symlink, all of a regular file: the owner's or one that is open to all, unless `anyones`."""
+    try:
+        fd = files.open_exact(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except OSError:
+        return None
+    try:
+        found = os.fstat(fd)
+        is_open = anyones or found.st_uid == os.geteuid() or found.st_mode & stat.S_IROTH
+        is_fit = stat.S_ISREG(found.st_mode) and is_open and found.st_size <= most
+        return os.read(fd, found.st_size) if is_fit else None
+    finally:
+        os.close(fd)
+
+
 @functools.cache
 def packaged_lists() -> tuple[str, bytes]:
     """Cached, so that it can be read ahead where the owner cannot read the installation."""

@@ -40,6 +40,11 @@ class Plan:
                 self.mounts[closed[-1]] = Mount(closed[-1], COVER)  # gives a way through, and shows nothing
         self.stale = [row.path for row in held if row.id in stale and row.path not in self.mounts]
 
+    def with_mounts(self, mounts: dict[str, Mount]) -> "Plan":
+        other = object.__new__(Plan)
+        vars(other).update(vars(self), mounts=mounts)
+        return other
+
     def shows(self, path: str) -> bool:
         mount = view.serving(self.mounts, path)
         return mount is not None and mount.kind != COVER

@@ -21,6 +21,9 @@ from agentuser.monitor.programs import find, run
 
 _HEADER = "# Written by `agentuser setup`, which replaces any edits.\n"
 _LAUNCHER_TEXT = environment.script("agentuser.cli.main")
+_GITCONFIG_TEXT = (
+    "# Made by `agentuser setup`, since sessions mount their git settings here. Edit it freely.\n"
+)
 _LOCK = layout.RUN_DIR + "-setup.lock"
 
 # The service talks to its caller over a socket on stdin. It needs no terminal, and an I/O log would hold
@@ -125,6 +128,8 @@ def install(users: Sequence[str], dry_run: bool = False) -> Report:
         pam = Path(layout.PAM_FILE)
         if not pam.exists() or pam.read_bytes().startswith(PAM_HEADER.encode()):
             report.write(layout.PAM_FILE, PAM_TEXT)
+        if not os.path.lexists(layout.GITCONFIG):
+            report.write(layout.GITCONFIG, _GITCONFIG_TEXT)
         _add_members(report, accounts)
         report.write(layout.SUDOERS, sudoers, 0o440)
         _schedule_gc(report)
@@ -142,6 +147,9 @@ def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -
         launcher = Path(layout.LAUNCHER)
         if launcher.is_file() and launcher.read_bytes() == _LAUNCHER_TEXT.encode():  # else it is pip's
             report.remove(layout.LAUNCHER)
+        gitconfig = Path(layout.GITCONFIG)
+        if gitconfig.is_file() and gitconfig.read_bytes() == _GITCONFIG_TEXT.encode():
+            report.remove(layout.GITCONFIG)
         for path in (_CRON, layout.PAM_FILE):
             report.remove(path)
         if not dry_run:  # not a change: it holds only locks, and asking for the agents makes it

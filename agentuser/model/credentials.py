@@ -16,6 +16,7 @@ _VALUE = r"""(?:(?:bearer|basic|token) +)?([^\s"',;]{1,200})"""
 _ASSIGNED = rf"""(?i)(?:{_WORDS})(?:["']?[ \t]{{0,40}}[=:][ \t]{{0,40}}["']?|>){_VALUE}"""
 _FLAGGED = rf"""(?i)--[a-z-]{{0,20}}(?:{_WORDS})",\s{{0,40}}"{_VALUE}"""
 _USERINFO = r"""://([^\s/:@"']{0,200})(?::([^\s/"']{0,400}))?@"""
+_LOGIN = r"""([\w+]{0,12}://)([^\s/:@"]*+)([^\s/"]*)@"""
 _STANDS_IN = (
     r"(?i)^(?:[$%<{\[(`~#]|\.{0,2}/[\w.-]{1,12}/|\w+://|env[:.(]|process\.env|os\.environ)"
     r"|\$[{(]|\{\{|\.\.\.|xxx|\*\*\*|0{8}|your|example|placeholder|change[_-]?(?:me|this)|replace|dummy"
@@ -23,18 +24,50 @@ _STANDS_IN = (
     r"|^(?:(?:my|dev|test|local)[_-]?)?(?:true|false|null|none|token|secret|pass(?:word)?|(?:api[_-]?)?key"
     r"|postgres|mysql|root|admin|guest|test(?:ing)?|dev(?:elopment)?|bearer|basic)$"
 )
+_SIGNS = (  # one of these is in every match
+    *(
+        "ghp_",
+        "gho_",
+        "ghu_",
+        "ghs_",
+        "ghr_",
+        "pat-",
+        "npm_",
+        "pypi-",
+        "hf_",
+        "xox",
+        "aiza",
+        "sk-",
+        "k_live_",
+    ),
+    *("eyj", "akia", "asia", "token", "secret", "pass", "_pat", "-pat", "auth", "cookie", "key"),
+)
 _MIN_LENGTH = 6
 _MIN_BARE_TOKEN = 20  # in a URL, in the place of a user's name
 
 
 def found_in(text: str) -> bool:
     """A reference such as ${TOKEN}, and a placeholder, are no credentials."""
+    lower = text.lower()
+    if not (any(sign in lower for sign in _SIGNS) or ("://" in text and "@" in text)):
+        return False  # so that most launches compile no pattern
     if any(_is_real(match[0]) for match in re.finditer(_ISSUED, text)):
         return True
     for match in re.finditer(_USERINFO, text):
         if _is_real(match[2], 1) if match[2] else _is_real(match[1], _MIN_BARE_TOKEN):
             return True
     return any(_is_real(match[1]) for form in (_ASSIGNED, _FLAGGED) for match in re.finditer(form, text))
+
+
+def without_logins(text: str) -> str:
+    """A URL keeps its user only for ssh, or where it has no password and is too short for a token."""
+
+    def cleaned(match: re.Match[str]) -> str:
+        scheme, user, rest = match.groups()
+        is_name = "ssh" in scheme.lower() or (not rest and len(user) < _MIN_BARE_TOKEN)
+        return f"{scheme}{user}@" if is_name else scheme
+
+    return re.sub(_LOGIN, cleaned, text) if "@" in text and "://" in text else text
 
 
 def _is_real(value: str, min_length: int = _MIN_LENGTH) -> bool:

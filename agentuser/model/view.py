@@ -15,6 +15,7 @@ class Mount(NamedTuple):
     kind: str
     identity: str = ""  # what the path must still be when it is mounted
     granted: bool = False  # otherwise a guard, which has nothing to do once its path is gone
+    stand_in: str = ""  # what a cover shows, if not a blank
 
 
 def in_session(grants: Iterable[Grant], session: int | None) -> list[Grant]:

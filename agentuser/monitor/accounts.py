@@ -88,6 +88,7 @@ def remove(call: Call, asked: op.RemoveAccount) -> Done:
 def empty_home(call: Call, asked: op.EmptyHome) -> op.Number:
     if not ((user := call.user_of(asked.agent)) and os.path.isdir(_folder(user))):
         return op.Number(0)
+    _delete(layout.home_of(user) + ".git")
     had_files = _delete(layout.home_of(user))
     _make_home(asked.agent, user)
     return op.Number(int(had_files))

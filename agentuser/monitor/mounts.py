@@ -57,7 +57,8 @@ class Mounts:
         is_again = os.path.samestat(found, os.fstat(target)) and descriptors.mount_id(target) in self._made
         is_public = found.st_uid == 0 and found.st_mode & stat.S_IROTH
         is_lent = read_only and (is_public or found.st_uid == call.caller.service_uid)
-        is_plain = stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode)
+        is_own_link = stat.S_ISLNK(found.st_mode) and found.st_uid == call.caller.service_uid
+        is_plain = stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode) or is_own_link
         require(
             is_again or (is_plain and (is_lent or found.st_uid == call.owner.uid)),
             "to mount a stranger's file",

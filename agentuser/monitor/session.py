@@ -1,5 +1,6 @@
 """The one session that a monitor may run, and the order in which its operations may come."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -62,6 +63,10 @@ class Session:
         call.given += [
             sock.detach() for sock in (ours.sock, *(self._network.sockets if self._network else ()))
         ]
+        with contextlib.suppress(OSError):  # on a full disk the session does without
+            os.makedirs(private := layout.home_of(user) + ".git", exist_ok=True)
+            os.chown(private, call.owner.uid, call.owner.gid)
+            call.given.append(os.open(private, os.O_PATH))
         return Done()
 
     def await_view(self, call: Call, _: op.AwaitSession) -> op.Number:

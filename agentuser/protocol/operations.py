@@ -131,7 +131,7 @@ class PrepareSession(Operation[Done]):
 
 
 class StartSession(Operation[Done]):
-    """Replies with a channel to the first process and, unless bare, the network's sockets."""
+    """Replies with a channel to the first process, any network's sockets, and the folder for git's copies."""
 
     FDS = ("the session's lock", "the folder of its files, which the agent is to read")
     agent: int

@@ -220,7 +220,7 @@ class Run(Request[results.RunResult]):
     needs: Sequence[Need] = ()  # only ever lead to a message
     env: Mapping[str, str] = {}
     path: Sequence[str] = ()
-    git: Mapping[str, str] = {}
+    git: Mapping[str, str] = {}  # the text of the owner's settings, and of the files that they name
     proxy: Mapping[str, str] = {}
     home_files: Mapping[str, str] = {}
     timeout: int | None = None

@@ -78,3 +78,11 @@ class Halt(Order):
 class Outcome(Message):
     ended: AnyText  # why, or nothing
     partial: list[str]  # paths that it may still be using though it has lost them
+
+
+class StandIns(Message):
+    """To a supervisor, from the child that has made them."""
+
+    shown: dict[str, str]  # for each path, what to mount there
+    places: list[str]  # files that must seem to be there
+    tracked: dict[str, list[str]]  # for each git folder, the paths in its tree that git cannot replace

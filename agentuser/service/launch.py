@@ -58,7 +58,7 @@ class Launch:
         reviews.begin(ctx.store, agent, survey.now())
         flags = {name: True for name in ("bare", "nested") if getattr(record, name)}
         ctx.record(agent.name, "run", {"session": record.id, "command": record.command, **flags})
-        self.view = View(self.session, request.read_all)
+        self.view = View(self.session, request.read_all, handle.private)
         self.limits = limits.Limits(self.session, handle, *chosen, bool(request.memory or request.max_procs))
         self.unmet = [need for need in request.needs[: needs.MAX_NEEDS] if not self._in_view(need.path)]
         self.explained = False  # why the command may not be found
@@ -69,7 +69,8 @@ class Launch:
         try:
             net = None if session.record.bare else Network(session, dict(self.request.proxy), handle.sockets)
             session.parts += [net] if net else []
-            session.environment.update(git.configure(session.files, dict(self.request.git)))
+            session.environment.update(git.configure(session.files, self.request.git))
+            self.view.git.prepare()
             others: list[Part] = [Tokens(session, net, run_keys), Watcher(session, recover), self.limits]
             session.parts[:0] = others
             for part in others:
@@ -79,6 +80,8 @@ class Launch:
             handle.await_view()
             if handle.mounts:
                 self.view.mount(handle.mounts)
+                session.parts.append(self.view.git)
+                self.view.git.refresh()
             self._start(command)
             if net:
                 net.refresh()  # nft has been at work meanwhile; the command starts only in the loop
@@ -132,6 +135,7 @@ class Launch:
             self.handle.release()
         with ctx.lock:
             recover(ctx)
+        self.view.git.finish()
         if self.agent.uid not in reviews.unfinished(ctx.store):
             found = Counter(kind for _, kind, _ in reviews.findings(ctx.store, self.agent.uid))
             if found:

@@ -29,8 +29,8 @@ class Followed(NamedTuple):
 def clear_session(ctx: Context, session: int) -> None:
     """No agent can write there, so a plain walk by path is safe."""
     with AsService():
-        for folder, _, files in os.walk(ctx.places.session(session), topdown=False):
-            for name in files:
+        for folder, folders, files in os.walk(ctx.places.session(session), topdown=False):
+            for name in (*files, *(one for one in folders if os.path.islink(f"{folder}/{one}"))):
                 os.unlink(f"{folder}/{name}")
             os.rmdir(folder)
 

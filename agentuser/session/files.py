@@ -24,18 +24,52 @@ class SessionFiles:
     def write(self, name: str, content: bytes) -> None:
         """Readers see the old or the new content, except that an overlay must keep its inode."""
         path = f"{self.folder}/{name}"
-        draft = path if name in self._overlays.values() else f"{self.folder}/.draft"
+        draft = path if name in self._overlays.values() else self._draft()
         with AsService():
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o640), "wb") as file:
                 file.write(content)
                 file.truncate()
             os.rename(draft, path)
 
-    def write_part(self, name: str, part: str, text: str) -> None:
+    def write_part(self, name: str, part: str, text: str, first: bool = False) -> None:
         """Set one section of a file that several parts of the session add to, such as `gitconfig`."""
-        parts = self._parts.setdefault(name, {})
-        parts[part] = text
-        self.write(name, os.fsencode("".join(parts.values())))
+        parts = self._parts.get(name, {})
+        if parts.get(part) != text:
+            self._parts[name] = ({part: text} if first else {}) | parts | {part: text}
+            self.write(name, os.fsencode(self.text_of(name)))
+
+    def text_of(self, name: str) -> str:
+        return "".join(self._parts.get(name, {}).values())
+
+    def link(self, name: str, target: str) -> None:
+        with AsService():
+            os.symlink(target, draft := self._draft())
+            os.rename(draft, f"{self.folder}/{name}")
+
+    def open_link(self, target: str) -> int:
+        """A new symlink, to mount."""
+        self.link(name := f".link-{os.urandom(8).hex()}", target)
+        return self.open(name)
+
+    def stand_in(self, name: str, content: bytes, executable: bool, mtime: int) -> None:
+        """A file that keeps its inode, with the folders above it."""
+        path = f"{self.folder}/{name}"
+        with AsService():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o640), "r+b") as file:
+                if file.read() != content:
+                    file.seek(0)
+                    file.write(content)
+                    file.truncate()
+            os.chmod(path, 0o755 if executable else 0o644)
+            os.utime(path, ns=(mtime, mtime))
+
+    def open(self, name: str) -> int:
+        with AsService():
+            return os.open(f"{self.folder}/{name}", os.O_PATH | os.O_NOFOLLOW)
+
+    def _draft(self) -> str:
+        return f"{self.folder}/.draft-{os.urandom(8).hex()}"  # the supervisor's children write here too
 
     def overlay(self, system_file: str, name: str, content: bytes) -> None:
         """Show `content` in place of a system file. Takes effect only before the session starts."""
@@ -61,8 +95,7 @@ class SessionFiles:
         """A system file that the host lacks is left out."""
         shown = {path: name for path, name in self._overlays.items() if mounts.has(path)}
         for path, name in {self.inside: ".", **shown}.items():
-            with AsService():
-                source = os.open(f"{self.folder}/{name}", os.O_PATH)
+            source = self.open(name)
             try:
                 mounts.show(source, path)
             finally:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import socket
+import stat
 
 from agentuser.context import Context
 from agentuser.linux.credentials import AsService
@@ -34,6 +35,8 @@ class Handle:
         init, *sockets = ctx.monitor.open(start, self._lock, files)
         os.close(files)
         self.init = Channel.on(init)
+        # For the agent's own copies of git's config and hooks; -1 on a full disk.
+        self.private = sockets.pop() if sockets and stat.S_ISDIR(os.fstat(sockets[-1]).st_mode) else -1
         self.sockets = [socket.socket(fileno=fd) for fd in sockets]
 
     def announce(self) -> None:

@@ -2,8 +2,10 @@
 
 import os
 import stat
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
-from agentuser.linux import files
+from agentuser.linux import descriptors, files
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.operations import ChangeMounts, Step
 
@@ -14,6 +16,7 @@ class Mounts:
     def __init__(self, monitor: Monitor, root: int) -> None:
         self._monitor = monitor
         self.root = root
+        self.open_stand_in: Callable[[str], tuple[int, bool]] | None = None  # also whether it is read-only
         self._own_devices = {os.stat(path, dir_fd=root).st_dev for path in (".", "dev/shm")}
 
     def step(self, step: Step, *fds: int, read_only: bool = False, name: str = "") -> list[int]:
@@ -46,11 +49,43 @@ class Mounts:
             fd = inner
         return fd
 
-    def show(self, source: int, path: str) -> None:
-        """Mount one of the session's files, read-only, where `path` leads. resolv.conf is often a symlink."""
+    def cover(self, place: int, stand_in: str = "") -> None:
+        """With a blank, if the stand-in is missing or of another kind than what is there."""
+        if stand_in and stat.S_ISLNK(os.fstat(place).st_mode):
+            return
+        if stand_in and self.open_stand_in:
+            with suppress(OSError), ExitStack() as opened:
+                source, read_only = self.open_stand_in(stand_in)
+                opened.callback(os.close, source)
+                self.step("bind", source, place, read_only=read_only)
+                return
+        self.step("cover", place)
+
+    def cover_again(self, path: str, stand_in: str) -> None:
+        """If the file that was covered has been replaced, and the kernel has so dropped the mount."""
+        with suppress(OSError), ExitStack() as opened:
+            opened.callback(os.close, folder := self.open(path.rpartition("/")[0]))
+            opened.callback(os.close, place := self.open(path))
+            if descriptors.mount_id(place) == descriptors.mount_id(folder):
+                self.cover(place, stand_in)
+
+    def hold_place(self, path: str) -> None:
+        """An empty file, where the session has nothing."""
+        with suppress(OSError), open(os.devnull, "rb", 0) as like:
+            os.close(self.place(self._resolved(path), like.fileno()))
+
+    def link(self, source: int, path: str) -> None:
+        """Mount one of the session's symlinks where it has nothing."""
+        with suppress(OSError), ExitStack() as opened:
+            if not self.has(path):
+                opened.callback(os.close, place := self.place(path, source))
+                self.step("bind", source, place, read_only=True)
+
+    def show(self, source: int, path: str, read_only: bool = True) -> None:
+        """Mount one of the session's files where `path` leads. resolv.conf is often a symlink."""
         target = self.place(self._resolved(path), source)
         try:
-            self.step("bind", source, target, read_only=True)
+            self.step("bind", source, target, read_only=read_only)
         finally:
             os.close(target)
 

@@ -21,8 +21,6 @@ def risks(alice):
 @pytest.mark.parametrize(
     "path",
     [
-        ".git/config",
-        ".git/hooks/pre-push",
         ".envrc",
         "src/.envrc",
         ".bashrc",

@@ -17,7 +17,6 @@ FILES = {
 OTHERS = [
     "proj",
     "proj/README.md",
-    "proj/.git/hooks",
     "proj/docs",
     "proj/linked",
     "notes.txt",

@@ -82,3 +82,33 @@ def test_a_hooks_path_that_was_typed_is_found(start, value):
     # Releases of git differ on which blanks inside a value become spaces.
     found = [value.split() for value in gitconfig.values(text, "core", "hookspath")]
     assert all(value.split() in found for value in wanted)
+
+
+@settings(max_examples=300)
+@given(FILES)
+@example("[core]\n[.]\n\thooksPath = a\n")
+def test_a_file_is_read_and_written_as_git_reads_it(text):
+    def words(pairs):
+        return sorted((name, value.split()) for name, value in pairs if name[0] != ".")
+
+    if "\0" not in text and (wanted := as_git_reads(text)) is not None:
+        assert words(as_git_reads(gitconfig.render(gitconfig.parse(text)))) == words(wanted)
+        hooks = [value.split() for name, value in wanted if name == "core.hookspath" and value]
+        assert [value.split() for value in gitconfig.values(text, "core", "hookspath")] == hooks
+
+
+@settings(max_examples=300)
+@given(
+    FILES,
+    st.sampled_from(["branch.a/b.merge", 'branch.x"y.remote', "user.name"]),
+    st.lists(VALUES, max_size=2),
+)
+def test_an_edit_changes_one_setting_and_no_other(text, name, values):
+    if (
+        "\0" not in text + "".join(values)
+        and as_git_reads(text) is not None
+        and not text.endswith(("\\\n", "\\\r\n"))
+    ):
+        wanted = {key: given for key, given in (gitconfig.parse(text) | {name: values}).items() if given}
+        edited = gitconfig.edit(text, {name: values})
+        assert gitconfig.parse(edited) == wanted and as_git_reads(edited) is not None

@@ -1,0 +1,214 @@
+"""git works in a session as it does outside, and what the agent sets there runs for the agent alone."""
+
+from support import wait_for
+from support.remote import Shell
+from support.same import COMMIT, INIT, Case, assert_same
+
+REPO = INIT + "echo 1 > f" + COMMIT
+REMOTE = REPO + "; git init -q --bare .git/up; git remote add origin .git/up; git push -qu origin main"
+HOOK = "printf '#!/bin/sh\\necho {0} ran\\n' > .git/hooks/{0}; chmod +x .git/hooks/{0}"
+SECRET = (
+    INIT
+    + "echo 1 > f; echo A=1 > .env.test; mkdir -p t/.ssh; echo k > 't/a b.pem'; echo k > t/.ssh/id"
+    + COMMIT
+)
+GRANT = ("--grant", ".:rwx")
+
+
+def test_config_and_hooks_work_as_outside(alice):
+    cases = {
+        "push-u": Case("git switch -qc new; git push -u origin new; git status -sb", REMOTE),
+        "rename": Case("git branch -m trunk; git status -sb", REMOTE, after="cat .git/config"),
+        "track": Case("git switch -c two origin/main; git branch -t three main", REMOTE),
+        "untrack": Case("git branch --unset-upstream", REMOTE, after="cat .git/config"),
+        "delete": Case(
+            "git branch -D old", REMOTE + "; git branch -qt old origin/main", after="cat .git/config"
+        ),
+        "remote": Case("git remote add two /x; git remote -v; git remote remove two", REMOTE),
+        "lasts": Case("git config a.b; git config c.d", REPO, "git config a.b 1", "git config c.d 2"),
+        "owner-wins": Case("git config a.b", REPO, "git config a.b 1", "git config a.b 2"),
+        "hook": Case(HOOK.format("pre-commit") + "; git commit -q --allow-empty -m Two", REPO),
+        "hook-lasts": Case("git commit -q --allow-empty -m Two", REPO, HOOK.format("post-commit")),
+        "owners-hook": Case("git commit -q --allow-empty -m Two", REPO, "true", HOOK.format("pre-commit")),
+        "linked-hook": Case(
+            "git commit -q --allow-empty -m Two",
+            f"{REPO}; {HOOK.format('h')}; mv .git/hooks/h .; ln -s ../../h .git/hooks/pre-commit",
+        ),
+        "hook-removed": Case(
+            "git commit -q --allow-empty -m Two",
+            f"{REPO}; {HOOK.format('pre-commit')}",
+            "true",
+            "rm .git/hooks/pre-commit",
+        ),
+        "no-environment": Case("env -i git status -sb; env -i git log --format=%s", REPO),
+        "outside-worktree": Case(
+            "git worktree prune -v; git gc -q; git worktree list --porcelain | grep -c prunable || true",
+            REPO + "; git worktree add -q $BESIDE/wt",
+            after="git -C $BESIDE/wt status -sb",
+        ),
+        "gone-worktree": Case(
+            "git worktree prune -nv", REPO + "; git worktree add -q $BESIDE/wt; rm -r $BESIDE/wt"
+        ),
+    }
+    assert_same(alice, cases)
+
+
+def test_a_tracked_secret_does_not_get_in_gits_way(alice):
+    edit = "echo 2 >> f; "
+    cases = {
+        "status": Case("git status -s; git diff; cat .env.test t/*.pem t/.ssh/id", SECRET),
+        "add": Case(edit + "git add -A; git commit -qm Two", SECRET),
+        "commit": Case(edit + "git commit -qam Two", SECRET),
+        "stash": Case(edit + "git stash -q; git stash pop -q", SECRET),
+        "reset": Case(edit + "git reset --hard; git checkout -- .; git clean -fdx", SECRET),
+        "rebase": Case(
+            "git rebase -q main",
+            SECRET + "; git branch b; touch g" + COMMIT + "; git switch -q b; touch h" + COMMIT,
+        ),
+        "private": Case(edit + "git commit -qam Two; cat README.md", SECRET + "; chmod 600 README.md"),
+        "index-4": Case("cat .env.test", SECRET + "; git update-index --index-version 4"),
+        "split-index": Case("cat .env.test", SECRET + "; git update-index --split-index"),
+        "in-worktree": Case("cd wt; git status -s; cat .env.test", SECRET + "; git worktree add -q wt"),
+    }
+    assert_same(alice, cases)
+
+
+def test_the_owners_copy_of_a_tracked_secret_never_shows(alice, project):
+    alice.sh("echo A=test > .env.test; git add .; git commit -qm Env; echo A=real-1 > .env.test", cwd=project)
+    alice.write("proj/.env", "A=real-2")
+    shell = Shell(alice, *GRANT, cwd=project)
+    assert shell("cat .env.test; git status -s; cat .env 2>/dev/null").split() == ["A=test"]
+    alice.sh("echo A=real-3 >> .env.test", cwd=project)
+    shell("echo more >> README.md; git commit -qam More")
+    assert "real" not in shell("cat .env.test; git log -p")
+    shell.close()
+    assert (project / ".env.test").read_text() == "A=real-1\nA=real-3\n"
+
+
+def test_a_denied_file_has_no_stand_in(alice, project):
+    alice.sh("echo A=test > .env.test; git add .; git commit -qm Env", cwd=project)
+    alice.au("grant", project, "rwx")
+    assert alice.run("cat .env.test", cwd=project).stdout == "A=test\n"
+    alice.au("deny", project / ".env.test")
+    assert alice.run("cat .env.test", cwd=project, check=False).returncode
+
+
+def test_another_repositorys_index_gives_the_agent_nothing(alice, project):
+    alice.sh("git init -q other; cd other; echo A=theirs > .env; git add .env")
+    alice.write("proj/.env", "A=real")
+    alice.au("grant", project, "rwx")
+    other = alice.home / "other/.git"
+    alice.run(f"ln -sf {other}/index .git; echo {other}/objects > .git/objects/info/alternates", cwd=project)
+    assert "A=" not in alice.run("cat .env; true", cwd=project).stdout
+
+
+def test_what_the_agent_sets_runs_for_the_agent_alone(alice, project):
+    before = (project / ".git/config").read_text(), sorted((project / ".git/hooks").iterdir())
+    alice.au("grant", project, "rwx")
+    work = "git status -s >/dev/null; git commit -q --allow-empty -m More 2>&1"
+    script = f"{HOOK.format('pre-commit')}; git config core.fsmonitor 'echo monitor ran >&2; false'; {work}"
+    said = alice.run(script, cwd=project).stdout
+    assert "pre-commit ran" in said and "monitor ran" in said
+    assert alice.sh(work, cwd=project).stdout == ""
+    assert before == ((project / ".git/config").read_text(), sorted((project / ".git/hooks").iterdir()))
+    alice.au("reset")
+    assert alice.run(work, cwd=project).stdout == ""
+
+
+def test_no_password_shows_even_when_the_owner_replaces_the_config(alice, project):
+    alice.sh(
+        """git remote add origin https://me:hunter2@example.org/r; git config http.extraHeader 'X: hunter3'
+        git config url.https://x:hunter4@example.org/.insteadOf ex:; echo '# hunter5' >> .git/config
+        git config commit.gpgSign true""",
+        cwd=project,
+    )
+    look = "git config -l; cat .git/config"
+    for rights in ("r", "rwx"):
+        said = alice.run(look, "--grant", f".:{rights}", cwd=project).stdout
+        assert "url=https://example.org/r" in said and "hunter" not in said
+    assert alice.run("git config a.b 1", "--grant", ".:r", cwd=project, check=False).returncode
+    shell = Shell(alice, *GRANT, cwd=project)
+    assert shell("git config mine.kept yes && git commit -q --allow-empty -m Unsigned; echo $?") == "0"
+    alice.sh("git config owners.new yes", cwd=project)
+    wait_for(lambda: shell("test -L .git/config && git config owners.new") == "yes")
+    said = shell(look)
+    assert "mine.kept=yes" in said and "hunter" not in said
+    shell.close()
+    assert "mine" not in (text := (project / ".git/config").read_text()) and "hunter5" in text
+
+
+def test_a_repository_that_is_granted_during_a_session_gets_its_copies(alice, project):
+    alice.sh("git remote add origin https://me:hunter2@example.org/r", cwd=project)
+    alice.au("create", "default")
+    shell = Shell(alice)
+    alice.au("grant", project, "rwx")
+    assert "hunter" not in shell(f"cd {project}; cat .git/config; cd")
+    wait_for(lambda: shell(f"git -C {project} config a.b 1 && touch {project}/.git/hooks/x; echo $?") == "0")
+    alice.au("grant", project, "r")
+    wait_for(lambda: shell(f"git -C {project} config a.b") == "")
+    assert alice.json("revoke", project)["ended"] == []
+    shell.close()
+
+
+def test_remotes_wait_for_the_owner_and_tracking_for_the_last_session(alice, project):
+    alice.sh("git init -q --bare .git/up; git remote add origin .git/up", cwd=project)
+    alice.au("create", "other")
+    other = Shell(alice, "-a", "other", *GRANT, cwd=project)
+    script = """git push -qu origin main; git remote add fork .git/up; git branch b; git push -qu fork b
+        git config remote.origin.pushurl /elsewhere; git config remote.origin.uploadpack evil
+        git config branch.c.remote /elsewhere; git config branch.c.merge refs/heads/c"""
+    said = alice.run(script, "--rm", cwd=project).stderr
+    assert "remote.fork.url = .git/up" in said and f"agentuser accept {project}/.git/config" in said
+    assert "branch" not in (project / ".git/config").read_text()
+    other.close()
+    text = (project / ".git/config").read_text()
+    assert text.endswith('[branch "main"]\n\tremote = origin\n\tmerge = refs/heads/main\n')
+    assert not any(word in text for word in ("fork", "elsewhere", "evil"))
+
+
+def test_the_owners_global_settings_come_along(alice):
+    alice.write("dotfiles/ignored", "notes.txt\n")
+    alice.sh(
+        """ln -s dotfiles/ignored .gitignore_global; mkdir -p .config/git
+        echo '*.up filter=up' > .config/git/attributes
+        git config --global core.excludesFile '~/.gitignore_global'; git config --global alias.s 'status -sb'
+        git config --global filter.up.clean 'tr a-z A-Z'; git config --global pull.rebase true"""
+    )
+    notes = REPO + "; echo mine > notes.txt"
+    cases = {
+        "clean": Case("touch junk; git clean -fd", notes),
+        "add": Case("echo 2 > f; git add -A; git commit -qm Two", notes),
+        "alias": Case("git s; git config pull.rebase", REPO),
+        "filter": Case("echo a > f.up; git add -A; git show :f.up", REPO),
+        "init": Case("git init -q new; git -C new branch --show-current"),
+    }
+    assert_same(alice, cases)
+
+
+def test_the_owners_keys_and_helpers_stay_behind(alice, project):
+    alice.sh(
+        """git config --global commit.gpgSign true; git config --global tag.gpgSign true
+        git config --global github.token hunter2; git config --global credential.helper '!echo hunter3'
+        git config --global core.pager ~/bin/delta; git config --global core.excludesFile '~/ignored'
+        echo hunter4 > key; ln -s ../key proj/ignored; ln -s proj/ignored ignored"""
+    )
+    script = (
+        "git commit -q --allow-empty -m Two && git tag v1 && git config -l && cat /run/agentuser/gitignore"
+    )
+    said = alice.run(script, *GRANT, cwd=project).stdout
+    assert "user.name=" in said and "hunter" not in said and "delta" not in said
+
+
+def test_the_real_config_and_hooks_stay_in_place_unless_they_are_unprotected(alice, project):
+    alice.au("grant", project, "rwx")
+    acts = (
+        "rm .git/config",
+        "touch x; mv -f x .git/config",
+        "mv .git/hooks x2",
+        "mv .git away",
+        "ln .git/config y",
+    )
+    alice.run(" && ".join(f"! ({act})" for act in acts), cwd=project)
+    alice.au("grant", project, "rwx", "--unprotect", ".git/config", "--unprotect", ".git/hooks")
+    alice.run("git config a.b 1; touch .git/hooks/new", cwd=project)
+    assert alice.sh("git config a.b; ls .git/hooks/new", cwd=project).stdout == "1\n.git/hooks/new\n"
