@@ -146,12 +146,22 @@ class Client(NetMethods, TokenMethods, ProfileMethods):
         return self._ask(requests.Deny(agent=agent, path=launch.absolute(path), ahead=ahead, dry_run=dry_run))
 
     def revoke(
-        self, path: StrPath, *, agent: str = DEFAULT_AGENT, keep_running: bool = False, dry_run: bool = False
+        self,
+        path: StrPath,
+        *,
+        agent: str = DEFAULT_AGENT,
+        keep_running: bool = False,
+        dry_run: bool = False,
+        forget: bool = False,
     ) -> results.RevokeResult:
         """Drop a grant or a deny. A session that is still using the path ends, unless `keep_running`."""
         return self._ask(
             requests.Revoke(
-                agent=agent, path=launch.absolute(path), keep_running=keep_running, dry_run=dry_run
+                agent=agent,
+                path=launch.absolute(path),
+                keep_running=keep_running,
+                dry_run=dry_run,
+                forget=forget,
             )
         )
 

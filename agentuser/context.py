@@ -1,8 +1,10 @@
 """What every handler in the service needs: its owner, the owner's state, the monitor and the caller."""
 
 import json
+import sqlite3
 from collections.abc import Mapping
 
+from agentuser import errors
 from agentuser.errors import Error
 from agentuser.model import names
 from agentuser.model.policy import Mandate
@@ -10,10 +12,11 @@ from agentuser.model.records import Agent
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import Notice, Progress
 from agentuser.protocol.operations import Record
+from agentuser.protocol.session import Followed
 from agentuser.protocol.wire import Channel
-from agentuser.store import agents
+from agentuser.store import agents, database
 from agentuser.store.database import Store
-from agentuser.store.locks import Lock
+from agentuser.store.locks import Lock, TreeLock
 from agentuser.store.places import Places
 
 _MAX_DETAIL = 4000
@@ -27,12 +30,26 @@ class Context:
         self.channel = channel
         self.places = Places(self.owner.uid)
         self.store = Store(self.places.state)
-        self.lock = Lock(self.places, "owner")
+        self.lock = Lock(self.places, "owner")  # for short work on what all of the owner's agents share
+        self.tree_lock = TreeLock(self.places)
+        self.cut_off: list[Followed] = []  # the sessions that were reached before the handler began
+        self.left_pending = False  # ACL entries that were to go are still there
+        self._agent_locks: dict[str, Lock] = {}
+        self._said: set[str] = set()
+
+    def agent_lock(self, name: str) -> Lock:
+        """Held by whoever changes the agent of that name, or makes it."""
+        return self._agent_locks.setdefault(name, Lock(self.places, f"agent-{names.check_name(name)}"))
 
     def notice(self, text: str, hint: str = "") -> None:
         """News for the caller's stderr."""
         if self.channel:
             self.channel.tell(Notice(text, hint))
+
+    def notice_once(self, text: str, hint: str = "") -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.notice(text, hint)
 
     def progress(self, done: int) -> None:
         if self.channel:
@@ -51,6 +68,26 @@ class Context:
         if len(text) > _MAX_DETAIL:
             text = json.dumps({"truncated": text[:_MAX_DETAIL]})
         return self.monitor.ask(Record(agent[:100], action, text, result and result[:500], finishes)).value
+
+    def record_if_able(
+        self,
+        agent: str,
+        action: str,
+        detail: Mapping[str, object],
+        result: str | None = "ok",
+        finishes: int | None = None,
+    ) -> int | None:
+        """For taking access away, which a full disk must not stop."""
+        try:
+            return self.record(agent, action, detail, result, finishes)
+        except Error as error:
+            self.notice_once(f"this is missing from the audit log: {error.message}")
+            return None
+
+    def explain(self, error: BaseException) -> Error:
+        if isinstance(error, sqlite3.Error):
+            return database.explain(error, self.store.path)
+        return errors.explain(error)
 
     def find(self, name: str) -> Agent | None:
         return agents.named(self.store, names.check_name(name))

@@ -52,7 +52,16 @@ def quote(word: str) -> str:
         return word
     if word.isprintable():
         return "'" + word.replace("'", "'\\''") + "'"
-    return "$'" + printable(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
+    escaped = word.replace("\\", "\\\\").replace("'", "\\'")
+    return "$'" + "".join(char if char.isprintable() else _as_bytes(char) for char in escaped) + "'"
+
+
+def _as_bytes(char: str) -> str:
+    """To a shell, \\xa0 is one byte, and the meaning of \\u depends on its locale."""
+    if char.isascii():
+        return _escape(char)
+    raw = char.encode(errors="surrogateescape" if "\udc80" <= char <= "\udcff" else "surrogatepass")
+    return "".join(f"\\x{byte:02x}" for byte in raw)
 
 
 def _escape(char: str) -> str:

@@ -1,4 +1,4 @@
-"""Making agents, and ending their processes. To make one, the caller holds the owner's lock."""
+"""Making agents, and ending their processes. To make one, the caller holds the lock of its name."""
 
 import time
 
@@ -8,6 +8,7 @@ from agentuser.model.records import Agent
 from agentuser.protocol.operations import AddAccount, EndProcesses, RemoveAccount, ReserveUid
 from agentuser.session import control
 from agentuser.store import agents, database
+from agentuser.store.locks import Lock
 
 
 def ensure(ctx: Context, name: str) -> Agent:
@@ -28,7 +29,11 @@ def check_room(ctx: Context) -> None:
 def make(
     ctx: Context, name: str, ttl: int | None = None, profiles: str = "", throwaway: bool = False
 ) -> Agent:
-    names.check_name(name)
+    with Lock(ctx.places, "accounts"):  # the monitor reserves one uid at a time
+        return _make(ctx, names.check_name(name), ttl, profiles, throwaway)
+
+
+def _make(ctx: Context, name: str, ttl: int | None, profiles: str, throwaway: bool) -> Agent:
     check_room(ctx)
     database.keep_reserve(ctx.store)
     lifetime, now = ctx.policy.lifetime("agent", ttl), time.time()
@@ -47,4 +52,5 @@ def make(
 
 def end_processes(ctx: Context, agent: Agent, reason: str) -> tuple[list[int], int]:
     """The sessions that were ended, and the number of processes outside any."""
-    return control.stop(ctx, agent, reason), ctx.monitor.ask(EndProcesses(agent.uid)).value
+    ended = {*control.stop(ctx, agent, reason), *(reply.session for reply in ctx.cut_off)}
+    return sorted(ended), ctx.monitor.ask(EndProcesses(agent.uid)).value

@@ -6,7 +6,7 @@ import psutil
 
 from agentuser.context import Context
 from agentuser.protocol.results import Process
-from agentuser.session.usage import reading
+from agentuser.session.usage import living_thread, reading
 
 
 def describe(ctx: Context, uid: int) -> list[Process]:
@@ -14,10 +14,11 @@ def describe(ctx: Context, uid: int) -> list[Process]:
     with reading(ctx.monitor, uid, None):
         for pid in psutil.pids():
             try:
-                with (found := psutil.Process(pid)).oneshot():
-                    if uid in found.uids() and found.status() != psutil.STATUS_ZOMBIE:
-                        rows.append(_row(found))
-            except psutil.Error:
+                if uid in (member := psutil.Process(pid)).uids():
+                    with (found := living_thread(member)).oneshot():
+                        if found.status() != psutil.STATUS_ZOMBIE:
+                            rows.append({**_row(found), "pid": pid})
+            except (OSError, psutil.Error):
                 pass
     return rows
 

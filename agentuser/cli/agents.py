@@ -88,8 +88,12 @@ def destroy(
 def gc(owner: OwnerName = None, as_json: Json = False) -> None:
     """Remove what has expired, and finish or undo what a crash left."""
     result = output.client(owner).gc()
-    output.emit(
-        result,
-        as_json,
-        lambda _: output.table((), [list(item.values()) for item in result["done"]], "nothing to do"),
-    )
+
+    def show(_: object) -> None:
+        if result["done"] or not result["pending"]:
+            output.table((), [list(item.values()) for item in result["done"]], "nothing to do")
+        for item in result["pending"]:
+            output.line(item["reason"])
+            output.line(f"  {item['hint']}")
+
+    output.emit(result, as_json, show)

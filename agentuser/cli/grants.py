@@ -119,12 +119,17 @@ def revoke(
     keep_running: Annotated[
         bool, typer.Option("--keep-running", help="Do not end a session that is still using the path.")
     ] = False,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Give up a pending revoke, of a path that is gone for good.")
+    ] = False,
     dry_run: DryRun = False,
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> None:
     """Drop a grant or a deny, and put the files' permissions back."""
-    result = output.client(owner).revoke(path, agent=agent, keep_running=keep_running, dry_run=dry_run)
+    result = output.client(owner).revoke(
+        path, agent=agent, keep_running=keep_running, dry_run=dry_run, forget=forget
+    )
     done = f"{'would revoke' if dry_run else 'revoked'} {result['path']} from {agent}"
     text = done if result["changed"] else f"{agent} has no grant or deny on {result['path']}"
     output.emit(result, as_json, lambda _: output.line(text))

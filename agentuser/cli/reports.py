@@ -83,6 +83,8 @@ def _print_agent(agent: results.AgentInfo) -> None:
         _section(
             "Sessions", [(s["id"], output.local_time(s["started"]), s["command"]) for s in agent["sessions"]]
         )
+    if agent["pending"]:
+        _section("Pending", [(text,) for item in agent["pending"] for text in (item["reason"], item["hint"])])
 
 
 def _section(title: str, rows: Sequence[Sequence[object]]) -> None:

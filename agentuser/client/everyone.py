@@ -36,7 +36,8 @@ def ps(client: Requester, name: str | None) -> list[results.RunningAgent]:
 def gc(client: Requester) -> results.GcResult:
     answers = _ask_all(client, requests.Gc(wait=False))
     done = [action for answer in answers for action in answer["done"]]
-    return {"changed": bool(done), "done": done, "notes": _notes(answers)}
+    pending = [item for answer in answers for item in answer["pending"]]
+    return {"changed": bool(done), "done": done, "pending": pending, "notes": _notes(answers)}
 
 
 def purge(client: Requester) -> results.PurgeResult:

@@ -1,18 +1,21 @@
 """Carrying out grants and revokes. The state file hears of each first, so a crash can be undone."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
+from agentuser import errors
 from agentuser.context import Context
 from agentuser.errors import Error
+from agentuser.grants import name_lists, pending
 from agentuser.grants.trees import Trees
 from agentuser.model import names, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W
+from agentuser.protocol.session import Followed
 from agentuser.session import control
-from agentuser.session.control import Followed
 from agentuser.store import agents, grants, journal
+from agentuser.store.locks import Busy
 
 if TYPE_CHECKING:
     from agentuser.grants.checks import Target
@@ -22,13 +25,13 @@ MAX_GRANTS = 500  # for each agent
 
 
 def trees(ctx: Context, proposed: Iterable[Grant] = ()) -> Trees:
-    running = {session.agent for session in control.running(ctx)}
-    return Trees(ctx, running, proposed)
+    return Trees(ctx, proposed)
 
 
 def check(ctx: Context, path: str, rights: int, include_private: bool = False) -> "Target":
     from agentuser.grants import checks  # most launches grant nothing
 
+    name_lists.check(ctx)
     found = trees(ctx)
     lists = found.lists()
     checks.check_route(path, [row.path for row in found.rows if row.rights & W])
@@ -57,6 +60,7 @@ def draft(ctx: Context, agent: int, target: "Target", rights: int, ttl: int | No
         sensitive=False,
         scanned=0.0,
         checked=0.0,
+        disk=pending.disk_of(target.path) if rights else "",
     )
 
 
@@ -98,8 +102,14 @@ def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None
     return tally
 
 
-def drop(ctx: Context, rows: list[Grant], keep_running: bool = False) -> tuple[list[str], list[Followed]]:
-    """Undo grants and denies. Returns the paths that could not be reached, and what the sessions said."""
+def drop(
+    ctx: Context, rows: list[Grant], keep_running: bool = False, unasked: Collection[Grant] = ()
+) -> tuple[list[str], list[Followed]]:
+    """Undo grants and denies. Returns the paths that could not be reached, and what the sessions said.
+
+    What cannot be undone stays pending. Only a folder that has gone from a disk that is there is given up,
+    and not for the `unasked`, about which the owner may never hear.
+    """
     if not rows:
         return [], []
     store, replies = ctx.store, []
@@ -112,22 +122,25 @@ def drop(ctx: Context, rows: list[Grant], keep_running: bool = False) -> tuple[l
         if view.narrowed([*left, *(row for row in rows if row.agent == agent.uid)], left):
             replies += control.refresh(ctx, agent, keep_running, takes_away=agent.uid in losing)
             losing.discard(agent.uid)
-    found = trees(ctx)
+    found, stuck = trees(ctx), list[Grant]()
     for root in found.roots(rows):
-        if failures := found.walk(root).skipped["unwritable"]:
-            ctx.notice(
-                f"{failures:,} files in {root} could not be changed", "see if its disk is full or read-only"
-            )
+        if not _clean(ctx, found, root):
+            stuck += [row for row in rows if row.rights and names.inside(row.path, root)]
     for row in rows:
         if row.traverse:
             found.traverse(row)
-    lost = sorted({row.path for row in rows if row.id in found.stale and not found.root_of(row.path)})
-    for path in lost:
+    away = [row for row in rows if pending.is_out_of_reach(found, row)]
+    stuck += [row for row in away if row in unasked or pending.is_elsewhere(row)]
+    for entry in (pending.entry(ctx, row) for row in stuck):
+        ctx.notice_once(entry["reason"], entry["hint"])
+    for path in sorted({row.path for row in away if row not in stuck}):
         ctx.notice(
             f"could not reach {path}: it was moved, deleted or replaced, so its ACL entries were not removed",
             "no session sees it; if it has moved, granting and revoking its new path cleans it",
         )
-    _forget(ctx, rows, holders)
+    ctx.left_pending |= bool(stuck)
+    lost = sorted({row.path for row in away})
+    forget(ctx, [row for row in rows if row not in stuck])
     remount(ctx, losing, takes_away=True)
     remount(ctx, (found.remount | {agent.uid for agent in holders}) - losing)
     return lost, replies
@@ -137,6 +150,22 @@ def remount(ctx: Context, uids: set[int], *, takes_away: bool = False) -> None:
     for agent in agents.every(ctx.store) if uids else ():
         if agent.uid in uids:
             control.refresh(ctx, agent, takes_away=takes_away)
+
+
+def _clean(ctx: Context, found: Trees, root: str) -> bool:
+    try:
+        failures = found.walk(root).skipped["unwritable"]
+    except Busy:
+        raise
+    except (Error, OSError) as error:
+        failure = errors.explain(error)
+        ctx.notice_once(f"cannot finish in {root}: {failure.message}", failure.hint)
+        return False
+    if failures:
+        ctx.notice(
+            f"{failures:,} files in {root} could not be changed", "see if its disk is full or read-only"
+        )
+    return not failures
 
 
 def _may_narrow(new: Grant, held: list[Grant]) -> bool:
@@ -152,14 +181,14 @@ def _losing(ctx: Context, rows: list[Grant]) -> set[int]:
     return {row.agent for row in rows if row.rights and row.state != "adding" and row.session in running}
 
 
-def _forget(ctx: Context, rows: list[Grant], holders: list[Agent]) -> None:
+def forget(ctx: Context, rows: list[Grant]) -> None:
     store = ctx.store
     with store:
         grants.delete(store, rows)
         left = grants.every(store)
-        for agent in holders:
-            tops = [row.path for row in left if row.agent == agent.uid and row.rights]
-            known = grants.guards(store, agent.uid)
+        for agent in {row.agent for row in rows}:
+            tops = [row.path for row in left if row.agent == agent and row.rights]
+            known = grants.guards(store, agent)
             grants.delete_guards(store, (g for g in known if not any(names.inside(g.path, t) for t in tops)))
         if not any(row.rights for row in left):
             journal.forget(store)

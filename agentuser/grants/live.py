@@ -1,16 +1,24 @@
 """A running session's mounts, kept in line with its agent's grants."""
 
+import time
+from collections.abc import Generator
+
 from agentuser.agents import exposure
 from agentuser.errors import Error
 from agentuser.grants.git_view import GitView
 from agentuser.grants.mounter import Mounter
 from agentuser.grants.plan import Plan, stale_notice
+from agentuser.linux.loop import Callback
 from agentuser.model import view
 from agentuser.model.rights import W
 from agentuser.session import git
+from agentuser.session.limits import KILLED
 from agentuser.session.live import LiveSession
 from agentuser.session.mounts import Mounts
 from agentuser.store import reviews
+
+_SLICE = 0.01  # seconds of mounting, between which the supervisor does its other work
+_BARE_PATIENCE = 3.0
 
 
 class View:
@@ -18,7 +26,9 @@ class View:
         self.session = session
         self.git = GitView(session, private, self.update)
         self.read_all = read_all
-        self._mounts: Mounts | None = None
+        self._mounter: Mounter | None = None
+        self._steps: Generator[None, None, None] | None = None
+        self._waiting: list[Callback] = []
         self.plan = self._plan()
         for path in self.plan.stale:
             session.ctx.notice(*stale_notice(session.agent.name, path))
@@ -29,11 +39,12 @@ class View:
 
     def mount(self, mounts: Mounts) -> None:
         """Before the command starts."""
-        self._mounts = mounts
+        self._mounter = Mounter(mounts)
         try:
             self.session.files.mount(mounts)
             self.git.attach(mounts)
-            Mounter(mounts, {}, self.plan.mounts).apply([], False)
+            for _ in self._mounter.follow(self.plan.mounts):
+                pass
         except OSError as error:
             what = f"{error.filename}: " if error.filename else ""
             raise Error(
@@ -45,22 +56,53 @@ class View:
         nested, old = self.session.record.nested, self.plan
         self.plan = self._plan()
         narrowed = view.narrowed(old.grants, self.plan.grants)
-        if self._mounts is None or old.mounts == self.plan.mounts:
+        if narrowed and self.session.record.bare and self.session.cuts and not keep_running:
+            self.session.loop.call_in(_BARE_PATIENCE, self._end_if_still_open)
+        if self._mounter is None or old.mounts == self.plan.mounts:
             return []
         # A nested namespace has its own copy of each mount, which nothing can take away.
         if narrowed and nested and not keep_running:
             return narrowed
-        mounter = Mounter(self._mounts, old.mounts, self.plan.mounts)
         try:
-            mounter.apply(narrowed, keep_running)
+            if self._steps:
+                self._steps.close()
+            self._steps = self._mounter.follow(self.plan.mounts)
+            self.session.loop.call_in(0, self._work)
+            busy = self._mounter.take_away(self.plan.mounts, narrowed, keep_running)
         except OSError as error:
             raise Error(f"its mounts could not be changed: {error}") from None
-        return narrowed if nested else mounter.busy
+        return narrowed if nested else busy
+
+    def when_done(self, callback: Callback) -> None:
+        self._waiting.append(callback)
+        self.session.loop.call_in(0, self._work)
+
+    def close(self) -> None:
+        self._steps = None
+        while self._waiting:
+            self._waiting.pop()()
+
+    def _work(self) -> None:
+        until = time.monotonic() + _SLICE
+        try:
+            for _ in () if self.session.ending else self._steps or ():
+                if time.monotonic() > until:
+                    return self.session.loop.call_in(0, self._work)
+        except OSError as error:
+            self.session.end(KILLED, f"its mounts could not be changed: {error}")
+        except Error as error:
+            self.session.end(KILLED, error.message, error.hint)
+        self.close()
+
+    def _end_if_still_open(self) -> None:
+        """With no mounts, only the walk can take a path away, and an agent can make that long."""
+        if any(cut.kind in ("grant", "rights") for cut in self.session.cuts):
+            self.session.end(KILLED, "it is bare, and a path could not be taken from it in time")
 
     def _plan(self) -> Plan:
         session = self.session
         ctx, agent = session.ctx, session.agent
-        plan = Plan(ctx, agent, session.record.id, self.read_all)
+        plan = Plan(ctx, agent, session.record.id, self.read_all, session.cuts)
         exposure.record_session(ctx, agent, session.record)
         reviews.add_roots(ctx.store, agent.uid, (grant.path for grant in plan.grants if grant.rights & W))
         git.ignore(session.files, plan.mounts, plan.guards)

@@ -6,42 +6,81 @@ Sources and places are both opened here, with the owner's rights and through no 
 import errno
 import os
 import stat
+from bisect import bisect_left, insort
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 
 from agentuser.errors import Error
 from agentuser.grants import opening, walker
 from agentuser.linux import files, inodes
-from agentuser.model import names, view
-from agentuser.model.view import COVER, READ_ONLY, Mount
+from agentuser.model import names, rules, view
+from agentuser.model.view import COVER, READ_ONLY, WRITABLE, Mount
 from agentuser.session.mounts import Mounts
+
+_AT_ONCE = 200  # mounts that are removed one by one, to learn whether a path is in use
 
 
 class Mounter:
-    def __init__(self, mounts: Mounts, before: dict[str, Mount], after: dict[str, Mount]) -> None:
+    def __init__(self, mounts: Mounts) -> None:
         self.mounts = mounts
-        self.before = before
-        self.after = after
-        self.present = set(before)
-        self.busy: list[str] = []
+        self.present: dict[str, Mount] = {}
+        self._paths: list[str] = []  # the same, sorted
+        self._busy: list[str] = []
 
-    def apply(self, narrowed: list[str], keep_running: bool) -> None:
-        """Stops at the first busy mount that gives what is being taken away, unless `keep_running`."""
-        for path in sorted(self.before, key=len, reverse=True):
-            old, new = self.before[path], self.after.get(path)
-            if new == old:
-                continue
-            same_inode = new and COVER not in (old.kind, new.kind) and new.identity == old.identity
-            if not (new and same_inode and self._change_flags(new)):
-                self._remove(path, old.kind != COVER and any(names.inside(path, lost) for lost in narrowed))
-            if self.busy and not keep_running:
-                return
-        for path in sorted(self.after.keys() - self.present, key=len):
-            self._add(self.after[path])
-        for top, paths in view.pins(self.after).items():
-            self._pin(top, paths)
+    def take_away(self, after: dict[str, Mount], narrowed: list[str], keep_running: bool) -> list[str]:
+        """Returns the busy mounts, and stops at the first unless `keep_running`.
+
+        An agent decides how many guards there are, so past a number this does not go through them.
+        """
+        self._busy = []
+        for top in rules.outermost(narrowed):
+            changed = [p for p in (top, *self._below(top)) if self.present.get(p) not in (None, after.get(p))]
+            if len(changed) > _AT_ONCE and top in after and after[top].kind != COVER:
+                changed = [path for path in changed if self.present[path].kind == WRITABLE]
+            elif len(changed) > _AT_ONCE:
+                for path in self._below(top):
+                    self._forget(path)
+                changed = [top] if top in self.present else []
+            for path in reversed(changed):
+                self._change(path, after.get(path), must_be_idle=self.present[path].kind != COVER)
+                if self._busy and not keep_running:
+                    return self._busy
+        for path in narrowed:
+            if path in after and path not in self.present:
+                self._add(after[path])
+        return self._busy
+
+    def follow(self, after: dict[str, Mount]) -> Generator[None, None, None]:
+        """All other changes, one at each step. It may be given up between any two."""
+        for path in self._paths[::-1]:
+            if self.present[path] != after.get(path):
+                self._change(path, after.get(path), must_be_idle=False)
+                yield
+        for path in sorted(after.keys() - self.present.keys()):
+            self._add(after[path])
+            yield
+        for top, paths in view.pins(after).items():
+            yield from self._pin(top, paths)
         self.mounts.step("unpin")
 
-    def _pin(self, top: str, paths: list[str]) -> None:
+    def _change(self, path: str, new: Mount | None, must_be_idle: bool) -> None:
+        old = self.present[path]
+        same_inode = new and COVER not in (old.kind, new.kind) and new.identity == old.identity
+        if new and same_inode and self._change_flags(new):
+            self.present[path] = new
+        else:
+            self._remove(path, must_be_idle)
+            if new:
+                self._add(new)
+
+    def _below(self, path: str) -> list[str]:
+        return self._paths[bisect_left(self._paths, path + "/") : bisect_left(self._paths, path + "0")]
+
+    def _forget(self, path: str) -> Mount:
+        del self._paths[bisect_left(self._paths, path)]
+        return self.present.pop(path)
+
+    def _pin(self, top: str, paths: list[str]) -> Iterator[None]:
         """A name that is a mount point anywhere in the namespace cannot be renamed or removed.
 
         Pinning through a hidden copy of the grant leaves the visible one a single mount, where
@@ -62,6 +101,7 @@ class Mounter:
                     self.mounts.step("pin", place)
                 finally:
                     os.close(place)
+                yield
 
     def _add(self, mount: Mount) -> None:
         with ExitStack() as opened:
@@ -84,7 +124,8 @@ class Mounter:
                 self.mounts.cover(place, mount.stand_in)
             else:
                 self.mounts.step("bind", source, place, read_only=mount.kind == READ_ONLY)
-            self.present.add(mount.path)
+            self.present[mount.path] = mount
+            insort(self._paths, mount.path)
             self._put_back(opened, inner)
 
     def _remove(self, path: str, must_be_idle: bool) -> None:
@@ -92,7 +133,7 @@ class Mounter:
             inner = self._children(opened, path)
             for fd in inner.values():
                 self.mounts.step("park", fd)
-            self.present.discard(path)
+            old = self._forget(path)
             folder, _, name = path.rpartition("/")
             try:
                 parent = _kept(opened, self.mounts.open(folder))
@@ -101,16 +142,16 @@ class Mounter:
                 except OSError as error:
                     if error.errno != errno.EBUSY or not must_be_idle:
                         raise
-                    self.busy.append(path)
+                    self._busy.append(path)
                     self.mounts.step("detach", parent, name=name)
             except OSError as error:
                 # The kernel drops a mount when the owner replaces its file. A guard in a folder that the
                 # agent has closed can stay.
                 if error.errno not in (*walker.GONE, errno.EINVAL, errno.ENOTEMPTY, errno.EACCES):
                     raise
-                is_grant = self.before[path].granted or error.errno == errno.EACCES
+                is_grant = old.granted or error.errno == errno.EACCES
                 if must_be_idle and error.errno != errno.ENOTEMPTY and is_grant:
-                    self.busy.append(path)  # it has moved: what cannot be unmounted counts as in use
+                    self._busy.append(path)  # it has moved: what cannot be unmounted counts as in use
             self._put_back(opened, inner)
 
     def _change_flags(self, mount: Mount) -> bool:
@@ -126,14 +167,12 @@ class Mounter:
             except OSError as error:
                 if error.errno != errno.EBUSY:
                     raise
-                self.busy.append(mount.path)
+                self._busy.append(mount.path)
         return True
 
     def _children(self, opened: ExitStack, path: str) -> dict[str, int]:
         """Descriptors of the mounts directly beneath a path."""
-        if not self.before:
-            return {}
-        below = {other for other in self.present if other != path and names.inside(other, path)}
+        below = set(self._below(path))
         found = {}
         for child in (child for child in below if below.isdisjoint(names.ancestors(child))):
             try:

@@ -42,6 +42,12 @@ def identity(path: str) -> str:
         os.close(fd)
 
 
+def spellings(path: str) -> list[str]:
+    """A granted folder may have been replaced by a symlink, so the path as it is written comes first."""
+    folder, name = os.path.split(path)
+    return [os.path.join(os.path.realpath(folder), name), os.path.realpath(path)]
+
+
 def stale(grants: Iterable[Grant]) -> list[int]:
     """The ids of grants whose path no longer leads to what was granted. A deny is for a name, and holds."""
     return [grant.id for grant in grants if grant.rights and identity(grant.path) != grant.identity]

@@ -1,6 +1,7 @@
 """Which mounts a session of an agent gets."""
 
 import time
+from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.errors import quote
@@ -9,6 +10,7 @@ from agentuser.grants.trees import closed_ancestors
 from agentuser.model import names, rules, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.model.view import COVER, Mount
+from agentuser.protocol.session import Cut
 from agentuser.store import grants
 
 
@@ -22,8 +24,20 @@ def stale_notice(agent: str, path: str) -> tuple[str, str]:
 class Plan:
     """What a session of this agent sees, as the state file and the owner's files stand now."""
 
-    def __init__(self, ctx: Context, agent: Agent, session: int | None, read_all: bool = False) -> None:
+    def __init__(
+        self,
+        ctx: Context,
+        agent: Agent,
+        session: int | None,
+        read_all: bool = False,
+        cuts: Sequence[Cut] = (),
+    ) -> None:
         held = view.in_session(grants.in_force(ctx.store, agent.uid, time.time()), session)
+        for cut in cuts:
+            if cut.kind == "grant":
+                held = view.without(held, cut.names)
+            elif cut.kind == "rights":
+                held = view.held_down(held, cut.names[0], cut.rights)
         self.guards: list[Guard] = grants.guards(ctx.store, agent.uid)
         self.mounts: dict[str, Mount] = {}
         self.forbidden = [

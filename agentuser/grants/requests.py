@@ -6,7 +6,7 @@ import time
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, quote, usage
-from agentuser.grants import checks, granting, opening
+from agentuser.grants import checks, granting, opening, pending
 from agentuser.grants.job import Tally
 from agentuser.grants.plan import stale_notice
 from agentuser.grants.trees import closed_ancestors
@@ -87,11 +87,7 @@ def revoke(ctx: Context, request: requests.Revoke) -> results.RevokeResult:
     if not path.startswith("/"):
         raise usage(f"'{path}' is not an absolute path")
     held = grants.in_force(ctx.store, found.uid, time.time()) if found else []
-    # A granted folder may have been replaced by a symlink, so the path as it is written comes first.
-    spellings = [
-        os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),
-        os.path.realpath(path),
-    ]
+    spellings = opening.spellings(path)
     real = next((one for one in spellings if any(row.path == one for row in held)), spellings[-1])
     identity = opening.identity(real)
     if found and not dry_run and _follow_move(ctx, found, real, identity):
@@ -99,6 +95,16 @@ def revoke(ctx: Context, request: requests.Revoke) -> results.RevokeResult:
     rows = [row for row in held if row.path == real]
     left = [row for row in held if row.path != real]
     lost, replies = granting.drop(ctx, rows, request.keep_running) if not dry_run else ([], [])
+    replies += ctx.cut_off
+    stuck = [row for row in grants.every(ctx.store) if row.state == "dropping" and row.path in spellings]
+    # What is pending because its folder has gone from a disk that is there needs no more than this word.
+    given_up = [
+        row for row in stuck if request.forget or (opening.stale([row]) and not pending.is_elsewhere(row))
+    ]
+    if given_up and not dry_run:
+        granting.forget(ctx, given_up)
+    for entry in (pending.entry(ctx, row) for row in stuck if row not in given_up):
+        ctx.notice_once(entry["reason"], entry["hint"])
     if outer := rules.nearest((row for row in left if view.rights_at(left, real)), real):
         hint = f"close it with: agentuser deny -a {agent} {quote(real)}"
         was_deny = any(not row.rights for row in rows)
@@ -112,9 +118,9 @@ def revoke(ctx: Context, request: requests.Revoke) -> results.RevokeResult:
     return {
         "agent": agent,
         "path": real,
-        "changed": bool(rows),
+        "changed": bool(rows or given_up),
         "unreachable": lost,
-        "ended": [reply.session for reply in replies if reply.ended],
+        "ended": sorted({reply.session for reply in replies if reply.ended}),
         "partial": any(reply.partial for reply in replies),
     }
 
@@ -147,7 +153,11 @@ def _put(ctx: Context, name: str, new: Grant, dry_run: bool) -> tuple[bool, Tall
     """The same grant again only repairs drift."""
     found = ctx.find(name)
     old = _lasting(ctx, found, new.path)
-    if old and old._replace(id=0, state=new.state, expires=new.expires, scanned=0.0, checked=0.0) == new:
+    if (
+        old
+        and old._replace(id=0, state=new.state, expires=new.expires, scanned=0.0, checked=0.0, disk=new.disk)
+        == new
+    ):
         tally = granting.walk(ctx, old, dry_run)
         return bool(tally.written or tally.handed_back), tally
     if dry_run:

@@ -1,21 +1,22 @@
 """An owner's granted trees: choosing what to walk, and storing what the walk found.
 
-The caller holds the owner's lock.
+A tree is changed only under its lock, which `walk` takes. `holding` keeps it for several steps.
 """
 
 import os
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from agentuser import layout
 from agentuser.context import Context
-from agentuser.grants import opening, survey
+from agentuser.grants import name_lists, opening, survey
 from agentuser.grants.survey import Focus
 from agentuser.linux import inodes
 from agentuser.model import guards, names, rules
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
+from agentuser.session import control
 from agentuser.store import agents, grants, reviews
 
 if TYPE_CHECKING:
@@ -27,16 +28,31 @@ _CHECKED_AT_LAUNCH = 200
 
 
 class Trees:
-    def __init__(self, ctx: Context, running: Collection[int], proposed: Iterable[Grant] = ()) -> None:
+    def __init__(self, ctx: Context, proposed: Iterable[Grant] = ()) -> None:
         self.ctx = ctx
         self.owner = ctx.owner
         self.store = ctx.store
-        self.running = frozenset(running)
-        self.rows = [*grants.every(ctx.store), *proposed]
         self.remount: set[int] = set()  # agents whose guards changed
-        self._stale: set[int] | None = None
+        self._proposed = list(proposed)
         self._mounts: list[str] = []
         self._lists: Lists | None = None
+        self._read_state()
+
+    def _read_state(self) -> None:
+        self.running = frozenset(session.agent for session in control.running(self.ctx))
+        self.rows = [*grants.every(self.store), *self._proposed]
+        self._stale: set[int] | None = None
+
+    @contextmanager
+    def holding(self, path: str) -> Iterator[str | None]:
+        """Lock the tree that holds `path`. Gives its root, or None if no grant is over it any more."""
+        while True:
+            locked = self.root_of(path) or path
+            with self.ctx.tree_lock.of(locked):
+                self._read_state()
+                if (root := self.root_of(path)) is None or names.inside(root, locked):
+                    yield root
+                    return
 
     @property
     def stale(self) -> set[int]:
@@ -70,18 +86,19 @@ class Trees:
 
     def lists(self) -> "Lists":
         if self._lists is None:
-            from agentuser.model import lists  # most launches walk nothing
-
-            sources = [opening.packaged_lists()]
-            if self.ctx.host_lists is not None:
-                sources.append((f"{layout.CONFIG_DIR}/paths.toml", self.ctx.host_lists))
-            self._lists = lists.parse([*sources, *opening.list_files(self.owner)])
+            self._lists = name_lists.load(self.ctx)
         return self._lists
 
     def walk(
         self, root: str, focus: Focus | None = None, subject: Grant | None = None, dry_run: bool = False
     ) -> "Tally":
         """Bring the tree, or the part in focus, in line with the grants."""
+        from agentuser.grants.job import Tally  # most launches walk nothing
+
+        with self.holding(root) as outermost:
+            return self._walk(outermost, focus, subject, dry_run) if outermost else Tally()
+
+    def _walk(self, root: str, focus: Focus | None, subject: Grant | None, dry_run: bool) -> "Tally":
         began = survey.now()
         job = self._job(root, focus, subject, dry_run)
         tally = self._run(job)
@@ -106,15 +123,14 @@ class Trees:
         own = [path for path, found in above if found and found.st_uid == self.owner.uid]
         written = 0
         for path in own:
-            job = self._job(
-                self.root_of(path) or path, Focus(frozenset(), names_only=True, alone=frozenset({path}))
-            )
-            written += self._run(job._replace(former=job.former or [grant], dry_run=dry_run)).written
+            with self.holding(path) as root:
+                job = self._job(root or path, Focus(frozenset(), names_only=True, alone=frozenset({path})))
+                written += self._run(job._replace(former=job.former or [grant], dry_run=dry_run)).written
         return written
 
     def mark(self, root: str, began: float, checked: bool) -> None:
         """Note that the tree has been looked at. With no agent at work, that covers the walk's own writes."""
-        moment = began if self.running else time.time()
+        moment = began if self.running or control.running(self.ctx) else time.time()
         grants.mark_scanned(self.store, (r for r in self.rows if self._holds(root, r.path)), moment, checked)
 
     def last_look(self, root: str, checked: bool = False) -> float:

@@ -1,4 +1,4 @@
-"""The watcher: a child of the supervisor that does, for a running session, all that needs the owner's lock.
+"""The watcher: a child of the supervisor that does, for a running session, all that needs a lock.
 
 It opens the agent's new files to the owner, guards what appears, and removes what expires.
 """
@@ -8,7 +8,8 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from agentuser.context import Context
 from agentuser.errors import Error
@@ -23,7 +24,7 @@ from agentuser.protocol.wire import Channel
 from agentuser.session.live import LiveSession
 from agentuser.store import agents, grants
 
-Recover = Callable[[Context], object]
+Recover = Callable[[Context, str, bool], object]
 
 _START_AFTER = 0.15  # most commands are over by then
 _QUIET = 0.5  # lets a burst of changes share one look
@@ -126,16 +127,22 @@ def _look(ctx: Context, agent: Agent, changes: Changes, recover: Recover) -> Non
             work[root] = survey.Focus(frozenset(changed), since)
     deadline = agents.next_deadline(ctx.store, agent.uid)
     is_due = deadline is not None and deadline <= time.time()
-    if not (work or is_due):
-        return
-    with ctx.lock:
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        if is_due:
-            recover(ctx)
-        trees = granting.trees(ctx)
-        for root, focus in work.items():
-            if trees.root_of(root) == root:
+    if is_due:
+        with _uninterrupted():
+            recover(ctx, agent.name, False)
+    for root, focus in work.items():
+        with trees.holding(root) as outermost, _uninterrupted():
+            if outermost == root:
                 trees.walk(root, focus)
                 trees.mark(root, began, checked=True)
-        granting.remount(ctx, trees.remount)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+                granting.remount(ctx, trees.remount)
+                trees.remount.clear()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 from typing import NamedTuple
 
 from agentuser.context import Context
@@ -12,6 +13,7 @@ from agentuser.model import guards, names, rights, rules, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import RWX, R, W, X
 from agentuser.protocol import requests, results
+from agentuser.store.locks import Busy
 
 _RIGHTS = {"read": R, "write": W, "execute": X}
 
@@ -27,13 +29,11 @@ class Limit(NamedTuple):
 def why_path(ctx: Context, request: requests.WhyPath) -> results.WhyPathResult:
     agent, path = request.agent, request.path
     found = ctx.existing(agent)
-    if found and ctx.lock.acquire(wait=False):  # what a launch would find first
-        try:
-            trees = granting.trees(ctx)
+    if found:  # what a launch would find first
+        trees = granting.trees(ctx)
+        with suppress(Busy), ctx.tree_lock.without_waiting():
             trees.check_before_launch(found.uid)
-            granting.remount(ctx, trees.remount)
-        finally:
-            ctx.lock.release()
+        granting.remount(ctx, trees.remount)
     plan = Plan(ctx, found, None) if found else None
     real = path if found and names.inside(path, found.home) else checks.resolve(path, "explain")
     grant = rules.nearest(plan.grants, real) if plan else None

@@ -45,6 +45,7 @@ class Grant(NamedTuple):
     sensitive: bool
     scanned: float  # every name that was in the tree at this time has been looked at
     checked: float  # and every change of mode made before this time
+    disk: str = ""  # the mount that it was on, to tell a missing disk from a deleted folder
 
 
 class Guard(NamedTuple):

@@ -78,3 +78,19 @@ def narrowed(before: list[Grant], after: list[Grant]) -> list[str]:
     """The paths at which the agent loses reading or writing."""
     paths = {grant.path for grant in (*before, *after)}
     return sorted(path for path in paths if rights_at(before, path) & ~rights_at(after, path) & (R | W))
+
+
+def without(grants: list[Grant], spellings: list[str]) -> list[Grant]:
+    """After a revoke, if that gives the agent less."""
+    path = next((one for one in spellings if any(grant.path == one for grant in grants)), None)
+    left = [grant for grant in grants if grant.path != path]
+    return left if narrowed(grants, left) else grants
+
+
+def held_down(grants: list[Grant], path: str, rights: int) -> list[Grant]:
+    """After a deny or a narrower grant. A deny needs a grant around it."""
+    over = rules.nearest((grant for grant in grants if rights or (grant.rights and grant.path != path)), path)
+    if over is None or not rights_at(grants, path) & ~rights & (R | W):
+        return grants
+    new = over if over.path == path else over._replace(id=0, path=path, identity="")
+    return [*(grant for grant in grants if grant.path != path), new._replace(rights=over.rights & rights)]

@@ -36,8 +36,8 @@ def main(setting: Setting, monitor: Channel, to_service: int, network: list[int]
     process.make_urgent(0)  # it takes a fork bomb along
     if not __file__.startswith(layout.INSTALL + "/"):  # root's own copy, which the agent may not read
         importlib.import_module(_INIT)
-    for package in (sys.modules["agentuser"], sys.modules["agentuser.protocol"]):  # the view may lack /opt
-        package.__path__[:] = [descriptors.link_to(os.open(package.__path__[0], os.O_PATH))]
+    for path in (sys.modules[f"agentuser{name}"].__path__ for name in ("", ".linux", ".protocol")):
+        path[:] = [descriptors.link_to(os.open(path[0], os.O_PATH))]  # the view may lack /opt
     try:
         with open("/proc/self/oom_score_adj", "w") as score:
             score.write("800")  # when memory runs out, the agent goes before the owner's programs

@@ -13,6 +13,7 @@ from agentuser.protocol.wire import Channel
 
 PATIENCE = 10  # seconds
 
+_HURRIED = 2
 _MAX_REPORT = 1 << 20
 _MAX_REASON = 300
 
@@ -66,15 +67,16 @@ class GatewayLink:
         except OSError as error:
             raise _lost(error) from None
 
-    def wait(self) -> Answer:
-        """The answer to the last message."""
-        deadline = time.monotonic() + PATIENCE
+    def wait(self, hurry: bool = False) -> Answer:
+        """The answer to the last message. An agent that keeps its gateway busy must not put off a revoke."""
+        patience = _HURRIED if hurry and self._unanswered == 1 else PATIENCE
+        deadline = time.monotonic() + patience
         poll = select.poll()
         poll.register(self.fileno(), select.POLLIN)
         while self._unanswered:
             left = deadline - time.monotonic()
             if left <= 0 or not poll.poll(left * 1000):
-                raise _lost(TimeoutError())
+                raise _lost(TimeoutError(), patience)
             self.read()
         return self._answer
 
@@ -103,6 +105,6 @@ class GatewayLink:
         self._channel.close()
 
 
-def _lost(error: OSError) -> Error:
+def _lost(error: OSError, waited: int = PATIENCE) -> Error:
     silent = isinstance(error, TimeoutError)
-    return Error(f"it did not answer for {PATIENCE} s" if silent else "its process ended")
+    return Error(f"it did not answer for {waited} s" if silent else "its process ended")

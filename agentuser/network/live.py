@@ -90,7 +90,9 @@ class Network:
         grants = [
             grant
             for grant in traffic.net_grants(session.ctx.store, session.agent.uid)
-            if grant.session in (None, session.record.id) and self._limits.permits_width(grant.rule)
+            if grant.session in (None, session.record.id)
+            and self._limits.permits_width(grant.rule)
+            and not session.has_lost("host", grant.rule.text)
         ]
         self._granted = [(grant.rule, traffic.host_outlet(grant.rule)) for grant in grants]
         session.loop.call_at(min((g.expires for g in grants if g.expires), default=None), self.refresh)
@@ -105,7 +107,11 @@ class Network:
     def _bind_ports(self) -> None:
         session = self._session
         rows = traffic.published(session.ctx.store, session.agent.uid)
-        wanted = {port for port, run in rows if run in (None, session.record.id)}
+        wanted = {
+            port
+            for port, run in rows
+            if run in (None, session.record.id) and not session.has_lost("port", port)
+        }
         for port in self._ports.keys() - wanted:
             self._release(self._ports.pop(port))
         taken = set()
@@ -170,7 +176,7 @@ class Network:
             return Answer()
         self._in_force = settings
         gateway.send(Configure(*settings, swap), fds)
-        return gateway.wait() if wait else Answer()
+        return gateway.wait(hurry=bool(self._session.cuts)) if wait else Answer()
 
     def _finish(self) -> None:
         self._configure(wait=False)

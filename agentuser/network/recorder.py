@@ -1,6 +1,7 @@
 """What a session's gateway reports: into the network log, and into a few last lines for the owner."""
 
 import sqlite3
+from collections import Counter
 
 from agentuser.errors import Error, quote
 from agentuser.model import display, hosts, names, traffic
@@ -14,6 +15,7 @@ from agentuser.store import traffic as stored
 _NAMED = 3
 _REMEMBERED = 100
 _TRIM_EVERY = 500
+_BACKLOG, _RETRY = 10_000, 0.05
 
 
 class Recorder:
@@ -21,6 +23,8 @@ class Recorder:
         self.outlets: set[str] = set()  # all that the gateway was ever given, and so may report on
         self._session = session
         self._troubles: dict[tuple[str, int], Event] = {}
+        self._events: list[Event] = []  # not stored yet
+        self._sent: Counter[str] = Counter()
         self._until_trim = 0
         self._warned = False
 
@@ -30,24 +34,42 @@ class Recorder:
         events = [traffic.checked(Event(*fields)) for fields in report.events]
         for event in events:
             self._remember(event)
+        self._events += events[: _BACKLOG - len(self._events)]
+        self._sent.update(report.sent)
+        self._store_if_free()
+
+    def _store_if_free(self) -> None:
+        """The supervisor must not wait for another command's write."""
+        with self._session.ctx.store.without_waiting():
+            if not self._store():
+                self._session.loop.call_in(_RETRY, self._store_if_free)
+
+    def _store(self) -> bool:
+        """False if the state file is locked."""
         ctx, agent = self._session.ctx, self._session.agent
         try:
             with ctx.store:
-                stored.append(ctx.store, agent, events)
-                for outlet, size in report.sent.items():
-                    stored.add_sent(ctx.store, agent.uid, outlet, size)
-                self._until_trim -= len(events)
+                stored.append(ctx.store, agent, self._events)
+                for outlet, size in self._sent.items():
+                    stored.add_sent(ctx.store, agent.uid, outlet, min(size, 1 << 61))
+                self._until_trim -= len(self._events)
                 if self._until_trim < 0:
                     self._until_trim = _TRIM_EVERY
                     stored.trim(ctx.store)
         except sqlite3.Error as error:
+            if database.is_busy(error):
+                return False
             if not self._warned:
-                self._warned, problem = True, database.explain(error, ctx.store.path)
+                self._warned, problem = True, ctx.explain(error)
                 ctx.notice(f"connections are missing from the log: {problem.message}", problem.hint)
+        self._events, self._sent = [], Counter()
+        return True
 
     def summarise(self, rules: list[Rule]) -> None:
         """Name what was refused, and what failed: the agent's programs saw only a reset."""
         ctx, agent = self._session.ctx, self._session.agent
+        if self._events or self._sent:
+            self._store()
         option = names.agent_option(agent.name)
         events = [event for event in self._troubles.values() if not _granted_since(event, rules)]
         events.sort(key=lambda event: not event.denied)

@@ -59,7 +59,7 @@ class Stop(Request[results.StopResult]):
 
 class Gc(Request[results.GcResult]):
     ACTION = "gc"
-    wait: bool = True  # or else skip an owner whose lock is held: that command recovers by itself
+    wait: bool = True  # or else skip what another command is at work on
 
 
 class Purge(Request[results.PurgeResult]):
@@ -99,6 +99,7 @@ class Revoke(Request[results.RevokeResult]):
     path: str
     keep_running: bool = False
     dry_run: bool = False
+    forget: bool = False  # give up the pending revokes of this path, whichever agent's
 
 
 class Sync(Request[results.SyncResult]):

@@ -77,6 +77,15 @@ class SessionInfo(TypedDict):
     nested: bool
 
 
+class Pending(TypedDict):
+    """Tidying that has failed or cannot reach its tree."""
+
+    agent: str
+    path: str
+    reason: str
+    hint: str
+
+
 class AgentInfo(TypedDict):
     name: str
     user: str
@@ -95,6 +104,7 @@ class AgentInfo(TypedDict):
     published: list[PortInfo]
     tokens: list[TokenInfo]
     sessions: list[SessionInfo]
+    pending: list[Pending]
 
 
 # Agents
@@ -120,6 +130,7 @@ class CreateResult(Changed, total=False):
     published: list[PortInfo]
     tokens: list[TokenInfo]
     sessions: list[SessionInfo]
+    pending: list[Pending]
 
 
 class DestroyResult(Changed):
@@ -144,6 +155,7 @@ class GcAction(TypedDict):
 
 class GcResult(Changed):
     done: list[GcAction]
+    pending: list[Pending]
 
 
 class PurgedAgent(TypedDict):

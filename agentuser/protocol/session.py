@@ -1,5 +1,7 @@
 """What a session's supervisor says to its init, and to the owner's other services."""
 
+from typing import Literal, NamedTuple
+
 from agentuser.protocol.wire import AnyText, Message
 
 
@@ -28,6 +30,7 @@ class Command(Opening):
     home_files: dict[str, str]  # written into the home where they are missing
     max_tasks: int
     umask: int
+    owner: int | None  # whose files' modes and times the service may change for it
 
 
 class Signal(Message):
@@ -60,14 +63,36 @@ class Exited(Event):
     code: int
 
 
+class NeedsJudge(Event):
+    """Comes with a socket, on which init sends each `Wish` and gets an `Answer`: whether it was done."""
+
+
+class Wish(Message):
+    """Comes with a descriptor of an inode of the owner's. With no field set, it asks for no change."""
+
+    mode: int | None = None
+    acl: str | None = None  # an access ACL, in hex
+    times: tuple[int, int, int, int] | None = None  # as for utimensat
+
+
 class Order(Message):
     """To a supervisor, from another service of the same owner."""
+
+
+class Cut(Order):
+    """Take this from the session at once, whatever the state file says."""
+
+    kind: Literal["grant", "rights", "host", "port", "secret", "stored secret"]
+    names: list[str]  # of a grant, the first that there is
+    rights: int = 0  # for that kind, all that is left at the path
+    keep_running: bool = False
 
 
 class Follow(Order):
     """Bring the session in line with the state file."""
 
     keep_running: bool
+    lifts: Cut | None = None  # the state file has it now
 
 
 class Halt(Order):
@@ -86,3 +111,11 @@ class StandIns(Message):
     shown: dict[str, str]  # for each path, what to mount there
     places: list[str]  # files that must seem to be there
     tracked: dict[str, list[str]]  # for each git folder, the paths in its tree that git cannot replace
+
+
+class Followed(NamedTuple):
+    """An outcome, with whose it is."""
+
+    session: int
+    ended: str
+    partial: list[str]

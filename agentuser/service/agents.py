@@ -5,11 +5,12 @@ import time
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error
+from agentuser.grants import pending
 from agentuser.model import names
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import EmptyHome
-from agentuser.service import removal, reports
-from agentuser.service.recover import recover
+from agentuser.service import leash, removal, reports
+from agentuser.service.recover import recover, recover_all
 from agentuser.session import control
 from agentuser.store import agents, database, tokens
 
@@ -39,7 +40,7 @@ def create(ctx: Context, request: requests.Create) -> results.CreateResult:
 
 def destroy(ctx: Context, request: requests.Destroy) -> results.DestroyResult:
     found = ctx.find(request.agent)
-    lost = removal.remove(ctx, found, "its agent was destroyed") if found and not request.dry_run else []
+    lost = removal.remove(ctx, found, leash.DESTROYED) if found and not request.dry_run else []
     return {"agent": request.agent, "changed": found is not None, "unreachable": lost}
 
 
@@ -51,8 +52,8 @@ def reset(ctx: Context, request: requests.Reset) -> results.ResetResult:
     if found.throwaway:
         raise Error(f"{name} is a throwaway agent", f"end it with: agentuser stop -a {name}")
     before = exposure.exposure(ctx, requests.Exposure(name))
-    sessions, strays = accounts.end_processes(ctx, found, "its agent was reset")
-    recover(ctx)
+    sessions, strays = accounts.end_processes(ctx, found, leash.RESET)
+    recover(ctx, name)
     had_files = ctx.monitor.ask(EmptyHome(found.uid)).value
     database.keep_reserve(ctx.store)
     exposure.clear(ctx, found)
@@ -61,24 +62,22 @@ def reset(ctx: Context, request: requests.Reset) -> results.ResetResult:
 
 
 def stop(ctx: Context, request: requests.Stop) -> results.StopResult:
-    """Does not wait for the owner's lock before it acts, so a long walk cannot hold it up."""
+    """Takes no lock before it acts, so a long walk cannot hold it up."""
     found = ctx.existing(request.agent)
-    sessions, strays = accounts.end_processes(ctx, found, "it was stopped") if found else ([], 0)
+    sessions, strays = accounts.end_processes(ctx, found, leash.STOPPED) if found else ([], 0)
     changed = bool(sessions or strays)
-    ctx.record(request.agent, "stop", {"sessions": sessions}, "ok" if changed else "unchanged")
-    with ctx.lock:
-        recover(ctx)
+    ctx.record_if_able(request.agent, "stop", {"sessions": sessions}, "ok" if changed else "unchanged")
+    recover(ctx, request.agent)
     return {"agent": request.agent, "changed": changed, "sessions": sessions, "processes": strays}
 
 
 def gc(ctx: Context, request: requests.Gc) -> results.GcResult:
-    done: list[str] = []
-    if ctx.lock.acquire(wait=request.wait):
-        try:
-            done = recover(ctx)
-        finally:
-            ctx.lock.release()
-    return {"changed": bool(done), "done": [{"owner": ctx.owner.name, "action": line} for line in done]}
+    done = recover_all(ctx, request.wait)
+    return {
+        "changed": bool(done),
+        "done": [{"owner": ctx.owner.name, "action": line} for line in done],
+        "pending": pending.describe(ctx),
+    }
 
 
 def purge(ctx: Context, request: requests.Purge) -> results.PurgeResult:
@@ -86,10 +85,10 @@ def purge(ctx: Context, request: requests.Purge) -> results.PurgeResult:
     if not ctx.by_root:
         raise Error("only root can remove every agent", "run: sudo agentuser setup --remove")
     destroyed: list[results.PurgedAgent] = []
-    with ctx.lock:
-        for agent in agents.every(ctx.store):
+    for agent in agents.every(ctx.store):
+        with ctx.agent_lock(agent.name):
             removal.remove(ctx, agent, "agentuser was removed from the host")
-            ctx.record(agent.name, "destroy", {"reason": "setup --remove"})
-            destroyed.append({"owner": ctx.owner.name, "name": agent.name})
-        tokens.erase_all(ctx.store)
+        ctx.record(agent.name, "destroy", {"reason": "setup --remove"})
+        destroyed.append({"owner": ctx.owner.name, "name": agent.name})
+    tokens.erase_all(ctx.store)
     return {"changed": bool(destroyed), "destroyed": destroyed}

@@ -1,15 +1,14 @@
 """From a request to its handler. Each kind has its own dealings with the lock and the audit log."""
 
-import sqlite3
 from collections.abc import Callable
 from typing import TypeVar
 
-from agentuser import errors
 from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.protocol import requests, results
 from agentuser.protocol.requests import Request
-from agentuser.service.recover import recover, recover_if_free
+from agentuser.service import leash
+from agentuser.service.recover import recover, recover_all
 from agentuser.store import database
 
 UNLOGGED = frozenset({"value", "env", "argv", "proxy", "keys"})  # fields that can hold secrets
@@ -32,7 +31,7 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
     from agentuser.tokens import requests as tokens
     from agentuser.tokens import secrets
 
-    if isinstance(request, requests.Destroy | requests.Reset):
+    if isinstance(request, leash.TAKING_AWAY):
         database.use_reserve(ctx.store)
     match request:
         # These lock, recover and audit by themselves, as `run` does.
@@ -99,22 +98,19 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
     raise usage("the service does not know this request", "run `sudo agentuser setup` to update it")
 
 
-def explain(ctx: Context, error: BaseException) -> Error:
-    if isinstance(error, sqlite3.Error):
-        return database.explain(error, ctx.store.path)
-    return errors.explain(error)
-
-
 def _reads(handler: Callable[[Context, Q], results.Noted], ctx: Context, request: Q) -> results.Noted:
-    """Recovers only if that needs no waiting."""
-    recover_if_free(ctx)
+    recover_all(ctx)
     return handler(ctx, request)
 
 
 def _changes(handler: Callable[[Context, Q], results.Changed], ctx: Context, request: Q) -> results.Changed:
-    """Under the owner's lock, after recovering, and audited."""
-    with ctx.lock:
-        recover(ctx)
+    """Under its agent's lock, or the owner's if it names none; after recovering; and audited."""
+    name = vars(request).get("agent")
+    if not isinstance(request, leash.TAKING_AWAY):
+        recover_all(ctx)
+    with ctx.lock if name is None else ctx.agent_lock(name):
+        if name is not None and not any(reply.ended for reply in ctx.cut_off):
+            recover(ctx, name)
         return handler(ctx, request) if vars(request).get("dry_run") else _audited(handler, ctx, request)
 
 
@@ -122,15 +118,18 @@ def _audited(handler: Callable[[Context, Q], results.Changed], ctx: Context, req
     """The first record is written before the host is changed, so that a crash leaves one too."""
     detail = {name: value for name, value in vars(request).items() if value and name not in UNLOGGED}
     agent = detail.pop("agent", "")
-    number = ctx.record(agent, request.ACTION, detail, result=None)
+    record = ctx.record_if_able if isinstance(request, leash.TAKING_AWAY) else ctx.record
+    number = record(agent, request.ACTION, detail, result=None)
+    ctx.left_pending = False
     try:
         result = handler(ctx, request)
     except Exception as error:
-        failure = explain(ctx, error)
+        failure = ctx.explain(error)
         try:
             ctx.record(agent, request.ACTION, detail, f"failed: {failure.message}", finishes=number)
         except (Error, OSError):
             pass  # the log shows it as unfinished, and the caller needs the first failure
         raise failure from None
-    ctx.record(agent, request.ACTION, detail, "ok" if result["changed"] else "unchanged", finishes=number)
+    outcome = "pending" if ctx.left_pending else "ok" if result["changed"] else "unchanged"
+    record(agent, request.ACTION, detail, outcome, finishes=number)
     return result

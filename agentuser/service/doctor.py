@@ -8,7 +8,7 @@ from typing import Literal
 from agentuser import layout
 from agentuser.context import Context
 from agentuser.errors import Error, quote
-from agentuser.grants import opening
+from agentuser.grants import opening, pending
 from agentuser.linux import process
 from agentuser.linux.credentials import AsService
 from agentuser.model import display, health
@@ -117,6 +117,8 @@ def _leftovers(ctx: Context, of_host: bool) -> str:
             path = quote(f"{layout.AGENTS_DIR}/{name}")
             raise Caution(f"{path} belongs to no agent", f"sudo rm -r --one-file-system {path}")
     whose = "" if of_host else f" --owner {quote(ctx.owner.name)}"
+    for item in pending.describe(ctx):
+        raise Caution(item["reason"], item["hint"] + whose)
     for agent in owned:
         if agent.state == "live" and not _has_account(agent.user, agent.uid):
             raise Caution(f"the account of {agent.name} is gone", f"agentuser destroy {agent.name}{whose}")

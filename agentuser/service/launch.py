@@ -19,7 +19,7 @@ from agentuser.protocol.news import Over
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
 from agentuser.protocol.session import Command
-from agentuser.service.recover import recover
+from agentuser.service.recover import recover, recover_all
 from agentuser.session import control, git, limits
 from agentuser.session.handle import Handle
 from agentuser.session.live import LiveSession, Part
@@ -48,12 +48,12 @@ class Launch:
         chosen: tuple[int, int, int],
         is_first: bool,
     ) -> None:
-        """Under the owner's lock: from here on, every change to the agent reaches this session."""
+        """Under the agent's lock: from here on, every change to the agent reaches this session."""
         assert ctx.channel
         self.ctx, self.request, self.agent, self.handle = ctx, request, agent, handle
         self.is_first = is_first  # the agent was made for this run
         self.others = len(control.running(ctx, agent.uid))
-        handle.announce()
+        handle.announce(agent.name)
         self.session = LiveSession(ctx, agent, record)
         reviews.begin(ctx.store, agent, survey.now())
         flags = {name: True for name in ("bare", "nested") if getattr(record, name)}
@@ -62,7 +62,9 @@ class Launch:
         self.limits = limits.Limits(self.session, handle, *chosen, bool(request.memory or request.max_procs))
         self.unmet = [need for need in request.needs[: needs.MAX_NEEDS] if not self._in_view(need.path)]
         self.explained = False  # why the command may not be found
-        self.supervisor = Supervisor(self.session, ctx.channel, handle, self.limits, self.view.update)
+        self.supervisor = Supervisor(
+            self.session, ctx.channel, handle, self.limits, self.view, self._start_judge
+        )
 
     def run(self, run_keys: tokens.RunKeys) -> RunResult:
         session, supervisor, handle = self.session, self.supervisor, self.handle
@@ -111,6 +113,11 @@ class Launch:
         self._end(f"exit {code}" + (f": {reason}" if reason else ""))
         return {"code": code, "agent": self.agent.name, "session": session.record.id}
 
+    def _start_judge(self, to_init: int) -> None:
+        from agentuser.grants.judge import Judge  # most commands change no mode of the owner's
+
+        self.session.parts.append(Judge(self.session, to_init))
+
     def _start(self, command: Command) -> None:
         """A bare session has no mounts to lead it past closed folders, so it gets a descriptor."""
         folder = []
@@ -125,6 +132,7 @@ class Launch:
     def _end(self, result: str) -> None:
         ctx, record = self.ctx, self.session.record
         try:
+            self.view.close()
             self.handle.finish()
             for part in self.session.parts:
                 part.close()
@@ -133,9 +141,9 @@ class Launch:
                 ctx.record(self.agent.name, "exit", {"session": record.id}, result)
         finally:
             self.handle.release()
-        with ctx.lock:
-            recover(ctx)
+        recover(ctx, self.agent.name)
         self.view.git.finish()
+        recover_all(ctx)
         if self.agent.uid not in reviews.unfinished(ctx.store):
             found = Counter(kind for _, kind, _ in reviews.findings(ctx.store, self.agent.uid))
             if found:
@@ -189,6 +197,7 @@ class Launch:
             home_files=home_files,
             max_tasks=limits.kernel_task_limit(ctx.policy, self.limits.max_procs, self.others),
             umask=ctx.owner.umask,
+            owner=None if request.read_all else ctx.owner.uid,
         )
 
     def _in_view(self, path: str) -> bool:

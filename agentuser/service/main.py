@@ -22,13 +22,17 @@ def main(mandate: Mandate, caller: Channel, to_monitor: Channel) -> None:
     except Error as error:
         caller.tell(wire.failure(error))
         return
-    from agentuser.service import dispatch  # only now, so that PAM loads meanwhile
+    from agentuser.service import leash  # only now, so that PAM loads meanwhile
 
     ctx = Context(mandate._replace(owner=mandate.owner._replace(umask=umask)), monitor, caller)
     try:
-        caller.tell(Result(dispatch.carry_out(ctx, request)))
+        with leash.pulled(ctx, request):
+            from agentuser.service import dispatch  # only now, so that no cut waits for it
+
+            result = dispatch.carry_out(ctx, request)
+        caller.tell(Result(result))
     except Exception as error:
-        caller.tell(wire.failure(dispatch.explain(ctx, error)))
+        caller.tell(wire.failure(ctx.explain(error)))
     ctx.store.close()  # or the next command would have to replay the write-ahead log
 
 

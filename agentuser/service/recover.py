@@ -1,113 +1,188 @@
-"""Finishing what is overdue: ended sessions, expiry, and steps that a crash cut short.
+"""Finishing what is overdue: ended sessions, expiry, and steps that a crash or a fault cut short.
 
-Every command does this before it acts, and a session when it ends, so nothing needs a daemon.
+Every command does this for its own agent before it acts, and a session when it ends, so nothing needs a
+daemon. A step that fails is reported and stays due. It never fails the command that came across it.
 """
 
+import sqlite3
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from agentuser.agents import accounts
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import granting
+from agentuser.grants import granting, pending
 from agentuser.model import rights
 from agentuser.model.records import Agent, Grant, SessionRecord
 from agentuser.service import removal
 from agentuser.session import control
 from agentuser.store import agents, format1, grants, reviews, sessions, traffic
+from agentuser.store.locks import Busy, Lock
 from agentuser.tokens import requests as tokens
 
+_EXPIRED = "it expired"
 
-def recover_if_free(ctx: Context) -> None:
-    """For commands that only read: they neither wait behind a walk nor fail with it."""
-    if agents.every(ctx.store) and ctx.lock.acquire(wait=False):
+
+def recover(ctx: Context, name: str, wait: bool = True) -> list[str]:
+    """For one agent, whose lock it takes. Returns a line for each thing done."""
+    done: list[str] = []
+    lock = ctx.agent_lock(name)
+    if lock.acquire(wait):
         try:
-            recover(ctx)
-        except Error as error:
-            ctx.notice(error.message, error.hint)
+            agent = ctx.find(name)
+            with _or_later(ctx):
+                _mend(ctx, lock)
+                _recover_shared(ctx)
+                if agent:
+                    _recover(ctx, agent, done)
         finally:
-            ctx.lock.release()
-
-
-def recover(ctx: Context) -> list[str]:
-    """The caller holds the owner's lock. Returns a line for each thing done."""
-    store, now = ctx.store, time.time()
-    format1.absorb(store)
-    by_uid = {agent.uid: agent for agent in agents.every(store)}
-    started = sessions.every(store)
-    over = [session for session in started if not control.is_alive(ctx, session.id)]
-    busy = {session.agent for session in started if session not in over}
-    done = [_bury(ctx, by_uid[session.agent], session, busy) for session in over if session.ended is None]
-    tokens.recover(ctx)
-    traffic.drop_expired(store)
-    for agent in by_uid.values():
-        if reason := _doom(agent, agent.uid in busy, now):
-            removal.remove(ctx, agent, reason)
-            ctx.record(agent.name, "destroy", {"reason": reason})
-            done.append(f"destroyed {agent.name}: {reason}")
-    ended = {session.id for session in over}
-    due = [
-        row
-        for row in grants.every(store)
-        if row.state != "live" or row.session in ended or (row.expires is not None and row.expires <= now)
-    ]
-    waiting = {uid: since for uid, since in reviews.unfinished(store).items() if uid not in busy}
-    outdated = {session.agent for session in over if session.outdated}
-    if waiting or outdated:
-        _hand_back(ctx, waiting, outdated, due)
-    for uid in waiting:
-        done.append(f"handed back the files of {by_uid[uid].name}" if uid in by_uid else "handed back files")
-    granting.drop(ctx, due)
-    for row in due:
-        if row.session is None:
-            name = by_uid[row.agent].name
-            reason = "it expired" if row.state == "live" else "it was left unfinished"
-            ctx.record(
-                name, "revoke", {"path": row.path, "rights": rights.show(row.rights), "reason": reason}
-            )
-            done.append(f"revoked {row.path} from {name}: {reason}")
-    for session in over:
-        control.clear_session(ctx, session.id)
-    if over or waiting:
-        with store:
-            sessions.delete(store, ended)
-            for uid in waiting:
-                reviews.finish(store, uid, time.time())
-    if ctx.lock.is_broken():  # its holder may have changed the state, and died before the sessions heard
-        granting.remount(ctx, busy, takes_away=True)
-        ctx.lock.mend()
+            lock.release()
     return done
 
 
-def _hand_back(ctx: Context, waiting: dict[int, float], outdated: set[int], due: list[Grant]) -> None:
+def recover_all(ctx: Context, wait: bool = False) -> list[str]:
+    """Unless it is to wait, it leaves out the agents and the trees that another command is at work on."""
+    if not wait:
+        with ctx.tree_lock.without_waiting():
+            return _recover_all(ctx, wait)
+    return _recover_all(ctx, wait)
+
+
+def _recover_all(ctx: Context, wait: bool) -> list[str]:
+    store, now, done = ctx.store, time.time(), []
+    started = sessions.every(store)
+    busy = {session.agent for session in started if control.is_alive(ctx, session.id)}
+    overdue = {session.agent for session in started if not control.is_alive(ctx, session.id)}
+    overdue |= reviews.unfinished(store).keys() - busy
+    overdue |= {row.agent for row in grants.every(store) if _is_due(row, now)}
+    for agent in agents.every(store):
+        if (
+            agent.uid in overdue
+            or _doom(agent, agent.uid in busy, now)
+            or ctx.agent_lock(agent.name).exists()
+        ):
+            done += recover(ctx, agent.name, wait)
+    with _or_later(ctx):
+        _recover_shared(ctx)
+        if ctx.lock.exists() and ctx.lock.acquire(wait):
+            try:
+                _mend(ctx, ctx.lock)
+            finally:
+                ctx.lock.release()
+        pending.note_disks(ctx)
+    for row in pending.orphans(ctx):
+        with _or_later(ctx):
+            done += _drop(ctx, pending.name_of(ctx, row), pending.worth_trying(ctx, [row]))
+    return done
+
+
+@contextmanager
+def _or_later(ctx: Context) -> Iterator[None]:
+    try:
+        yield
+    except Busy:
+        pass
+    except (Error, OSError, sqlite3.Error) as error:
+        failure = ctx.explain(error)
+        ctx.notice_once(f"tidying up is pending: {failure.message}", failure.hint)
+
+
+def _mend(ctx: Context, lock: Lock) -> None:
+    if lock.is_broken():  # its holder may have changed the state, and died before the sessions heard
+        granting.remount(ctx, {session.agent for session in control.running(ctx)}, takes_away=True)
+        lock.mend()
+
+
+def _recover_shared(ctx: Context) -> None:
+    if format1.is_late(ctx.store):
+        with Lock(ctx.places, "upgrade"):
+            format1.absorb(ctx.store)
+    tokens.recover(ctx)
+    traffic.drop_expired(ctx.store)
+
+
+def _recover(ctx: Context, agent: Agent, done: list[str]) -> None:
+    store, now = ctx.store, time.time()
+    started = [session for session in sessions.every(store) if session.agent == agent.uid]
+    over = [session for session in started if not control.is_alive(ctx, session.id)]
+    busy = len(over) < len(started)
+    if lost := [session for session in over if session.ended is None]:
+        done += [_bury(ctx, agent, session, busy) for session in lost]
+        tokens.recover(ctx)
+    if reason := _doom(agent, busy, now):
+        removal.remove(ctx, agent, reason, unasked=not agent.throwaway)
+        ctx.record_if_able(agent.name, "destroy", {"reason": reason})
+        done.append(f"destroyed {agent.name}: {reason}")
+        return
+    ended = {session.id for session in over}
+    mine = [row for row in grants.every(store) if row.agent == agent.uid]
+    due = pending.worth_trying(ctx, [row for row in mine if _is_due(row, now) or row.session in ended])
+    since = None if busy else reviews.unfinished(store).get(agent.uid)
+    outdated = any(session.outdated for session in over)
+    try:
+        if since is not None or outdated:
+            _hand_back(ctx, agent, since, outdated, due)
+    finally:
+        done += _drop(ctx, agent.name, due)
+    if since is not None:
+        done.append(f"handed back the files of {agent.name}")
+    for session in over:
+        control.clear_session(ctx, session.id)
+    if over or since is not None:
+        with store:
+            sessions.delete(store, ended)
+            if since is not None:
+                reviews.finish(store, agent.uid, time.time())
+
+
+def _drop(ctx: Context, name: str, due: list[Grant]) -> list[str]:
+    """Nobody has asked for these, so a lasting one whose tree is out of reach is not given up."""
+    granting.drop(ctx, due, unasked=[row for row in due if row.session is None and row.state != "adding"])
+    stuck, done = {row.id for row in grants.every(ctx.store)} if due else set(), []
+    for row in due:
+        if row.session is None and (row.id not in stuck or row.state != "dropping"):
+            reason = _EXPIRED if row.state == "live" else "it was left unfinished"
+            detail = {"path": row.path, "rights": rights.show(row.rights), "reason": reason}
+            ctx.record_if_able(name, "revoke", detail, "pending" if row.id in stuck else "ok")
+            done += [] if row.id in stuck else [f"revoked {row.path} from {name}: {reason}"]
+    return done
+
+
+def _hand_back(ctx: Context, agent: Agent, since: float | None, outdated: bool, due: list[Grant]) -> None:
     """An older release's watcher worked from its own copy of the grants, so its trees need a whole walk."""
     trees = granting.trees(ctx)
-    for uid, started in waiting.items():
-        trees.note_edits(uid, started)
+    if since is not None:
+        trees.note_edits(agent.uid, since)
     walked = set(trees.roots(due))  # when those grants are dropped
-    for root in trees.roots(row for row in trees.rows if row.agent in outdated):
+    for root in trees.roots(row for row in trees.rows if outdated and row.agent == agent.uid):
         if root not in walked:
             trees.walk(root)
             walked.add(root)
-    for uid, started in waiting.items():
-        for root in trees.roots(trees.writable(uid)):
+    if since is not None:
+        for root in trees.roots(trees.writable(agent.uid)):
             if root not in walked:
-                trees.hand_back(root, started)
+                trees.hand_back(root, since)
     granting.remount(ctx, trees.remount)
 
 
-def _bury(ctx: Context, agent: Agent, session: SessionRecord, busy: set[int]) -> str:
+def _bury(ctx: Context, agent: Agent, session: SessionRecord, busy: bool) -> str:
     """A session whose supervisor never saw it end."""
-    if session.bare and agent.uid not in busy:  # no namespace took its processes along
+    if session.bare and not busy:  # no namespace took its processes along
         accounts.end_processes(ctx, agent, "")
     sessions.mark_ended(ctx.store, session.id)
     if not session.outdated:  # its supervisor keeps its own record
-        ctx.record(agent.name, "exit", {"session": session.id}, "its supervisor was lost")
+        ctx.record_if_able(agent.name, "exit", {"session": session.id}, "its supervisor was lost")
     return f"cleared session {session.id} of {agent.name}"
+
+
+def _is_due(row: Grant, now: float) -> bool:
+    return row.state != "live" or (row.expires is not None and row.expires <= now)
 
 
 def _doom(agent: Agent, busy: bool, now: float) -> str:
     if agent.state != "live":
         return "it was left unfinished"
     if agent.expires is not None and agent.expires <= now:
-        return "it expired"
+        return _EXPIRED
     return "its one session has ended" if agent.throwaway and not busy else ""

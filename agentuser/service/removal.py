@@ -1,4 +1,4 @@
-"""Removing an agent, with all that it was given. The caller holds the owner's lock."""
+"""Removing an agent, with all that it was given. The caller holds the agent's lock."""
 
 import time
 
@@ -12,7 +12,7 @@ from agentuser.store import agents, database, grants, reviews, sessions
 from agentuser.tokens import requests as tokens
 
 
-def remove(ctx: Context, agent: Agent, reason: str) -> list[str]:
+def remove(ctx: Context, agent: Agent, reason: str, unasked: bool = False) -> list[str]:
     """Every step can be repeated. Returns the granted paths that could not be reached."""
     store = ctx.store
     agents.mark_dropping(store, agent.uid)
@@ -22,7 +22,8 @@ def remove(ctx: Context, agent: Agent, reason: str) -> list[str]:
     ctx.monitor.ask(EmptyHome(agent.uid))
     if started := reviews.unfinished(store).get(agent.uid):
         granting.trees(ctx).note_edits(agent.uid, started)
-    lost, _ = granting.drop(ctx, [row for row in grants.every(store) if row.agent == agent.uid])
+    rows = [row for row in grants.every(store) if row.agent == agent.uid]
+    lost, _ = granting.drop(ctx, rows, unasked=[row for row in rows if unasked or row.state == "dropping"])
     ctx.monitor.ask(RemoveAccount(agent.uid))
     for session in sessions.every(store):
         if session.agent == agent.uid:

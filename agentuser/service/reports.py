@@ -4,7 +4,7 @@ import time
 
 from agentuser.agents import processes
 from agentuser.context import Context
-from agentuser.grants import opening
+from agentuser.grants import opening, pending
 from agentuser.model import display, rights
 from agentuser.model.records import Agent, Grant
 from agentuser.network import requests as network
@@ -42,6 +42,7 @@ def describe(ctx: Context, agent: Agent) -> results.AgentInfo:
         **network.describe(ctx.store, agent),
         "tokens": tokens.describe(ctx.store, agent)["tokens"],
         "sessions": _sessions(ctx, agent),
+        "pending": pending.describe(ctx, agent.uid),
     }
 
 

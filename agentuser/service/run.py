@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, usage
-from agentuser.grants import granting, needs
+from agentuser.grants import granting, name_lists, needs
 from agentuser.linux import process
 from agentuser.model import names, rights
 from agentuser.model.records import Agent, SessionRecord
@@ -15,10 +15,10 @@ from agentuser.network import requests as network
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
 from agentuser.service.launch import Launch
-from agentuser.service.recover import recover
+from agentuser.service.recover import recover, recover_all
 from agentuser.session import limits
 from agentuser.session.handle import Handle
-from agentuser.store import sessions
+from agentuser.store import agents, database, sessions
 from agentuser.tokens import requests as tokens
 
 if TYPE_CHECKING:
@@ -29,9 +29,13 @@ def run(ctx: Context, request: Run) -> RunResult:
     process.set_name("agentuser-run")
     chosen = limits.choose(ctx.policy, request.timeout, request.memory, request.max_procs)
     _check(ctx, request)
-    name, rm = request.agent, request.rm
-    with ctx.lock:
-        recover(ctx)
+    name, rm = f"tmp-{os.urandom(3).hex()}" if request.rm else request.agent, request.rm
+    database.use_reserve(ctx.store)
+    name_lists.check(ctx)
+    if len(agents.every(ctx.store)) >= ctx.policy.max_agents:
+        recover_all(ctx)
+    with ctx.agent_lock(name):
+        recover(ctx, name)
         agent = None if rm else ctx.find(name) if request.create else ctx.existing(name)
         if agent and (missing := [one for one in agent.profiles.split() if one not in request.profiles]):
             return {"profiles": missing}
@@ -46,7 +50,7 @@ def run(ctx: Context, request: Run) -> RunResult:
         tokens.check_secrets(ctx, request.secrets)
         is_first = agent is None
         if agent is None:
-            agent = accounts.make(ctx, f"tmp-{os.urandom(3).hex()}" if rm else name, throwaway=rm)
+            agent = accounts.make(ctx, name, throwaway=rm)
             ctx.record(agent.name, "create", {"throwaway": True} if rm else {})
             if request.create and not rm:
                 ctx.notice(f"made the agent {name}, which keeps its login and history for this folder")
@@ -64,7 +68,7 @@ def run(ctx: Context, request: Run) -> RunResult:
                 handle.finish()
                 handle.release()
             sessions.mark_ended(ctx.store, record.id)
-            recover(ctx)
+            recover(ctx, name)
             raise
     return launch.run(run_keys)
 

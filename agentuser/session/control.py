@@ -5,25 +5,21 @@ import os
 import signal
 import socket
 import time
-from typing import NamedTuple
+from collections.abc import Iterable
+from contextlib import closing, suppress
 
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.linux.credentials import AsService
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.protocol.operations import EndProcesses
-from agentuser.protocol.session import Follow, Halt, Order, Outcome
+from agentuser.protocol.session import Cut, Follow, Followed, Halt, Order, Outcome
 from agentuser.protocol.wire import Channel
 from agentuser.store import sessions
 
 _PATIENCE = 30.0
+_CUT_PATIENCE = 2.0  # one that is still starting hears of it before its command runs
 _OUTDATED = "it began before agentuser was upgraded, and so cannot follow a change"
-
-
-class Followed(NamedTuple):
-    session: int
-    ended: str
-    partial: list[str]
 
 
 def clear_session(ctx: Context, session: int) -> None:
@@ -60,6 +56,39 @@ def running(ctx: Context, agent: int | None = None) -> list[SessionRecord]:
     return [one for one in sessions.every(ctx.store) if agent in (None, one.agent) and is_alive(ctx, one.id)]
 
 
+def announced(ctx: Context, agent: str | None) -> dict[int, str]:
+    """The sessions of that agent or of all, with their agents' names. It needs no state file."""
+    found = {}
+    with AsService():
+        for name in os.listdir(ctx.places.run):
+            if name.startswith("session-"):
+                with suppress(FileNotFoundError), open(f"{ctx.places.run}/{name}/agent") as file:
+                    found[int(name.removeprefix("session-"))] = file.read()
+    return {number: name for number, name in found.items() if agent in (None, name)}
+
+
+def cut(ctx: Context, asked: dict[int, str], order: Cut | Halt) -> list[Followed]:
+    """Does not wait for a session to end, and leaves one that does not answer to `refresh` or `stop`."""
+    channels = {number: _connect(ctx, number, _CUT_PATIENCE) for number in asked}
+    for reached in filter(None, channels.values()):
+        reached.tell(order)
+    replies = []
+    for number, channel in channels.items():
+        if channel:
+            with suppress(OSError), closing(channel):
+                if reply := channel.receive(Outcome):
+                    replies.append(Followed(number, reply.ended, reply.partial))
+    for one in replies if isinstance(order, Cut) else ():
+        _report(ctx, asked[one.session], one)
+    return replies
+
+
+def tell(ctx: Context, asked: Iterable[int], order: Order) -> None:
+    for channel in filter(None, (_connect(ctx, number, _CUT_PATIENCE) for number in asked)):
+        channel.tell(order)
+        channel.close()
+
+
 def refresh(
     ctx: Context, agent: Agent, keep_running: bool = False, *, takes_away: bool = False
 ) -> list[Followed]:
@@ -74,14 +103,18 @@ def refresh(
                 f"session {outdated[0].id} of {agent.name} stays as it is: {_OUTDATED}", "start it again"
             )
     for reply in replies:
-        if reply.ended:
-            ctx.notice(f"session {reply.session} of {agent.name} was ended: {reply.ended}")
-        elif reply.partial:
-            ctx.notice(
-                f"the revoke is partial: session {reply.session} can still read in {reply.partial[0]}",
-                f"end it with: agentuser stop -a {agent.name}",
-            )
+        _report(ctx, agent.name, reply)
     return replies
+
+
+def _report(ctx: Context, agent: str, reply: Followed) -> None:
+    if reply.ended:
+        ctx.notice_once(f"session {reply.session} of {agent} was ended: {reply.ended}")
+    elif reply.partial:
+        ctx.notice_once(
+            f"the revoke is partial: session {reply.session} can still read in {reply.partial[0]}",
+            f"end it with: agentuser stop -a {agent}",
+        )
 
 
 def stop(ctx: Context, agent: Agent, reason: str) -> list[int]:
@@ -89,13 +122,13 @@ def stop(ctx: Context, agent: Agent, reason: str) -> list[int]:
     return [reply.session for reply in _ask(ctx, running(ctx, agent.uid), Halt(reason))]
 
 
-def _connect(ctx: Context, session: SessionRecord, patience: float) -> Channel | None:
+def _connect(ctx: Context, session: int, patience: float) -> Channel | None:
     """None if its supervisor is gone."""
     sock = socket.socket(socket.AF_UNIX)
     sock.settimeout(patience)
     try:
         with AsService():
-            sock.connect(f"{ctx.places.session(session.id)}/control")
+            sock.connect(f"{ctx.places.session(session)}/control")
     except BlockingIOError:
         pass  # it is there, and has not answered for a long time
     except OSError:
@@ -105,7 +138,7 @@ def _connect(ctx: Context, session: SessionRecord, patience: float) -> Channel |
 
 
 def _ask(ctx: Context, asked: list[SessionRecord], order: Order) -> list[Followed]:
-    channels = [_connect(ctx, session, _PATIENCE) for session in asked]
+    channels = [_connect(ctx, session.id, _PATIENCE) for session in asked]
     for reached in filter(None, channels):
         reached.tell(order)
     replies = []
@@ -140,7 +173,7 @@ def _kill(ctx: Context, session: SessionRecord) -> None:
     """The monitor ends the agent's processes when the supervisor goes."""
     try:
         with open(os.pidfd_open(session.pid), "rb", 0) as handle:
-            if channel := _connect(ctx, session, 0):  # so the pid was still the supervisor's
+            if channel := _connect(ctx, session.id, 0):  # so the pid was still the supervisor's
                 channel.close()
                 signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
     except ProcessLookupError:

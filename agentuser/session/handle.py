@@ -39,12 +39,14 @@ class Handle:
         self.private = sockets.pop() if sockets and stat.S_ISDIR(os.fstat(sockets[-1]).st_mode) else -1
         self.sockets = [socket.socket(fileno=fd) for fd in sockets]
 
-    def announce(self) -> None:
+    def announce(self, agent: str) -> None:
         """From now on it counts as running. The PAM holder has the lock too, until its last process ends."""
         with AsService():
             self.listener.bind(f"{self._folder}/control")
             os.chmod(f"{self._folder}/control", 0o600)
-        self.listener.listen(64)
+            self.listener.listen(64)
+            with open(f"{self._folder}/agent", "w") as file:
+                file.write(agent)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def home_has(self, path: str) -> bool:

@@ -25,6 +25,7 @@ from agentuser.protocol.session import (
     Suspended,
 )
 from agentuser.protocol.wire import Channel
+from agentuser.session.catcher import Catcher
 
 
 def main(to_service: int, home: str, from_pam: dict[str, str]) -> int:
@@ -76,6 +77,7 @@ def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str
     wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    caught = Catcher.start(spec.owner, channel)
     command = process.fork(lambda: _execute(spec, channel, home, environment))
     try:
         os.setpgid(command, command)
@@ -86,7 +88,9 @@ def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str
         if not is_terminal:
             os.dup2(null, number)  # so that a pipe closes when the command closes it
     while True:
-        readable, _, _ = select.select([wake, channel.fileno()], [], [])
+        readable, _, _ = select.select([wake, channel.fileno(), *(caught.fds() if caught else ())], [], [])
+        if caught:
+            caught.attend(readable)
         if wake in readable:
             os.read(wake, 4096)
             _reap(channel, command)

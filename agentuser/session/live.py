@@ -3,19 +3,28 @@
 from typing import Protocol
 
 from agentuser.context import Context
-from agentuser.linux.loop import Loop
+from agentuser.linux.loop import Callback, Loop
 from agentuser.model.records import Agent, SessionRecord
+from agentuser.protocol.session import Cut
 from agentuser.session.files import SessionFiles
 
 
 class Part(Protocol):
-    """Runs in the supervisor's loop, so it must not block, and never takes the owner's lock."""
+    """Runs in the supervisor's loop, so it must not block, and takes no lock."""
 
     def refresh(self) -> None:
         """Bring the session in line with the state file. Raising ends the session."""
 
     def close(self) -> None:
         """The agent's processes are gone; the session's rows are still in the state file."""
+
+
+class LiveView(Protocol):
+    def update(self, keep_running: bool) -> list[str]:
+        """Takes away at once, and returns the paths that may still be in use. The rest comes in slices."""
+
+    def when_done(self, callback: Callback) -> None:
+        """Call back once no slice is left."""
 
 
 class LiveSession:
@@ -27,7 +36,11 @@ class LiveSession:
         self.files = SessionFiles(f"{ctx.places.session(record.id)}/files", record.bare)
         self.environment: dict[str, str] = {}  # parts add to it before the command starts
         self.parts: list[Part] = []
+        self.cuts: list[Cut] = []  # what it has lost, though the state file may not say so
         self.ending: tuple[int, str, str] | None = None
+
+    def has_lost(self, kind: str, name: object) -> bool:
+        return any(cut.kind == kind and str(name) in cut.names for cut in self.cuts)
 
     def end(self, code: int, reason: str = "", hint: str = "") -> None:
         """Have the supervisor end the session's processes. The first reason given counts."""

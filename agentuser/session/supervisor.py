@@ -14,10 +14,12 @@ from agentuser.protocol.news import Stopped, Streams
 from agentuser.protocol.session import (
     CannotRun,
     Command,
+    Cut,
     Event,
     Exited,
     Follow,
     Halt,
+    NeedsJudge,
     NoFolder,
     Order,
     Outcome,
@@ -28,12 +30,13 @@ from agentuser.protocol.session import (
 from agentuser.protocol.wire import Channel
 from agentuser.session.handle import Handle
 from agentuser.session.limits import KILLED, TIMED_OUT, Limits
-from agentuser.session.live import LiveSession
+from agentuser.session.live import LiveSession, LiveView
 from agentuser.store import agents
 
 STOPPED, HUNG_UP = 128 + signal.SIGTERM, 128 + signal.SIGHUP
 
-_GRACE = 2.0  # between asking the command to end and killing all that is left
+# Between asking the command to end and killing all that is left.
+_GRACE, _GRACE_AT_DEADLINE, _GRACE_AT_STOP = 2.0, 0.5, 0.05
 _POLITE = {STOPPED: signal.SIGTERM, TIMED_OUT: signal.SIGTERM, HUNG_UP: signal.SIGHUP}
 _FORWARDED = frozenset(
     {
@@ -55,7 +58,8 @@ class Supervisor:
         caller: Channel,
         handle: Handle,
         limits: Limits,
-        update_view: Callable[[bool], list[str]],
+        view: LiveView,
+        start_judge: Callable[[int], None],
     ) -> None:
         self.session = session
         self.caller = caller
@@ -63,7 +67,9 @@ class Supervisor:
         self.limits = limits
         self.code: int | None = None  # the command's own
         self.cannot_run = 0  # the errno
-        self._update_view = update_view
+        self._view = view
+        self._start_judge = start_judge
+        self._grace = _GRACE
         self._init = handle.init
         self._started = self._ending = self._gone = False
 
@@ -86,6 +92,7 @@ class Supervisor:
         loop.watch(self.handle.listener.fileno(), self._hear_service)
         loop.watch(self.handle.pidfd, self._all_gone)
         signal.signal(signal.SIGTERM, lambda *_: self.session.end(STOPPED, "its supervisor was told to stop"))
+        self.session.ctx.store.stop_syncing()
         self._schedule()
         while not self._gone:
             loop.step()
@@ -95,7 +102,8 @@ class Supervisor:
                 if polite:
                     self._signal(polite)
                     self._signal(signal.SIGCONT)
-                loop.call_in(_GRACE if polite else 0, self.handle.kill)
+                grace = _GRACE_AT_DEADLINE if self.session.ending[0] == TIMED_OUT else self._grace
+                loop.call_in(grace if polite else 0, self.handle.kill)
 
     def _all_gone(self) -> None:
         self._gone = True
@@ -136,34 +144,55 @@ class Supervisor:
                 self.caller.tell(Stopped())
             case CannotRun(errno=errno):
                 self.cannot_run = errno
+            case NeedsJudge():
+                self._start_judge(self._init.take_fds()[0])
             case NoFolder():
                 self.session.ctx.notice("the agent cannot enter the current folder, so it starts in its home")
 
     def _hear_service(self) -> None:
         """Another of the owner's services, or our own watcher."""
         channel = Channel(self.handle.listener.accept()[0])
-        if order := channel.receive(Order):
-            if isinstance(order, Halt):
-                self.session.end(STOPPED, order.reason)
-            partial = self._refresh(order.keep_running) if isinstance(order, Follow) else []
-            ending = self.session.ending
-            channel.tell(Outcome((ending[1] or "it was hung up") if ending else "", partial))
-        channel.close()
+        session, order, partial = self.session, channel.receive(Order), list[str]()
 
-    def _refresh(self, keep_running: bool = False) -> list[str]:
+        def answer() -> None:
+            ending = session.ending
+            channel.tell(Outcome((ending[1] or "it was hung up") if ending else "", partial))
+            channel.close()
+
+        match order:
+            case Halt():
+                self._stop(order.reason, _GRACE_AT_STOP)
+            case Cut():
+                session.cuts.append(order)
+                partial += self._refresh(order.keep_running, with_view=order.kind in ("grant", "rights"))
+            case Follow():
+                session.cuts = [cut for cut in session.cuts if cut != order.lifts]
+                partial += self._refresh(order.keep_running)
+                if not session.ending:
+                    return self._view.when_done(answer)
+        answer()
+
+    def _stop(self, reason: str, grace: float) -> None:
+        if self._ending:
+            self.handle.kill()
+        self._grace = grace
+        self.session.end(STOPPED, reason)
+
+    def _refresh(self, keep_running: bool = False, with_view: bool = True) -> list[str]:
         """A session that cannot follow the state file does not go on."""
         session = self.session
         if self.code is not None:
             return []
         try:
-            in_use = self._update_view(keep_running)
+            in_use = self._view.update(keep_running) if with_view else []
             if in_use and not keep_running:
                 why = "it may nest namespaces, which keep" if session.record.nested else "it was still using"
                 session.end(KILLED, f"{why} {in_use[0]}, which was taken from it")
             for part in session.parts:
                 part.refresh()
-        except Error as error:
-            session.end(KILLED, error.message, error.hint)
+        except Exception as error:
+            failure = session.ctx.explain(error)
+            session.end(KILLED, failure.message, failure.hint)
             return []
         self._schedule()
         return in_use
@@ -172,5 +201,5 @@ class Supervisor:
         session, now = self.session, time.time()
         agent = session.ctx.find(session.agent.name)
         if agent is None or agent.uid != session.agent.uid or (agent.expires and agent.expires <= now):
-            session.end(STOPPED, "its agent has expired")
+            self._stop("its agent has expired", _GRACE_AT_DEADLINE)
         session.loop.call_at(agents.next_deadline(session.ctx.store, session.agent.uid, now), self._refresh)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -34,6 +34,16 @@ def reading(monitor: Monitor, agent: int, root: int | None) -> Iterator[None]:
         psutil.PROCFS_PATH = "/proc"
         for fd in view:
             os.close(fd)
+
+
+def living_thread(member: psutil.Process) -> psutil.Process:
+    """Once its main thread has ended, a process looks like a zombie with no memory. /proc/TID still tells."""
+    if member.status() == psutil.STATUS_ZOMBIE:
+        for name in os.listdir(f"{psutil.PROCFS_PATH}/{member.pid}/task"):
+            with suppress(psutil.Error):
+                if (thread := psutil.Process(int(name))).status() != psutil.STATUS_ZOMBIE:
+                    return thread
+    return member
 
 
 class Usage:
@@ -82,7 +92,7 @@ class Usage:
         resident, tasks, busy = {}, 0, 0
         for pid in pids:
             try:
-                member = psutil.Process(pid)
+                member = living_thread(psutil.Process(pid))
                 resident[member] = member.memory_info()
                 busy += member.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
                 tasks += member.num_threads()

@@ -3,7 +3,8 @@
 import functools
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from agentuser import layout
@@ -14,7 +15,8 @@ VERSION = 2
 APPLICATION_ID = 0x61677573
 _SCHEMA = __file__.rpartition("/")[0] + "/schema"
 _FIRST = 2  # format 1 was one file for all owners; see format1.py
-_RESERVE_SIZE = 2 << 20
+_PATIENCE = 60
+_RESERVE_SIZE, _RESERVE_PIECE = 4 << 20, 1 << 20
 
 
 class Store:
@@ -28,6 +30,7 @@ class Store:
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._depth = 0
+        self._sync = "FULL"
 
     def raw_rows(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
         return self._execute(sql, values).fetchall()
@@ -63,6 +66,21 @@ class Store:
         if not self._depth and self._open().in_transaction:
             self._execute("ROLLBACK" if kind else "COMMIT")
 
+    @contextmanager
+    def without_waiting(self) -> Iterator[None]:
+        """A write fails at once, where it would wait for another's."""
+        self._execute("PRAGMA busy_timeout=0")
+        try:
+            yield
+        finally:
+            self._execute(f"PRAGMA busy_timeout={_PATIENCE * 1000}")
+
+    def stop_syncing(self) -> None:
+        """For a process that must not wait for the disk. A power cut may then lose its last writes."""
+        self._sync = "NORMAL"
+        if self._connection is not None:
+            self._execute("PRAGMA synchronous=NORMAL")
+
     def close(self) -> None:
         if self._connection is not None:
             with AsService():
@@ -76,29 +94,30 @@ class Store:
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
             self._connection = _connect(self.path)
+            self._connection.execute(f"PRAGMA synchronous={self._sync}")
         return self._connection
 
 
 def keep_reserve(store: Store) -> None:
     """Agents' homes share the state's disk, and one that fills it must not become indestructible."""
     with AsService():
-        if not os.path.exists(_reserve(store)) and _free_space() > 4 * _RESERVE_SIZE:
-            with open(_reserve(store), "wb") as file:
-                os.posix_fallocate(file.fileno(), 0, _RESERVE_SIZE)
+        if _free_space() > 2 * _RESERVE_SIZE:
+            with open(_reserve(store), "ab") as file:
+                if file.tell() < _RESERVE_SIZE:
+                    os.posix_fallocate(file.fileno(), 0, _RESERVE_SIZE)
 
 
 def use_reserve(store: Store) -> None:
-    """For commands that free space. On a full disk, SQLite cannot even read."""
-    with AsService():
-        if os.path.exists(_reserve(store)) and _free_space() < _RESERVE_SIZE:
-            os.unlink(_reserve(store))
+    """For commands that must work on a full disk, where SQLite cannot even read. It lasts for several."""
+    with AsService(), suppress(FileNotFoundError):
+        if _free_space() < _RESERVE_PIECE:
+            os.truncate(_reserve(store), max(os.path.getsize(_reserve(store)) - _RESERVE_PIECE, 0))
 
 
 def drop_reserve(store: Store) -> None:
     """For when the owner's last agent is gone."""
-    with AsService():
-        if os.path.exists(_reserve(store)):
-            os.unlink(_reserve(store))
+    with AsService(), suppress(FileNotFoundError):
+        os.unlink(_reserve(store))
 
 
 def _reserve(store: Store) -> str:
@@ -110,11 +129,15 @@ def _free_space() -> int:
     return disk.f_bavail * disk.f_frsize
 
 
+def is_busy(error: sqlite3.Error) -> bool:
+    return str(getattr(error, "sqlite_errorname", "")).startswith("SQLITE_BUSY")
+
+
 def explain(error: sqlite3.Error, path: str) -> Error:
     name = getattr(error, "sqlite_errorname", "")
     if name in ("SQLITE_NOTADB", "SQLITE_ERROR") or name.startswith("SQLITE_CORRUPT"):
         return _damaged(path, str(error))
-    if name.startswith("SQLITE_BUSY"):
+    if is_busy(error):
         return Error(f"the state file {path} stayed locked", "try again")
     return Error(
         f"cannot write the state file {path}: {error}",
@@ -157,7 +180,7 @@ def format_of(connection: sqlite3.Connection, path: str) -> int:
 def _connect(path: str) -> sqlite3.Connection:
     if not os.path.exists(path):
         _create(path)
-    connection = sqlite3.connect(path, timeout=60, isolation_level=None)
+    connection = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None)
     try:
         if format_of(connection, path) < VERSION:
             _migrate(connection)

@@ -95,7 +95,7 @@ class OldState:
             old, new = (
                 [row[1] for row in db.execute(f"PRAGMA {at}.table_info({table})")] for at in ("main", "new")
             )
-            if table != "sqlite_sequence":
+            if old and table != "sqlite_sequence":
                 columns = ", ".join(name for name in new if name in old)
                 whose = "owner = :owner" if "owner" in old else _AGENTS if "agent" in old else _REVIEWS
                 db.execute(
@@ -150,8 +150,13 @@ class OldState:
         self._db.close()
 
 
+def is_late(store: Store) -> bool:
+    with AsService():
+        return os.path.exists(f"{os.path.dirname(store.path)}/{LATE}")
+
+
 def absorb(store: Store) -> None:
-    """In the service, under the owner's lock."""
+    """In one service at a time."""
     late = f"{os.path.dirname(store.path)}/{LATE}"
     with AsService():
         if os.path.exists(late):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from agentuser.model.records import Grant, Guard
-from agentuser.store.database import Store
+from agentuser.store.database import Store, as_text
 
 
 def every(store: Store) -> list[Grant]:
@@ -41,6 +41,20 @@ def mark_scanned(store: Store, grants: Iterable[Grant], moment: float, checked: 
     store.change_many("UPDATE grants SET scanned = ?, checked = ? WHERE id = ?", changes)
 
 
+def set_disk(store: Store, grant: Grant, disk: str) -> None:
+    store.change("UPDATE grants SET disk = ? WHERE id = ?", disk, grant.id)
+
+
+def owners_lists(store: Store) -> list[tuple[str, bytes]]:
+    return [(as_text(path), content) for path, content in store.raw_rows("SELECT * FROM name_lists")]
+
+
+def set_owners_lists(store: Store, files: list[tuple[str, bytes]]) -> None:
+    with store:
+        store.change("DELETE FROM name_lists")
+        store.change_many("INSERT INTO name_lists VALUES (?, ?)", files)
+
+
 def move(store: Store, grants: Iterable[Grant], old: str, new: str) -> None:
     """For grants at or inside `old`, which is now `new`."""
     changes = ((new + grant.path[len(old) :], grant.id) for grant in grants)
@@ -53,6 +67,11 @@ def delete(store: Store, grants: Iterable[Grant]) -> None:
 
 def guards(store: Store, agent: int) -> list[Guard]:
     return [Guard(*row) for row in store.rows("SELECT * FROM guards WHERE agent = ?", agent)]
+
+
+def guard_kinds(store: Store, agent: int, paths: Iterable[str]) -> set[str]:
+    sql = "SELECT kind FROM guards WHERE agent = ? AND path = ?"
+    return {kind for path in paths for (kind,) in store.rows(sql, agent, path)}
 
 
 def add_guards(store: Store, found: Iterable[Guard]) -> None:

@@ -73,7 +73,14 @@ class Tokens:
 
     def _usable(self, starting: bool) -> list[tuple[Token, Secret]]:
         session = self._session
-        pairs = tokens.session_tokens(session.ctx.store, session.agent.uid, session.record.id)
+        pairs = [
+            (token, secret)
+            for token, secret in tokens.session_tokens(
+                session.ctx.store, session.agent.uid, session.record.id
+            )
+            if not session.has_lost("secret", secret.name)
+            and (secret.session or not session.has_lost("stored secret", secret.name))
+        ]
         if self._network:
             return pairs
         if starting and (lost := [secret.name for token, secret in pairs if not token.reveal]):
@@ -161,7 +168,7 @@ class Tokens:
         found = [
             (grant.rule, traffic.host_outlet(grant.rule), grant.expires)
             for grant in traffic.net_grants(session.ctx.store, session.agent.uid)
-            if grant.session in (None, session.record.id)
+            if grant.session in (None, session.record.id) and not session.has_lost("host", grant.rule.text)
         ]
         for token, secret, _ in held:
             if not secrets.is_swapped(token, secret):

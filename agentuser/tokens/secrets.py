@@ -57,9 +57,11 @@ def add(ctx: Context, request: requests.SecretAdd) -> results.SecretAddResult:
 def remove(ctx: Context, request: requests.SecretRemove) -> results.SecretRemoveResult:
     name = request.name
     old = find_secret(ctx, name)
-    holders = _holders(ctx, old) if old else []
+    with ctx.store:  # so that no token is issued in between
+        holders = _holders(ctx, old) if old else []
+        if old and not request.dry_run:
+            tokens.delete_secret(ctx.store, old.id)
     if old and not request.dry_run:
-        tokens.delete_secret(ctx.store, old.id)
         _tell(ctx, holders)
     return {"changed": old is not None, "name": name, "revoked": [agent.name for agent in holders]}
 
@@ -70,9 +72,9 @@ def list_secrets(ctx: Context, request: requests.SecretList) -> results.SecretLi
 
 def _replace(ctx: Context, old: Secret, new: Secret) -> None:
     """Tokens go on with a new value, but not for new hosts: those would be outlets that nobody issued."""
-    holders = _holders(ctx, old)
     same_reach = (old.hosts, old.local, old.issuer) == (new.hosts, new.local, new.issuer)
     with ctx.store:
+        holders = _holders(ctx, old)
         if (old.issuer, old.value, old.settings) != (new.issuer, new.value, new.settings):
             tokens.disown_credentials(ctx.store, old)
         tokens.replace_secret(ctx.store, old, new)

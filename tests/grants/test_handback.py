@@ -1,12 +1,11 @@
 import os
-import re
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from agentuser.store.locks import Lock
+from agentuser.store.locks import TreeLock
 from agentuser.store.places import Places
 from support import world
 from support.shell import Shell, can, has_acl, mode
@@ -132,11 +131,9 @@ def test_a_watcher_that_waits_for_the_lock_does_not_outlive_its_session(alice, p
     watcher = wait_for(
         lambda: [p for p in watchers() if p.ppid() == alice.json("show")["sessions"][0]["pid"]]
     )[0]
-    with Lock(Places(alice.uid), "owner"):
+    with TreeLock(Places(alice.uid)).of(str(project)):
         shell.do("touch new")
-        wait_for(
-            lambda: re.search(rf"-> FLOCK +ADVISORY +WRITE +{watcher.pid} ", Path("/proc/locks").read_text())
-        )
+        wait_for(lambda: "-> OFDLCK" in Path("/proc/locks").read_text())
         shell.process.stdin.close()
         wait_for(lambda: watcher.status() == psutil.STATUS_ZOMBIE)
     assert shell.process.wait(60) == 0

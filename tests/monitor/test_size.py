@@ -68,7 +68,8 @@ def test_nothing_else_is_loaded_as_root(alice, project):
         Path(line).relative_to(site) for line in log.read_text().splitlines() if line.startswith(str(site))
     }
     loaded = {".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths}
-    assert "agentuser.monitor.view" in loaded and loaded <= monitors_modules()
+    assert "agentuser.monitor.view" in loaded
+    assert {name.partition(".")[0] for name in loaded - monitors_modules()} <= {"sh", "pam", "pyseccomp"}
 
 
 def test_two_processes_of_a_session_hold_root_and_neither_is_in_the_project(alice, project):

@@ -131,3 +131,16 @@ def test_ps_shows_the_tree_with_cpu_and_memory_to_its_owner_alone(alice, bob):
     assert is_idle(bob)
     session.communicate("\n")
     wait_for(lambda: is_idle(alice))
+
+
+@BOTH
+def test_memory_counts_after_the_main_thread_has_ended(alice, how):
+    script = """import ctypes, threading, time
+def hold():
+    time.sleep(0.5)
+    held = b"x" * (400 << 20)
+    time.sleep(60)
+threading.Thread(target=hold).start()
+ctypes.CDLL(None).pthread_exit(None)"""
+    done = alice.au("run", "--memory", "100M", *how, "--", "python3", "-c", script, check=False)
+    assert done.returncode == 137 and "memory limit" in done.stderr

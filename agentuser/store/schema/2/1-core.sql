@@ -28,9 +28,10 @@ CREATE TABLE sessions (
     outdated INTEGER NOT NULL DEFAULT 0
 );
 
+-- One whose ACL entries could not be removed outlives its agent.
 CREATE TABLE grants (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
-    agent INTEGER NOT NULL REFERENCES agents ON DELETE CASCADE,
+    agent INTEGER NOT NULL REFERENCES uids,
     session INTEGER,
     path TEXT NOT NULL,
     rights INTEGER NOT NULL,
@@ -45,9 +46,13 @@ CREATE TABLE grants (
     traverse INTEGER NOT NULL,
     sensitive INTEGER NOT NULL,
     scanned REAL NOT NULL,
-    checked REAL NOT NULL
+    checked REAL NOT NULL,
+    disk TEXT NOT NULL DEFAULT ''
 );
 CREATE INDEX grants_by_agent ON grants (agent);
+
+-- The owner's paths.toml, as it last was without a fault.
+CREATE TABLE name_lists (path TEXT NOT NULL, content BLOB NOT NULL);
 
 CREATE TABLE guards (
     agent INTEGER NOT NULL REFERENCES agents ON DELETE CASCADE,
