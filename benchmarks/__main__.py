@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import memory, network, sessions, walks
+from benchmarks import leash, memory, network, sessions, walks
 from benchmarks.measure import Failed, Line
 from benchmarks.stage import Stage
 from support import in_private_host
@@ -25,6 +25,7 @@ ROWS = {
     "tunnel": network.tunnel,
     "swap": network.swap,
     "memory": memory.memory,
+    "leash": leash.leash,
 }
 
 

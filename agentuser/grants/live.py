@@ -24,7 +24,7 @@ _BARE_PATIENCE = 3.0
 class View:
     def __init__(self, session: LiveSession, read_all: bool, private: int) -> None:
         self.session = session
-        self.git = GitView(session, private, self.update)
+        self.git = GitView(session, private, self._plan_again)
         self.read_all = read_all
         self._mounter: Mounter | None = None
         self._steps: Generator[None, None, None] | None = None
@@ -72,6 +72,11 @@ class View:
         except OSError as error:
             raise Error(f"its mounts could not be changed: {error}") from None
         return narrowed if nested else busy
+
+    def _plan_again(self) -> None:
+        """A grant may have expired just now."""
+        if in_use := self.update():
+            self.session.end(KILLED, f"it was still using {in_use[0]}, which was taken from it")
 
     def when_done(self, callback: Callback) -> None:
         self._waiting.append(callback)

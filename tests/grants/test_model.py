@@ -127,6 +127,28 @@ def test_the_kernel_agrees_with_the_model(alice, root, pytestconfig):
                 if self.grants[agent]:
                     client.sync(agent=agent)
 
+        @rule(
+            agent=st.sampled_from(AGENTS),
+            path=st.sampled_from(PATHS),
+            mode=st.sampled_from([0o4777, 0o755, 0o644, 0o600, 0o444, 0o2770, 0]),
+        )
+        def agents_chmod(self, agent, path, mode):
+            """It gives nothing that replacing the inode would not. The twin follows only that far."""
+            before, (uid, above) = snapshot(self.tree), (uids[agent], path.rpartition("/")[0])
+            kernel, old = allowed(self.tree, uid, uid), os.stat(self.twin + path).st_mode
+            alice.au("run", "-a", agent, "chmod", f"{mode:05o}", self.tree + path, check=False)
+            after = snapshot(self.tree)
+            changed = {name for name in before if before[name][0] != after[name][0]}
+            if changed:
+                assert changed == {path[1:]} and path not in self.grants[agent]
+                assert kernel[path] & 4 and kernel[above] & 3 == 3
+                new = os.stat(self.tree + path).st_mode
+                user = 0o700 if path in FOLDERS else mode & 0o700 | 0o400
+                others = mode & 0o077 & (old | 0o055)
+                assert new & 0o7707 == user | others & 0o007
+                os.chmod(self.twin + path, user | others)
+                self.chmodded.add(path)
+
         @invariant()
         def each_agent_has_its_rights(self):
             for agent, uid in uids.items():

@@ -1,0 +1,92 @@
+"""The row about taking access away."""
+
+import statistics
+import subprocess
+import time
+
+from agentuser import layout
+from benchmarks.measure import Line, expect
+from benchmarks.stage import HOST, SECRET
+from support import wait_for, world
+
+# Notes the time of each successful use, as often as it can.
+_PROBE = f"""
+import http.client, os, sys, time
+def path(): open(sys.argv[2]).close(); return True
+def ask(connection, **headers):
+    connection.request("HEAD", "/large", headers=headers)
+    return (reply := connection.getresponse()).read() == b"" and reply.status == 200
+def host(web=http.client.HTTPConnection("{HOST}", 8080)): return ask(web)
+def token(web=http.client.HTTPSConnection("{HOST}")): return ask(web, Authorization="Bearer " + key)
+key = sys.argv[1] == "token" and open(os.environ["AGENTUSER_TOKENS"] + "/leash").read()
+while globals()[sys.argv[1]]():
+    print(time.time(), flush=True)
+    time.sleep(0.002)
+"""
+_NEST = """import os
+for _ in range({levels}):
+    os.mkdir({name!r}); os.chdir({name!r})
+    for name in {files!r}: open(name, "w").close()"""
+_LOADS = {
+    "idle": "",
+    "40,000 nested folders": _NEST.format(levels=40_000, name="d" * 200, files=[]),
+    "200,000 new files": """import os
+for n in range(20_000):
+    os.makedirs(f"node_modules/p{n}")
+    for m in range(10): open(f"node_modules/p{n}/f{m}.js", "w").close()""",
+    "`.env` at 7,000 levels": _NEST.format(levels=7000, name="d", files=[".env"]),
+    "`Makefile` at 1,000 levels": _NEST.format(levels=1000, name="d" * 200, files=["Makefile"]),
+    "`.envrc` written again and again": """import os, time
+while True: open(".envrc~", "w").close(); os.rename(".envrc~", ".envrc"); time.sleep(5)""",
+    "a full disk": """import os
+os.system("git init -q new; git -C new config core.fsmonitor x; cat /dev/zero >large")""",
+    "a typo in `paths.toml`": "",
+}
+
+
+def leash(stage, rounds):
+    """From the exec of the command to the last use that succeeds: the slowest of a path, a host and a token.
+
+    The load runs in one session, and the use in a second one of the same agent. The host and the token
+    are used over a kept-alive connection, and the path is in the tree that is under load.
+    """
+    user, _ = stage.user, stage.web
+    user.au("secret", "add", "leash", "--host", HOST, input=SECRET)
+    user.write("probe/probe.py", _PROBE)
+    for name, load in _LOADS.items():
+        samples = [_under(stage, name, load) for _ in range(rounds or 3)]
+        worst = max(map(statistics.median, zip(*samples, strict=True)))
+        yield Line(f"From a revoke to the last use, {name}", "ms", worst, at_most=250)
+
+
+def _under(stage, name, load):
+    user, agent = stage.user, ("-a", "leash")
+    with world.disk("/mnt/leash", user.uid) as disk:
+        tree = world.make_project(user, disk.point / "proj" if "disk" in name else "leashed")
+        with stage.agent("leash", tree, f"{HOST}:8080") as run:
+            stage.au("grant", *agent, user.home / "probe", "r")
+            stage.au("token", "issue", *agent, "leash")
+            probe = *run, "python3", user.home / "probe/probe.py"
+            commands = {
+                "host": ("net", "revoke", f"{HOST}:8080"),
+                "token": ("token", "revoke", "leash"),
+                "path": ("revoke", tree),
+            }
+            logs = {use: user.home / f"{use}.log" for use in commands}
+            for use, log in logs.items():
+                with open(log, "w") as file:
+                    user.spawn(*probe, use, tree / "README.md", stdout=file, stderr=subprocess.DEVNULL)
+                wait_for(lambda log=log: log.stat().st_size)
+            user.spawn(*run, "python3", "-c", f"{load}\nimport time; time.sleep(600)", cwd=tree)
+            time.sleep(3)
+            typo = user.write(".config/agentuser/paths.toml", "[" * ("typo" in name))
+            found = []
+            for use, command in commands.items():
+                began = stage.au(*command, *agent).began
+                found.append((float(logs[use].read_text().split()[-1]) - began) * 1000)
+                expect(found[-1] > 0, f"the {use} was out of reach before its revoke")
+            typo.unlink()
+            user.call(layout.LAUNCHER, "stop", *agent)
+        user.end_processes()
+        user.call("rm", "-rf", tree)
+    return found

@@ -1,0 +1,102 @@
+"""For each parser, what must hold of any bytes, and some real input to start from."""
+
+import io
+import os
+import ssl
+from contextlib import suppress
+
+from agentuser.errors import Error
+from agentuser.gateway import hello
+from agentuser.model import acl, gitconfig, traffic
+from agentuser.protocol import gateway, operations, session, wire
+
+
+def git_config(data):
+    text = os.fsdecode(data)
+    settings = gitconfig.parse(text)
+    assert gitconfig.parse(gitconfig.render(settings)) == settings
+    safe = gitconfig.harmless(text, lambda _: False)
+    left = settings if safe is None else gitconfig.parse(safe)
+    assert all(gitconfig.is_harmless(*item) for item in left.items())
+    assert safe is None or gitconfig.harmless(safe, lambda _: False) is None
+
+
+def tls_hello(data):
+    try:
+        raw, name = hello.read(io.BytesIO(data).read)
+    except ValueError:
+        return
+    assert data.startswith(raw) and hello.read(io.BytesIO(raw).read) == (raw, name)
+
+
+def _message(data, family):
+    try:
+        message = wire.parse(data, family)
+    except Error:
+        return None
+    again = wire.encode(wire.parse(wire.encode(message)[4:], family))
+    assert isinstance(message, family) and again == wire.encode(message)
+    return message
+
+
+def monitor_message(data):
+    _message(data, operations.Operation)
+
+
+def gateway_message(data):
+    if isinstance(report := _message(data, gateway.FromGateway), gateway.Report):
+        for fields in report.events:
+            with suppress(Error):
+                event = traffic.checked(traffic.Event(*fields))
+                assert (event.host + event.detail + event.result).isprintable()
+
+
+def init_message(data):
+    _message(data, session.Wish)
+    _message(data, session.Event)
+
+
+def written_acl(data):
+    try:
+        value = acl.decode(data)
+    except ValueError:
+        return
+    assert acl.decode(acl.encode(value)) == value and 0 <= acl.strip(value, {7}, 1).mode <= 0o777
+
+
+def _real_hello():
+    sent = ssl.MemoryBIO()
+    client = ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), sent, server_hostname="example.org")
+    with suppress(ssl.SSLWantReadError):
+        client.do_handshake()
+    return sent.read()
+
+
+def _bodies(*messages):
+    return [wire.encode(message)[4:] for message in messages]
+
+
+TARGETS = {
+    target.__name__: (target, seeds)
+    for target, seeds in {
+        git_config: [
+            b'[core]\n\tbare = false\n\tfsmonitor = "run me" ; why\n[remote "a.b"]\n\turl = r\\\n.git\n',
+            b"\xef\xbb\xbf[branch.main] merge=refs/heads/main\r\n[include]path=x\n# note\n[core]worktree=..\nflag",
+        ],
+        tls_hello: [_real_hello()],
+        monitor_message: _bodies(
+            operations.ChangeInodes([operations.Change(0o644, 7, "02")]),
+            operations.SetRedirects([(1, 32, 80)], True),
+            operations.ChangeMounts("bind", True, "name"),
+            wire.Failure("error", "hint", 1),
+        ),
+        gateway_message: _bodies(
+            gateway.Report([("connect", "example.org", 443, "", "ok", False, 1, 2, 3)], {"host a": 1}),
+            gateway.Answer("PEM"),
+        ),
+        init_message: _bodies(
+            session.Wish(0o755, "02", (1, 2, 3, 4)), session.Exited(0), session.Ready(["a"])
+        ),
+        written_acl: [acl.encode(acl.Acl(6, 4, 4, 6, ((7, 6),), ((8, 4),)))],
+    }.items()
+}
