@@ -38,9 +38,10 @@ class Caller:
         self.is_switched = uid != os.geteuid()
         self.acts_for_another = self.is_switched and name != os.environ.get("SUDO_USER")
         try:
-            self.home = os.path.realpath(pwd.getpwuid(uid).pw_dir)
+            self.named_home = pwd.getpwuid(uid).pw_dir
         except KeyError:
-            self.home = "/nonexistent"
+            self.named_home = "/nonexistent"
+        self.home = os.path.realpath(self.named_home)
 
     def __enter__(self) -> None:
         if self._switch:

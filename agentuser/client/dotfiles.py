@@ -2,11 +2,15 @@
 
 import os
 import stat
+from collections.abc import Iterator
 
 from agentuser.client.caller import Caller
-from agentuser.grants.opening import read_small
+from agentuser.linux.reading import MAX_SMALL, read_small
+from agentuser.model import names
 
 MAX_SIZE = 512 << 10
+
+_MAX_ENTRIES = 2000
 
 
 def config_home(caller: Caller) -> str:
@@ -19,25 +23,42 @@ def variable(caller: Caller, name: str) -> str:
     return "" if caller.is_switched else os.environ.get(name, "")
 
 
-def read(caller: Caller, path: str) -> bytes:
-    """Nothing for what is missing, unreadable or too large.
-
-    The first link counts. A further one, which an agent may have made, must keep the name or be root's.
-    """
-    path = caller.home + path[1:] if path.startswith("~/") else path
-    if not path.startswith("/"):
-        return b""
+def read(caller: Caller, path: str, most: int = MAX_SIZE) -> bytes:
+    """Nothing for what is missing, unreadable or too large."""
     try:
         with caller:
-            if stat.S_ISLNK(os.lstat(path).st_mode):
-                named = os.readlink(path) if _is_settled(os.path.dirname(path), caller) else path
-                path = os.path.realpath(path)
-                if os.path.basename(path) != os.path.basename(named) and not _is_public(path):
-                    return b""
-            raw = read_small(path) or b""
+            raw = read_small(_followed(caller, path)) or b""
     except (OSError, ValueError):
         return b""
-    return raw if len(raw) <= MAX_SIZE else b""
+    return raw if len(raw) <= most else b""
+
+
+def read_by_its_name(caller: Caller, name: str) -> bytes:
+    """For a file of the home that is passed on as it is: every link must keep the name."""
+    with caller:
+        is_kept = os.path.basename(os.path.realpath(f"{caller.home}/{name}")) == os.path.basename(name)
+    return read(caller, f"~/{name}", MAX_SMALL) if is_kept else b""
+
+
+def texts_in(caller: Caller, top: str) -> Iterator[tuple[str, str]]:
+    """Each text file beneath a folder, by its relative name."""
+    left, seen = [("", top)], 0
+    for prefix, folder in left:
+        try:
+            with caller:
+                real = os.path.realpath(_followed(caller, folder))
+                entries = [(e.name, e.is_dir(), e.is_symlink()) for e in os.scandir(real)]
+        except (OSError, ValueError):
+            continue
+        for name, is_folder, is_link in sorted(entries):
+            if (seen := seen + 1) > _MAX_ENTRIES:
+                return
+            if name in (".git", "node_modules", ".venv") or (is_link and not _is_settled(real, caller)):
+                continue
+            if is_folder:
+                left.append((f"{prefix}{name}/", f"{real}/{name}"))
+            elif found := text(caller, f"{real}/{name}"):
+                yield prefix + name, found
 
 
 def text(caller: Caller, path: str) -> str:
@@ -45,10 +66,28 @@ def text(caller: Caller, path: str) -> str:
     return "" if b"\0" in raw else os.fsdecode(raw)
 
 
+def _followed(caller: Caller, path: str) -> str:
+    """The first link counts. A further one, which an agent may have made, must keep the name or be root's."""
+    path = caller.home + path[1:] if path.startswith("~/") else path
+    if not path.startswith("/"):
+        raise ValueError(path)
+    if not stat.S_ISLNK(os.lstat(path).st_mode):
+        return path
+    named, real = (
+        os.readlink(path) if _is_settled(os.path.dirname(path), caller) else path,
+        os.path.realpath(path),
+    )
+    if os.path.basename(real) != os.path.basename(named.rstrip("/")) and not _is_public(real):
+        raise ValueError(path)
+    return real
+
+
 def _is_settled(folder: str, caller: Caller) -> bool:
-    """Whether it is the home or one of its dot folders, and so in no project."""
+    """Whether it is the home or one of its dot folders, and no part of a repository."""
     real = os.path.realpath(folder)
-    return real == caller.home or (real.startswith(f"{caller.home}/.") and real == folder.replace("//", "/"))
+    above = (one for one in (real, *names.ancestors(real)) if one.startswith(f"{caller.home}/"))
+    in_dot_folder = real.startswith(f"{caller.home}/.")
+    return real == caller.home or (in_dot_folder and not any(os.path.lexists(f"{one}/.git") for one in above))
 
 
 def _is_public(path: str) -> bool:

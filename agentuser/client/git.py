@@ -24,7 +24,7 @@ def read(cwd: str, caller: Caller) -> Settings:
     """From git itself, so that conditional includes count. Reading settings runs none of them."""
     settings: Settings = {}
     for scope, name, value in _listed(cwd, caller):
-        if scope in ("system", "global") or name in _ALSO_FROM_REPOSITORY:
+        if scope in ("system", "global") or name in _ALSO_FROM_REPOSITORY or _is_remotes_url(name):
             settings.setdefault(name, []).append(value)
     return settings
 
@@ -43,7 +43,7 @@ def for_session(settings: Settings, caller: Caller) -> dict[str, str]:
 
 def _works_inside(name: str, value: str) -> bool:
     section, subsection, _ = gitconfig.split(name)
-    if section in _OUTSIDE_ONLY or name in (*_FILES, "core.fsmonitor"):
+    if section in _OUTSIDE_ONLY or name in (*_FILES, "core.fsmonitor") or _is_remotes_url(name):
         return False
     if section == "url":  # the agent has tokens for HTTPS, and no key for ssh
         return subsection.startswith("http") or not value.startswith("http")
@@ -54,6 +54,11 @@ def _works_inside(name: str, value: str) -> bool:
         places = (os.path.join(folder, program) for folder in ("/usr/local/bin", "/usr/bin"))
         return any(os.path.isfile(path) and os.path.realpath(path).startswith(_SYSTEM) for path in places)
     return True
+
+
+def _is_remotes_url(name: str) -> bool:
+    """These are read only to name a login that is left out."""
+    return name.startswith("remote.") and name.endswith((".url", ".pushurl"))
 
 
 def _listed(cwd: str, caller: Caller) -> Iterator[tuple[str, str, str | None]]:

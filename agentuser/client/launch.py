@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from agentuser.client import git, relay, spawn, tools
+from agentuser.client import git, relay, settings, spawn, tools
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Connection, Requester
-from agentuser.errors import usage
+from agentuser.errors import printable, usage
+from agentuser.grants.git_layout import OWN_FOLDER
 from agentuser.model import names, rights, units
 from agentuser.model.toolchains import COMMAND, TOOL, Need
 from agentuser.protocol import requests
@@ -46,6 +47,8 @@ def launch(client: Requester, run: Run, fds: relay.Fds, connection: Connection |
             # Only root's own agents read everything, and this monitor is for the user who ran sudo.
             unused, connection = connection, Connection("root")
             unused.close(wait=False)
+        if request.create and request.terminals[0] and request.terminals[2]:
+            request.git_folders = _offer_git_folder(client, request, fds)
         connection.on_notice, connection.on_progress = client.on_notice, client.on_progress
         connection.send(request)
         result = relay.Relay(connection, fds).run()
@@ -55,6 +58,19 @@ def launch(client: Requester, run: Run, fds: relay.Fds, connection: Connection |
         agent = None if request.create else request.agent
         return launch(client, run._replace(agent=agent, profiles=[*result["profiles"], *run.profiles]), fds)
     return result
+
+
+def _offer_git_folder(client: Requester, request: requests.Run, fds: relay.Fds) -> list[str]:
+    """At a profile's first run in a linked worktree or a submodule, where git works only with it."""
+    lacking = (need for need in request.needs if need.what == OWN_FOLDER and need.path == need.folder)
+    folder = next((need.folder for need in lacking if not names.inside(need.folder, request.cwd)), None)
+    if not folder or any(
+        one["name"] == request.agent for one in client._ask(requests.ListAgents())["agents"]
+    ):
+        return []
+    question = f"agentuser: git needs {printable(folder)}, with all its branches. Grant it rw? [y/N] "
+    os.write(fds[2], os.fsencode(question))
+    return [folder] * (os.read(fds[0], 1024).strip().lower() in (b"y", b"yes"))
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -99,7 +115,7 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
         secrets=list(run.tokens),
         env=kept | dict(run.env),
         path=tools.search_path(),
-        git=git.for_session(git.read(cwd, caller), caller),
+        git=git.for_session(owners_git := git.read(cwd, caller), caller),
         proxy={k: v for k, v in environment.items() if k.lower() in _PROXIES},
         timeout=None if run.timeout is None else units.parse_duration(run.timeout),
         memory=None if run.memory is None else units.parse_size(run.memory),
@@ -112,6 +128,10 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
         _add_profiles(request, run, caller)
     else:
         request.needs = _needs(request, caller)
+    settings.add_to(request, caller, owners_git)
+    with caller:
+        on_the_way = [caller.named_home, environment.get("PWD", ""), *(need.path for need in request.needs)]
+        request.links = list(dict.fromkeys(tools.links(on_the_way)))
     return request
 
 

@@ -1,5 +1,6 @@
 """Finding profiles, and turning them into fields of a run request. The service never reads one."""
 
+import functools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -7,19 +8,22 @@ from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 from agentuser import layout
+from agentuser.client import dotfiles
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Requester
 from agentuser.client.results import ProfileInfo, ProfileSummary
 from agentuser.errors import Error, quote, usage
-from agentuser.grants.opening import read_small
-from agentuser.model import lists, names, profiles, tomlfile
+from agentuser.linux.reading import read_small
+from agentuser.model import credentials, lists, names, profiles, tomlfile
 from agentuser.model.profiles import Profile
+from agentuser.model.toolchains import is_too_wide
 from agentuser.protocol.requests import Run, RunKey
 
 T = TypeVar("T")
 Table = dict[str, Any]  # of another program's JSON or TOML file
 
 _MAX_COPY = 64 << 10
+_MAX_COPIES = 1 << 20  # of all folders together
 
 
 class ProfileMethods(Requester):
@@ -47,16 +51,25 @@ class ProfileMethods(Requester):
 
 
 def load(caller: Caller, wanted: Iterable[str]) -> Profile:
-    return profiles.combine(_load(caller, name) for name in wanted)
+    found = profiles.combine(_load(caller, name) for name in wanted)
+    if not found.programs:
+        return found
+    path = f"{layout.DATA_DIR}/managers.toml"
+    managers = profiles.tools_of(profiles.parse("", read_small(path) or b"", path))
+    return profiles.combine([managers, found])._replace(name=found.name)
 
 
 def add_to(request: Run, caller: Caller, profile: Profile, given: Iterable[str]) -> None:
     """Add a profile to a request that has its `needs`. `given` are the variables that were set by hand."""
     env, home = dict(profile.env), caller.home
-    folders = [profiles.folder_of(need.path, profile.folders, home) for need in request.needs]
+    patterns = [_at_real_place(pattern, home) for pattern in profile.folders]
+    folders = [profiles.folder_of(need.path, patterns, home) for need in request.needs]
     for pattern, companions in profile.companions.items():
-        if any(folder and profiles.folder_of(folder, [pattern], home) for folder in folders):
+        if any(
+            folder and profiles.folder_of(folder, [_at_real_place(pattern, home)], home) for folder in folders
+        ):
             for variable, path in companions.items():
+                path = _at_real_place(path, home)
                 path = home + path[1:] if path.startswith("~") else path
                 if os.path.isdir(path) and os.path.realpath(path) == path:
                     env[variable] = path
@@ -71,8 +84,19 @@ def add_to(request: Run, caller: Caller, profile: Profile, given: Iterable[str])
     request.login_ports = profile.login_ports
     request.login_keys = profile.login_keys
     request.home_files = _home_files(caller, profile)
+    request.settings = _copies(caller, profile)
     request.nested = profile.nested or request.nested
     request.read_all = profile.read_all
+
+
+def _at_real_place(pattern: str, home: str) -> str:
+    """A toolchain may have been moved to another disk. Links count in folders that no agent is given."""
+    reached, *left = pattern.split("/")
+    while reached.startswith("~") and left and is_too_wide(reached, "~"):
+        reached += "/" + left.pop(0)
+        if os.path.islink(home + reached[1:]):
+            return "/".join([os.path.realpath(home + reached[1:]), *left])
+    return pattern
 
 
 def _key_entries(caller: Caller, key: profiles.Key) -> list[RunKey]:
@@ -135,34 +159,42 @@ def _load(caller: Caller, name: str, within: tuple[str, ...] = ()) -> Profile:
     return profiles.combine([*parts, own])._replace(name=name, source=path, description=own.description)
 
 
-def _home_files(caller: Caller, profile: Profile) -> dict[str, str]:
-    found = dict(profile.files)
+def _copies(caller: Caller, profile: Profile) -> dict[str, str]:
+    """Text files only. In a folder, what holds a secret stays behind."""
+    found, room = {}, _MAX_COPIES
     for name in profile.copy:
-        if raw := _owners_file(caller, name):
+        if raw := dotfiles.read_by_its_name(caller, name):
             if _holds_secrets(name):
                 raise Error(f"a profile cannot copy ~/{name}: it holds secrets", "list a key in its place")
             if len(raw) <= _MAX_COPY and b"\0" not in raw:
                 found[name] = os.fsdecode(raw)
-    for name, wanted in profile.settings.items():
-        if picked := profiles.pick(_settings(name, _owners_file(caller, name)), wanted):
-            whole = _merged(_settings(name, found.get(name, "").encode()), picked)
-            found[name] = json.dumps(whole, indent=2) + "\n" if name.endswith(".json") else _toml(whole)
+    for name in profile.copy:
+        for inner, text in dotfiles.texts_in(caller, f"~/{name}"):
+            fits = len(text) <= _MAX_COPY and len(json.dumps(text)) <= room
+            if fits and not (_holds_secrets(f"{name}/{inner}") or credentials.is_issued_in(text)):
+                found[f"{name}/{inner}"], room = text, room - len(json.dumps(text))
     return found
 
 
-def _owners_file(caller: Caller, name: str) -> bytes:
-    """A link into a dotfiles project counts only if it keeps the name: an agent may have made it."""
-    try:
-        with caller:
-            real = os.path.realpath(f"{caller.home}/{name}")
-            return (read_small(real) or b"") if os.path.basename(real) == os.path.basename(name) else b""
-    except OSError:
-        return b""
+def _home_files(caller: Caller, profile: Profile) -> dict[str, str]:
+    found = dict(profile.files)
+    for name, wanted in profile.settings.items():
+        if picked := profiles.pick(_settings(name, dotfiles.read_by_its_name(caller, name)), wanted):
+            whole = _merged(_settings(name, found.get(name, "").encode()), picked)
+            found[name] = (
+                json.dumps(whole, indent=2) + "\n" if name.endswith(".json") else tomlfile.render(whole)
+            )
+    return found
+
+
+@functools.cache
+def _lists() -> lists.Lists:
+    path = f"{layout.DATA_DIR}/paths.toml"
+    return lists.parse([(path, read_small(path) or b"")])
 
 
 def _holds_secrets(name: str) -> bool:
-    path = f"{layout.DATA_DIR}/paths.toml"
-    known, whole = lists.parse([(path, read_small(path) or b"")]), f"/{name}"
+    known, whole = _lists(), f"/{name}"
     return (
         known.is_secret(whole, False)
         or any(known.is_secret(folder, True) for folder in names.ancestors(whole))
@@ -182,15 +214,3 @@ def _settings(name: str, raw: bytes) -> Table:
 def _merged(base: Table, over: Table) -> Table:
     both = {k for k in over if isinstance(over[k], dict) and isinstance(base.get(k), dict)}
     return base | over | {key: _merged(base[key], over[key]) for key in both}
-
-
-def _toml(table: Table, prefix: str = "") -> str:
-    """JSON's strings, numbers and lists are TOML's too."""
-    text = ""
-    for key, value in table.items():
-        name = prefix + (key if key.isascii() and key.isidentifier() else json.dumps(key, ensure_ascii=False))
-        if isinstance(value, dict):
-            text += _toml(value, name + ".")
-        else:
-            text += f"{name} = {json.dumps(value, ensure_ascii=False, default=str)}\n"
-    return text

@@ -6,8 +6,9 @@ unless it lies in a folder that a profile lists.
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from agentuser.grants import git_layout
 from agentuser.model import names
 from agentuser.model.toolchains import PROJECT, Need, is_too_wide
 
@@ -20,6 +21,13 @@ def search_path() -> list[str]:
     """The caller's PATH, at the real places, since a session has only those."""
     folders = (folder for folder in os.environ.get("PATH", "").split(":") if folder.startswith("/"))
     return [folder if f"{folder}/".startswith(_SYSTEM) else os.path.realpath(folder) for folder in folders]
+
+
+def links(paths: Iterable[str]) -> list[str]:
+    """The symlinks to folders on the way to these, such as a /home that lies on another disk."""
+    return [
+        link for path in paths if path.startswith("/") for link in _places(path)[:-1] if os.path.isdir(link)
+    ]
 
 
 class Tracer:
@@ -80,18 +88,8 @@ class Tracer:
         if top is None:
             return
         if top != self.cwd:
-            yield Need(PROJECT, "this repository's git folder", f"{top}/.git", top, "rw")
-        pointer = _head(f"{top}/.git").partition("\n")[0]
-        if pointer.startswith("gitdir: "):
-            own = os.path.realpath(os.path.join(top, pointer[8:].strip()))
-            common = os.path.realpath(os.path.join(own, _head(f"{own}/commondir").strip()))
-            # A worktree's git folder points back at it, and a submodule's lies in the repository around it.
-            back = os.path.realpath(os.path.join(own, _head(f"{own}/gitdir").strip()))
-            is_worktree = back == f"{top}/.git" and names.parent(own) == f"{common}/worktrees"
-            sure = is_worktree or any(names.inside(common, f"{up}/.git") for up in names.ancestors(top))
-            if os.path.isfile(f"{common}/HEAD") and not is_too_wide(common, self.home):
-                what = "this repository's git folder" if sure else "the git folder that .git names (check it)"
-                yield Need(PROJECT, what, common, common, "rw")
+            yield Need(PROJECT, git_layout.OWN_FOLDER, f"{top}/.git", top, "rw")
+        yield from git_layout.needs(top, self.home)
 
 
 def _places(path: str) -> list[str]:

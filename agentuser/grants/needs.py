@@ -1,11 +1,12 @@
 """What a command needs in view: granting what its profile lists, and naming the grant for the rest."""
 
+import os
 import time
 from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.errors import Error, quote
-from agentuser.grants import granting, opening
+from agentuser.grants import git_layout, granting, opening
 from agentuser.grants.trees import closed_ancestors
 from agentuser.model import names, rights, rules, view
 from agentuser.model.records import Agent, Grant, SessionRecord
@@ -17,10 +18,16 @@ _MAX_NAMED = 4
 
 
 def provide(
-    ctx: Context, agent: Agent, record: SessionRecord, here: str | None, toolchains: Sequence[str]
+    ctx: Context,
+    agent: Agent,
+    record: SessionRecord,
+    here: str | None,
+    toolchains: Sequence[str],
+    git_folders: Sequence[str],
 ) -> None:
     """What cannot be granted is no reason to stop: the session starts without it."""
     wanted = [(here, rights.RWX, "", "cd into a project, or name one with --grant")] if here else []
+    wanted += [(path, rights.R | rights.W, "the git folder ", "") for path in git_folders]
     wanted += [(path, rights.R | rights.X, "the toolchain ", "") for path in rules.outermost(toolchains)]
     for path, letters, what, hint in wanted:
         try:
@@ -72,6 +79,23 @@ def advice(agent: Agent, unmet: list[Need], here: bool) -> list[tuple[str, str]]
         message = f"the session does not have {what}: {lacking[0].path} is not granted"
         lines.append((message, hint if folders else ""))
     return lines[:_MAX_NAMED]
+
+
+def name_git_folders(ctx: Context, name: str, grant: Grant) -> None:
+    """What else git needs in a folder that has just been granted."""
+    agent = ctx.find(name)
+    held = [
+        *(view.in_session(grants.in_force(ctx.store, agent.uid, time.time()), None) if agent else ()),
+        grant,
+    ]
+    for need in git_layout.needs(grant.path, os.path.realpath(ctx.owner.home)):
+        letters = need.rights if grant.rights & rights.W else "r"
+        in_system = any(names.inside(need.path, folder) for folder in ctx.policy.system_paths)
+        if not (rules.nearest(held, need.path) or in_system):
+            ctx.notice(
+                f"git also needs {need.what}: {need.path} is not granted",
+                f"agentuser grant{names.agent_option(name)} {quote(need.folder)} {letters}",
+            )
 
 
 def warn_of_closed_way(ctx: Context, agent: Agent, grant: Grant | None) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from agentuser import layout
 from agentuser.errors import Error
 from agentuser.linux import files, inodes
-from agentuser.model import names, tomlfile
+from agentuser.linux.reading import read_small as read_small
+from agentuser.model import names
 from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
 from agentuser.model.records import Grant
@@ -59,18 +60,6 @@ def forbidden_by(policy: Policy, owner: Owner, path: str) -> str | None:
         if names.inside(path, forbidden) or names.inside(forbidden, path):
             return forbidden
     return None
-
-
-def read_small(path: str) -> bytes | None:
-    """A regular file's first bytes, one more than any settings file may have; None if there is none."""
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    try:
-        return os.read(fd, tomlfile.MAX_SIZE + 1) if stat.S_ISREG(os.fstat(fd).st_mode) else None
-    finally:
-        os.close(fd)
 
 
 def read_plain(path: str, most: int, anyones: bool = False) -> bytes | None:

@@ -6,7 +6,7 @@ import time
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, quote, usage
-from agentuser.grants import checks, granting, opening, pending
+from agentuser.grants import checks, granting, needs, opening, pending
 from agentuser.grants.job import Tally
 from agentuser.grants.plan import stale_notice
 from agentuser.grants.trees import closed_ancestors
@@ -208,6 +208,7 @@ def _advise(ctx: Context, agent: str, grant: Grant, tally: Tally, passed: list[s
     if grant.rights & W and not grant.rights & X and tally.executables:
         count = display.count(tally.executables, "executable file")
         ctx.notice(f"{count} will not run for the agent with rw; rwx would let them run")
+    needs.name_git_folders(ctx, agent, grant)
     if passed:
         ctx.notice(
             f"outside a session, {agent} can pass through {', '.join(reversed(passed))} "

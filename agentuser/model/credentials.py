@@ -51,12 +51,17 @@ def found_in(text: str) -> bool:
     lower = text.lower()
     if not (any(sign in lower for sign in _SIGNS) or ("://" in text and "@" in text)):
         return False  # so that most launches compile no pattern
-    if any(_is_real(match[0]) for match in re.finditer(_ISSUED, text)):
+    if is_issued_in(text):
         return True
     for match in re.finditer(_USERINFO, text):
         if _is_real(match[2], 1) if match[2] else _is_real(match[1], _MIN_BARE_TOKEN):
             return True
     return any(_is_real(match[1]) for form in (_ASSIGNED, _FLAGGED) for match in re.finditer(form, text))
+
+
+def is_issued_in(text: str) -> bool:
+    """For prose, which speaks of tokens and passwords without holding any."""
+    return any(_is_real(match[0]) for match in re.finditer(_ISSUED, text))
 
 
 def without_logins(text: str) -> str:

@@ -4,17 +4,27 @@ from typing import NamedTuple
 
 from agentuser.model import names
 
-COMMAND, PROJECT, TOOL = "command", "project", "tool"
+COMMAND, PROJECT, REMOTE, TOOL = "command", "project", "remote", "tool"
 
 _MIXED = (".local", ".local/share", ".local/state", ".config", ".cache")  # many programs' data, and logins
 
 
 class Need(NamedTuple):
-    kind: str  # of the command itself, of the project, or of a program that a profile lists
+    kind: str  # of the command itself, of the project, of its remote, or of a program that a profile lists
     what: str  # for a message
     path: str  # a real place, or a symlink in one
     folder: str  # to suggest for a grant, if any
     rights: str = "rx"
+
+
+class LeftOut(NamedTuple):
+    """A credential, and the line with which a token for its host would take its place."""
+
+    source: str
+    host: str
+    header: str
+    file: str = ""  # in the agent's home
+    line: str = ""  # with {} for the token
 
 
 def is_too_wide(folder: str, home: str) -> bool:

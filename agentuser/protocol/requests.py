@@ -6,9 +6,9 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from agentuser.model.toolchains import Need
+from agentuser.model.toolchains import LeftOut, Need
 from agentuser.protocol import results
-from agentuser.protocol.wire import Message
+from agentuser.protocol.wire import AnyText, Message
 
 R_co = TypeVar("R_co", bound=results.Noted, covariant=True)
 
@@ -223,7 +223,12 @@ class Run(Request[results.RunResult]):
     path: Sequence[str] = ()
     git: Mapping[str, str] = {}  # the text of the owner's settings, and of the files that they name
     proxy: Mapping[str, str] = {}
-    home_files: Mapping[str, str] = {}
+    home_files: Mapping[str, str] = {}  # written into the agent's home where they are missing
+    settings: Mapping[str, AnyText] = {}  # the same, and kept current
+    left_out: Sequence[LeftOut] = ()  # of those settings
+    authorities: str = ""  # certificates that the owner trusts and the system does not
+    links: Sequence[str] = ()  # symlinks to folders, to be there in the session too
+    git_folders: Sequence[str] = ()  # granted rw, for as long as the agent lasts
     timeout: int | None = None
     memory: int | None = None
     max_procs: int | None = None

@@ -28,6 +28,7 @@ class Command(Opening):
     terminals: list[bool]  # for stdin, stdout and stderr
     joined: bool  # stdout and stderr are one file
     home_files: dict[str, str]  # written into the home where they are missing
+    settings: dict[str, AnyText]  # the same, and kept current while the agent leaves them alone
     max_tasks: int
     umask: int
     owner: int | None  # whose files' modes and times the service may change for it

@@ -12,7 +12,7 @@ from agentuser.grants.live import View
 from agentuser.grants.watcher import Watcher
 from agentuser.model import display, names, rights, risks, rules, view
 from agentuser.model.records import Agent, SessionRecord
-from agentuser.model.toolchains import COMMAND, PROJECT, TOOL
+from agentuser.model.toolchains import COMMAND, PROJECT, REMOTE, TOOL
 from agentuser.network import requests as network
 from agentuser.network.live import Network
 from agentuser.protocol.news import Over
@@ -25,12 +25,14 @@ from agentuser.session.handle import Handle
 from agentuser.session.live import LiveSession, Part
 from agentuser.session.supervisor import Supervisor
 from agentuser.store import reviews, sessions
+from agentuser.tokens import left_out
 from agentuser.tokens import requests as tokens
 from agentuser.tokens.live import Tokens
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 # Codex and others run each command in a login shell, and Debian's /etc/profile replaces its PATH.
 _LOGIN_SCRIPT = 'PATH="${AGENTUSER_PATH:-$PATH}"\n'
+_MAX_LINKS = 100
 _BARE = (
     "--bare: only the uid and ACLs hold. The agent has the host's whole network, sees its processes and "
     "sockets, can read all that is world-readable, and can rename protected files"
@@ -60,7 +62,9 @@ class Launch:
         ctx.record(agent.name, "run", {"session": record.id, "command": record.command, **flags})
         self.view = View(self.session, request.read_all, handle.private)
         self.limits = limits.Limits(self.session, handle, *chosen, bool(request.memory or request.max_procs))
-        self.unmet = [need for need in request.needs[: needs.MAX_NEEDS] if not self._in_view(need.path)]
+        self.links = [path for path in request.links[:_MAX_LINKS] if not (record.bare or self._in_view(path))]
+        wanted = (need for need in request.needs[: needs.MAX_NEEDS] if need.path not in self.links)
+        self.unmet = [need for need in wanted if not self._in_view(need.path)]
         self.explained = False  # why the command may not be found
         self.supervisor = Supervisor(
             self.session, ctx.channel, handle, self.limits, self.view, self._start_judge
@@ -73,7 +77,11 @@ class Launch:
             session.parts += [net] if net else []
             session.environment.update(git.configure(session.files, self.request.git))
             self.view.git.prepare()
-            others: list[Part] = [Tokens(session, net, run_keys), Watcher(session, recover), self.limits]
+            others: list[Part] = [
+                Tokens(session, net, run_keys, self.request.authorities),
+                Watcher(session, recover),
+                self.limits,
+            ]
             session.parts[:0] = others
             for part in others:
                 part.refresh()
@@ -82,6 +90,9 @@ class Launch:
             handle.await_view()
             if handle.mounts:
                 self.view.mount(handle.mounts)
+                session.files.mount_links(
+                    handle.mounts, [p for p in self.links if not view.serving(self.view.plan.mounts, p)]
+                )
                 session.parts.append(self.view.git)
                 self.view.git.refresh()
             self._start(command)
@@ -109,7 +120,7 @@ class Launch:
                 f"set TMPDIR to a folder in its home, or have an admin raise tmp_size in {layout.CONFIG}",
             )
         elif code:
-            self._name_unmet(PROJECT)
+            self._name_unmet(PROJECT, REMOTE)
         self._end(f"exit {code}" + (f": {reason}" if reason else ""))
         return {"code": code, "agent": self.agent.name, "session": session.record.id}
 
@@ -155,9 +166,9 @@ class Launch:
         in_place = request.read_all or plan.shows(request.cwd)
         cwd = request.cwd if in_place else agent.home
         if not in_place:
-            self.unmet = [need for need in self.unmet if need.kind != PROJECT]
+            self.unmet = [need for need in self.unmet if need.kind not in (PROJECT, REMOTE)]
             hint = f"to work here: agentuser grant{names.agent_option(agent.name)} . rwx" * (
-                not agent.throwaway and not names.inside(ctx.owner.home, request.cwd)
+                not agent.throwaway and not names.inside(os.path.realpath(ctx.owner.home), request.cwd)
             )
             ctx.notice(f"{request.cwd} is not granted, so the agent starts in its own home", hint)
         holders = {names.parent(path) for path, mount in plan.mounts.items() if mount.granted}
@@ -195,6 +206,7 @@ class Launch:
             terminals=request.terminals,
             joined=request.joined,
             home_files=home_files,
+            settings=left_out.settings_with_tokens(session, request),
             max_tasks=limits.kernel_task_limit(ctx.policy, self.limits.max_procs, self.others),
             umask=ctx.owner.umask,
             owner=None if request.read_all else ctx.owner.uid,
@@ -204,7 +216,7 @@ class Launch:
         if self.request.read_all or self.view.plan.shows(path):
             return True
         if self.session.record.bare:  # all but the owner's home is there, as far as modes allow
-            return not names.inside(path, self.ctx.owner.home) or self.ctx.owner.home == "/"
+            return not names.inside(path, os.path.realpath(self.ctx.owner.home)) or self.ctx.owner.home == "/"
         return any(names.inside(path, folder) for folder in self.ctx.policy.system_paths)
 
     def _name_unmet(self, *kinds: str) -> None:
@@ -223,7 +235,7 @@ class Launch:
             needs.warn_of_closed_way(ctx, agent, rules.nearest(grants, command.cwd))
         # A script hears about the project's git folder and venv only if its command fails.
         wordy = command.terminals[2] or bool(self.request.profiles)
-        self._name_unmet(COMMAND, PROJECT * wordy, TOOL * self.is_first)
+        self._name_unmet(COMMAND, PROJECT * wordy, TOOL * self.is_first, REMOTE * (wordy and self.is_first))
         if not command.terminals[2]:
             return
         mine = (None, self.session.record.id)

@@ -93,7 +93,9 @@ def _provide(
         draft = granting.draft(ctx, agent.uid, target, letters)
         granting.give(ctx, agent, draft._replace(session=record.id, traverse=request.bare))
     if not request.read_all:
-        needs.provide(ctx, agent, record, request.cwd if request.here else None, request.toolchains)
+        needs.provide(
+            ctx, agent, record, request.cwd if request.here else None, request.toolchains, request.git_folders
+        )
     trees = granting.trees(ctx)
     trees.check_before_launch(agent.uid)
     granting.remount(ctx, trees.remount)
@@ -114,7 +116,12 @@ def _check(ctx: Context, request: Run) -> None:
         )
     if any(
         path.startswith("/") or ".." in path.split("/")
-        for path in (*request.home_files, *request.login_ports)
+        for path in (
+            *request.home_files,
+            *request.settings,
+            *request.login_ports,
+            *(one.file for one in request.left_out),
+        )
     ):
         raise usage("a file in the agent's home must have a path inside it")
 

@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 
 from agentuser import layout
 from agentuser.linux.credentials import AsService
@@ -100,3 +102,10 @@ class SessionFiles:
                 mounts.show(source, path)
             finally:
                 os.close(source)
+
+    def mount_links(self, mounts: Mounts, paths: Iterable[str]) -> None:
+        """Each of the host's symlinks, at its own place."""
+        for path in paths:
+            with suppress(OSError), ExitStack() as opened:
+                opened.callback(os.close, source := self.open_link(os.readlink(path)))
+                mounts.link(source, path)

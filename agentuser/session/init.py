@@ -26,6 +26,7 @@ from agentuser.protocol.session import (
 )
 from agentuser.protocol.wire import Channel
 from agentuser.session.catcher import Catcher
+from agentuser.session.home import fill, keep_current
 
 
 def main(to_service: int, home: str, from_pam: dict[str, str]) -> int:
@@ -126,7 +127,8 @@ def _execute(spec: Command, channel: Channel, home: str, environment: dict[str, 
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTTOU})
         os.tcsetpgrp(spec.terminals.index(True), os.getpid())
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    _fill_home(home, spec.home_files)
+    keep_current(home, spec.settings)
+    fill(home, spec.home_files)
     if not _change_folder(spec.cwd) and not spec.stays:
         channel.tell(NoFolder())
         _change_folder(home)
@@ -157,15 +159,3 @@ def _change_folder(path: str | int) -> bool:
     except OSError:
         return False
     return True
-
-
-def _fill_home(home: str, files: dict[str, str]) -> None:
-    """As the agent, who may have made its home anything: a file that cannot be written is skipped."""
-    for name, content in files.items():
-        path = f"{home}/{name}"
-        try:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "xb") as file:
-                file.write(os.fsencode(content))
-        except OSError:
-            pass

@@ -28,7 +28,9 @@ _CA_CHECK = 3600  # the gateway renews its CA when it is configured
 
 
 class Tokens:
-    def __init__(self, session: LiveSession, network: Network | None, run_keys: RunKeys) -> None:
+    def __init__(
+        self, session: LiveSession, network: Network | None, run_keys: RunKeys, authorities: str
+    ) -> None:
         self._session, self._network, self._run_keys = session, network, run_keys
         self._started = False
         self._swapped: dict[int, tuple[Token, Secret]] = {}  # by the token's id, ended ones too
@@ -39,7 +41,7 @@ class Tokens:
         files.make_folder(_FOLDER)
         session.environment["AGENTUSER_TOKENS"] = f"{files.inside}/{_FOLDER}"
         if network:
-            self._roots = trust.Roots(files, session.environment)
+            self._roots = trust.Roots(files, session.environment, authorities)
             session.environment["SSH_AUTH_SOCK"] = f"{files.inside}/{_SSH_SOCKET}"
 
     def refresh(self) -> None:

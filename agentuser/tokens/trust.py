@@ -2,18 +2,12 @@
 
 import os
 
+from agentuser import layout
 from agentuser.model import secrets
 from agentuser.model.hosts import LOCALHOST
 from agentuser.model.secrets import Secret, Token
 from agentuser.session.files import SessionFiles
 
-# Debian and Arch, Fedora, SUSE, Alpine.
-_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-)
 # For clients that bring their own roots: curl, uv and Go; requests and pip; the rest as named.
 _BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO")
 _EXTRA_VARIABLES = ("NODE_EXTRA_CA_CERTS", "DENO_CERT")  # these add to the client's own roots
@@ -21,29 +15,30 @@ _BUNDLE, _EXTRA = "ca-bundle.pem", "ca.pem"
 
 
 class Roots:
-    """The system's roots plus the gateway's. Set up in every session, since a token may be issued later."""
+    """The system's roots, the owner's and the gateway's. In every session, since a token may come later."""
 
-    def __init__(self, files: SessionFiles, environment: dict[str, str]) -> None:
-        self._files = files
-        self._system = next((os.path.realpath(path) for path in _BUNDLES if os.path.exists(path)), None)
+    def __init__(self, files: SessionFiles, environment: dict[str, str], owners: str) -> None:
+        self._files, self._owners = files, owners.encode(errors="replace")
+        self._system = next((os.path.realpath(p) for p in layout.CA_BUNDLES if os.path.exists(p)), None)
         self._added = ""
-        files.write(_EXTRA, b"")
-        environment.update(dict.fromkeys(_EXTRA_VARIABLES, f"{files.inside}/{_EXTRA}"))
         if self._system:
-            files.overlay(self._system, _BUNDLE, self._system_roots())
-        else:
-            files.write(_BUNDLE, b"")
+            files.overlay(self._system, _BUNDLE, b"")
+        self._write()
+        environment.update(dict.fromkeys(_EXTRA_VARIABLES, f"{files.inside}/{_EXTRA}"))
         environment.update(dict.fromkeys(_BUNDLE_VARIABLES, f"{files.inside}/{_BUNDLE}"))
 
     def add(self, certificates: str) -> None:
         if certificates != self._added:
-            self._added, pem = certificates, certificates.encode(errors="replace")
-            self._files.write(_EXTRA, pem)
-            self._files.write(_BUNDLE, self._system_roots() + b"\n" + pem)
+            self._added = certificates
+            self._write()
 
-    def _system_roots(self) -> bytes:
+    def _write(self) -> None:
         with open(self._system or os.devnull, "rb") as file:
-            return file.read()
+            system = file.read()
+        more = self._owners + self._added.encode(errors="replace")
+        # Claude Code warns of an empty file, and one of the system's own changes nothing.
+        self._files.write(_EXTRA, more or b"".join(system.partition(b"-----END CERTIFICATE-----\n")[:2]))
+        self._files.write(_BUNDLE, system + b"\n" * bool(more) + more)
 
 
 def git_config(held: list[tuple[Token, Secret]], folder: str) -> str:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from support.programs import NVM, path_of
+from support.terminal import open_terminal_fixture  # noqa: F401
 from support.users import PATH
 
 UV_PYTHON = ".local/share/uv/python/cpython-3"
@@ -150,3 +151,33 @@ def test_a_git_folder_outside_the_grant_is_named_with_the_grant_that_works(alice
     follow_hint(alice, done)
     assert alice.run(commit, cwd=folder).stderr == ""
     assert alice.sh("git log -1 --format=%s", cwd=folder).stdout == "New\n"
+
+
+LAYOUTS = {
+    "worktree": ("git -C proj worktree add -q ../tree", "git log"),
+    "alternates": ("git clone -qs proj tree; git -C tree remote remove origin", "git log"),
+    "remote": ("git clone -q --bare proj up.git; git clone -q up.git tree", "git push -qu origin HEAD:new"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_grant_names_what_else_git_needs(alice, project, layout):
+    setup, work = LAYOUTS[layout]
+    alice.sh(setup)
+    done = alice.au("grant", "tree", "rwx")
+    failed = alice.run(work, cwd="tree", check=False)
+    assert "git also needs" in done.stderr and failed.returncode and "is not granted" in failed.stderr
+    follow_hint(alice, done)
+    assert alice.run(work, cwd="tree").stderr == alice.au("grant", "tree", "rwx").stderr == ""
+
+
+@pytest.mark.parametrize("answer", ["y", ""])
+def test_a_profiles_first_run_in_a_worktree_offers_its_git_folder(alice, project, open_terminal, answer):
+    alice.sh("git -C proj worktree add -q ../tree")
+    terminal = open_terminal(alice, cwd="tree")
+    terminal.type("agentuser run --profile claude -- git status")
+    terminal.wait_for_text("[y/N]")
+    terminal.type(answer)
+    assert terminal.status() == (0 if answer else 128)
+    terminal.type("agentuser run --profile claude -- true")
+    assert terminal.status() == 0 and (f"{project}/.git" in granted(alice)) == bool(answer)

@@ -1,0 +1,127 @@
+"""The owner's tool settings, as a session gets them: in the agent's home, and without credentials."""
+
+import os
+from collections.abc import Iterator
+
+from agentuser import layout
+from agentuser.client import dotfiles
+from agentuser.client.caller import Caller
+from agentuser.model import credentials, gitconfig, tool_settings
+from agentuser.model.gitconfig import Settings
+from agentuser.model.tool_settings import NPMRC, Cleaner
+from agentuser.model.toolchains import LeftOut
+from agentuser.protocol.requests import Run
+
+# Each file, with the variable that may name another.
+_FILES = {
+    ".config/pip/pip.conf": "PIP_CONFIG_FILE",
+    ".pip/pip.conf": "",
+    ".config/uv/uv.toml": "UV_CONFIG_FILE",
+    ".config/pnpm/rc": "",
+    ".yarnrc": "",
+    ".yarnrc.yml": "",
+    ".bunfig.toml": "",
+    ".cargo/config.toml": "",
+    ".config/go/env": "GOENV",
+    ".condarc": "CONDARC",
+    ".config/mise/config.toml": "MISE_GLOBAL_CONFIG_FILE",
+}
+_ONLY = {".config/mise/config.toml": ("tools", "settings")}  # its [env] may hold anything
+_AS_THEY_ARE = (".ssh/known_hosts", ".tool-versions")
+_VARIABLES = (
+    *("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "UV_INDEX", "UV_DEFAULT_INDEX"),
+    *("UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "NPM_CONFIG_REGISTRY", "npm_config_registry"),
+    *("YARN_NPM_REGISTRY_SERVER", "GOPROXY", "GOPRIVATE", "GONOSUMDB", "GONOPROXY", "GOSUMDB"),
+)
+_AUTHORITY_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "PIP_CERT"),
+    *(
+        "GIT_SSL_CAINFO",
+        "CARGO_HTTP_CAINFO",
+        "AWS_CA_BUNDLE",
+        "DENO_CERT",
+        "NPM_CONFIG_CAFILE",
+        "npm_config_cafile",
+    ),
+)
+_SYSTEM = ("/usr/", "/etc/", "/lib/")
+
+
+def add_to(request: Run, caller: Caller, git: Settings) -> None:
+    """After any profile. A variable that is set already stays."""
+    cleaner = Cleaner(caller.home)
+    found = {
+        NPMRC: "".join(
+            cleaner.lines(path, dotfiles.text(caller, path), True) for path in _npmrcs(request, caller)
+        )
+    }
+    for name, variable in _FILES.items():
+        in_config = (
+            name.replace(".config", dotfiles.config_home(caller), 1) if name.startswith(".config/") else ""
+        )
+        path = dotfiles.variable(caller, variable) or in_config or f"{caller.home}/{name}"
+        if text := dotfiles.text(caller, path):
+            is_toml = name.endswith(".toml")
+            found[name] = (
+                cleaner.toml(path, text, _ONLY.get(name, ())) if is_toml else cleaner.lines(path, text)
+            )
+    found |= {name: dotfiles.text(caller, f"~/{name}") for name in _AS_THEY_ARE}
+    found |= _terminfo(request.env.get("TERM", ""), caller)
+    request.settings = {name: text for name, text in found.items() if text} | dict(request.settings)
+    env: dict[str, str] = {}
+    for name in _VARIABLES:
+        value = cleaner.value(f"${name}", dotfiles.variable(caller, name), "npm" in name.lower())
+        env |= {name: value} if value and not credentials.found_in(value) else {}
+    request.env = env | dict(request.env)
+    named = [dotfiles.variable(caller, name) for name in _AUTHORITY_VARIABLES] + cleaner.authorities
+    named += [given[-1] or "" for name, given in git.items() if gitconfig.split(name)[2] == "sslcainfo"]
+    request.authorities = _authorities(named, caller)
+    request.left_out = list(dict.fromkeys([*cleaner.left_out, *_git_logins(git)]))
+
+
+def _npmrcs(request: Run, caller: Caller) -> Iterator[str]:
+    """npm looks for the system's file under its prefix, which a profile moves into the agent's home."""
+    node = next((f"{top}/node" for top in request.path if os.path.isfile(f"{top}/node")), "")
+    prefix = os.path.dirname(os.path.dirname(os.path.realpath(node))) if node else ""
+    if chosen := _npm_variable(caller, "globalconfig"):
+        yield chosen
+    elif prefix and ("NPM_CONFIG_PREFIX" in request.env or not f"{prefix}/".startswith(_SYSTEM)):
+        yield f"{_npm_variable(caller, 'prefix') or prefix}/etc/npmrc"
+    yield _npm_variable(caller, "userconfig") or f"{caller.home}/{NPMRC}"
+
+
+def _npm_variable(caller: Caller, key: str) -> str:
+    name = f"npm_config_{key}"
+    return dotfiles.variable(caller, name) or dotfiles.variable(caller, name.upper())
+
+
+def _terminfo(term: str, caller: Caller) -> dict[str, str]:
+    folders = [os.environ.get("TERMINFO", ""), "~/.terminfo", *os.environ.get("TERMINFO_DIRS", "").split(":")]
+    for folder in folders if term and "/" not in term and term[0] != "." else ():
+        raw = dotfiles.read(caller, f"{folder}/{term[0]}/{term}") if folder else b""
+        if raw[:2] in (b"\x1a\x01", b"\x1e\x02"):  # the magic numbers of term(5)
+            return {f".terminfo/{term[0]}/{term}": os.fsdecode(raw)}
+    return {}
+
+
+def _authorities(named: list[str], caller: Caller) -> str:
+    """The certificates that the system's bundle lacks."""
+    bundles = (
+        [os.path.realpath(path) for path in layout.CA_BUNDLES if os.path.exists(path)] if any(named) else []
+    )
+    others = [one for one in dict.fromkeys(named) if one and os.path.realpath(one) not in bundles]
+    if not others:
+        return ""
+    known = set(tool_settings.certificates(dotfiles.text(caller, bundles[0]) if bundles else ""))
+    texts = (one if one.startswith("-----") else dotfiles.text(caller, one) for one in others)
+    found = (pem for text in texts for pem in tool_settings.certificates(text) if pem not in known)
+    return "".join(dict.fromkeys(found))
+
+
+def _git_logins(git: Settings) -> Iterator[LeftOut]:
+    """git finds a token for its host by itself."""
+    for name, given in git.items():
+        section, subsection, key = gitconfig.split(name)
+        for url in (subsection,) if section == "url" else given if key in ("url", "pushurl") else ():
+            if url and url.startswith("http") and (bare := credentials.without_logins(url)) != url:
+                yield LeftOut("git's config", bare.partition("://")[2].partition("/")[0], "basic")
