@@ -6,7 +6,8 @@
         done = agent.run(["pytest"], cwd="./proj", capture_output=True)
 
 A refusal or failure raises `Error`, which has a `message` and a `hint`. Results are plain dicts; their types
-are here and in `results`, such as `results.GrantResult`.
+are here and in `results` and `copies`,
+such as `results.GrantResult`.
 """
 
 import os
@@ -16,6 +17,7 @@ from typing import NamedTuple, TypedDict, Unpack
 
 from agentuser.client import doctor, everyone, launch
 from agentuser.client.converge import converge
+from agentuser.client.copies import CopyMethods
 from agentuser.client.net import NetMethods
 from agentuser.client.profiles import ProfileMethods
 from agentuser.client.results import AppliedChange, ApplyResult, DoctorResult, ProfileInfo, ProfileSummary
@@ -24,7 +26,7 @@ from agentuser.errors import Error, usage
 from agentuser.model import names, units
 from agentuser.model import rights as letters
 from agentuser.model.names import DEFAULT_AGENT
-from agentuser.protocol import requests, results
+from agentuser.protocol import copies, requests, results
 
 __all__ = [
     "AppliedChange",
@@ -37,6 +39,7 @@ __all__ = [
     "ProfileSummary",
     "RunOptions",
     "Throwaway",
+    "copies",
     "results",
 ]
 
@@ -67,11 +70,13 @@ class RunOptions(TypedDict, total=False):
     bare: bool
     nested: bool
     accept_exposure: bool
+    draft: bool
+    checkpoint: bool | None
     input: bytes | None
     capture_output: bool
 
 
-class Client(NetMethods, TokenMethods, ProfileMethods):
+class Client(CopyMethods, NetMethods, TokenMethods, ProfileMethods):
     """Acts for the calling user; root can name another as `owner`.
 
     Methods that change something return a dict with `changed`, and can be repeated. With `dry_run`
@@ -89,17 +94,17 @@ class Client(NetMethods, TokenMethods, ProfileMethods):
             )
         )
 
-    def destroy(self, name: str, *, dry_run: bool = False) -> results.DestroyResult:
-        """Remove an agent, its processes, its home and its grants."""
-        return self._ask(requests.Destroy(agent=names.check_name(name), dry_run=dry_run))
+    def destroy(self, name: str, *, dry_run: bool = False, force: bool = False) -> results.DestroyResult:
+        """Remove an agent, its processes, its home and its grants. A draft with work in it needs `force`."""
+        return self._ask(requests.Destroy(agent=names.check_name(name), dry_run=dry_run, force=force))
 
     def stop(self, name: str = DEFAULT_AGENT) -> results.StopResult:
         """End all of an agent's processes."""
         return self._ask(requests.Stop(agent=name))
 
-    def reset(self, name: str = DEFAULT_AGENT) -> results.ResetResult:
-        """End its processes, empty its home and clear its exposure. Its grants stay."""
-        return self._ask(requests.Reset(agent=name))
+    def reset(self, name: str = DEFAULT_AGENT, *, force: bool = False) -> results.ResetResult:
+        """End its processes, empty its home and clear its exposure. Its grants stay; its drafts go."""
+        return self._ask(requests.Reset(agent=name, force=force))
 
     def gc(self) -> results.GcResult:
         """Remove what has expired, and finish or undo what a crash left."""
@@ -189,10 +194,6 @@ class Client(NetMethods, TokenMethods, ProfileMethods):
         """Whether a session may `read`, `write` and `execute` a path, with `reasons` and `fixes`."""
         return self._ask(requests.WhyPath(agent=agent, path=launch.absolute(path)))
 
-    def review(self, agent: str | None = None) -> results.ReviewResult:
-        """What the agent's last session, or the owner's, made or changed."""
-        return self._ask(requests.Review(agent=agent))
-
     def log(
         self, agent: str | None = None, *, limit: int = 100, denied: bool = False
     ) -> list[results.LogRecord]:
@@ -280,7 +281,7 @@ class Client(NetMethods, TokenMethods, ProfileMethods):
                 self.net_allow(host, agent=name)
             yield Throwaway(self, name)
         finally:
-            self.destroy(name)
+            self._ask(requests.Destroy(agent=name, keep_drafts=True))
 
 
 class Throwaway(NamedTuple):

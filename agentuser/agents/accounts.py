@@ -3,7 +3,7 @@
 import time
 
 from agentuser.context import Context
-from agentuser.model import names
+from agentuser.model import lifetimes, names
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import AddAccount, EndProcesses, RemoveAccount, ReserveUid
 from agentuser.session import control
@@ -36,7 +36,7 @@ def make(
 def _make(ctx: Context, name: str, ttl: int | None, profiles: str, throwaway: bool) -> Agent:
     check_room(ctx)
     database.keep_reserve(ctx.store)
-    lifetime, now = ctx.policy.lifetime("agent", ttl), time.time()
+    lifetime, now = lifetimes.allowed(ctx.policy, "agent", ttl), time.time()
     uid = ctx.monitor.ask(ReserveUid()).value
     agent = Agent(uid, name, str(uid), "adding", now, ttl, lifetime and now + lifetime, throwaway, profiles)
     agents.add(ctx.store, agent)

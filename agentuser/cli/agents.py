@@ -10,6 +10,8 @@ from agentuser.errors import usage
 from agentuser.model import display
 from agentuser.model.names import DEFAULT_AGENT
 
+Force = Annotated[bool, typer.Option("--force", help="Also drop a draft whose work was not accepted.")]
+
 
 def register(app: typer.Typer) -> None:
     for command in (create, stop, reset, destroy, gc):
@@ -57,12 +59,13 @@ def stop(
 
 def reset(
     name: NameArgument = None,
+    force: Force = False,
     agent: AgentName = DEFAULT_AGENT,
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> None:
     """Make an agent forget: end its processes and empty its home. Its grants stay."""
-    result = output.client(owner).reset(name or agent)
+    result = output.client(owner).reset(name or agent, force=force)
     text = f"{name or agent} starts afresh" if result["changed"] else f"{name or agent} has nothing to forget"
     output.emit(result, as_json, lambda _: output.line(text))
 
@@ -70,6 +73,7 @@ def reset(
 def destroy(
     name: NameArgument = None,
     agent: AnyAgent = None,
+    force: Force = False,
     dry_run: DryRun = False,
     owner: OwnerName = None,
     as_json: Json = False,
@@ -78,7 +82,7 @@ def destroy(
     chosen = name or agent
     if chosen is None:
         raise usage("destroy needs the agent's name", f"for example: agentuser destroy {DEFAULT_AGENT}")
-    result = output.client(owner).destroy(chosen, dry_run=dry_run)
+    result = output.client(owner).destroy(chosen, dry_run=dry_run, force=force)
     done = f"{'would destroy' if dry_run else 'destroyed'} {chosen}"
     output.emit(
         result, as_json, lambda _: output.line(done if result["changed"] else f"there is no agent {chosen}")

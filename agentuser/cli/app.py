@@ -9,7 +9,20 @@ import click
 import typer
 
 from agentuser import __version__
-from agentuser.cli import agents, apply, doctor, grants, net, output, profiles, reports, run, setup, tokens
+from agentuser.cli import (
+    agents,
+    apply,
+    copies,
+    doctor,
+    grants,
+    net,
+    output,
+    profiles,
+    reports,
+    run,
+    setup,
+    tokens,
+)
 from agentuser.errors import Error
 
 _ABOUT = """Run each AI agent as its own throwaway Unix user, with only the paths, hosts and tokens you grant.
@@ -34,7 +47,7 @@ def build() -> click.Command:
         context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
     )
     app.callback()(_options)
-    for module in (grants, agents, reports, net, tokens, profiles, apply, setup, doctor):
+    for module in (grants, copies, agents, reports, net, tokens, profiles, apply, setup, doctor):
         module.register(app)
     group = typer.main.get_command(app)
     assert isinstance(group, click.Group)

@@ -1,14 +1,13 @@
-"""grant, deny, revoke, sync, why and review."""
+"""grant, deny, revoke, sync and why."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from agentuser.cli import net, output
-from agentuser.cli.options import AcceptExposure, AgentName, AnyAgent, DryRun, Json, OwnerName, Ttl
-from agentuser.model import display, guards, hosts, risks
+from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
+from agentuser.model import display, guards, hosts
 from agentuser.model.names import DEFAULT_AGENT
 from agentuser.protocol import results
 
@@ -27,7 +26,7 @@ _SKIPPED = {
 
 
 def register(app: typer.Typer) -> None:
-    for command in (grant, deny, revoke, sync, why, review):
+    for command in (grant, deny, revoke, sync, why):
         app.command()(command)
 
 
@@ -85,7 +84,7 @@ def _print_grant(result: results.GrantResult, dry_run: bool) -> None:
             for item in result["closed"]
         ]
         output.table((), rows[:most], indent="  ")
-        _more(result["closed_count"] - len(rows[:most]), "--dry-run lists them")
+        output.more(result["closed_count"] - len(rows[:most]), "--dry-run lists them")
     if protected := [os.path.relpath(path, top) for path in result["protected"]]:
         rest = f" and {len(protected) - most:,} more" if len(protected) > most else ""
         output.line(f"Read-only, since they run as you: {', '.join(protected[:most])}{rest}")
@@ -93,11 +92,6 @@ def _print_grant(result: results.GrantResult, dry_run: bool) -> None:
         display.count(number, *_SKIPPED[kind]) for kind, number in result["skipped"].items() if number
     ]:
         output.line(f"Not changed: {', '.join(skipped)}")
-
-
-def _more(number: int, how: str) -> None:
-    if number > 0:
-        output.line(f"  and {number:,} more ({how})")
 
 
 def deny(
@@ -173,38 +167,3 @@ def _print_why(result: results.WhyPathResult) -> None:
     fixes = {fix: act for act, fix in reversed(result["fixes"].items()) if fix}
     for fix, act in reversed(fixes.items()):
         output.line(f"To let it {act}: {fix}")
-
-
-def review(agent: AnyAgent = None, owner: OwnerName = None, as_json: Json = False) -> None:
-    """List what the last session changed, the risky part first."""
-    output.emit(output.client(owner).review(agent), as_json, _print_review)
-
-
-def _print_review(result: results.ReviewResult) -> None:
-    if result["started"] is None:
-        output.line("no session has run yet")
-        return
-    ended = output.local_time(result["ended"]) if result["ended"] else "now (still running)"
-    output.line(f"{result['agent']}, from {output.local_time(result['started'])} to {ended}")
-    for kind in risks.KINDS:
-        if found := [risk for risk in result["risks"] if risk["kind"] == kind]:
-            output.line(f"{risks.summary({kind: len(found)})}:")
-            for risk in found[: 5 * _LISTED]:
-                output.line(
-                    f"  {_short(risk['path'])}" + (f" -> {risk['detail']}" if kind == "symlink" else "")
-                )
-                if risk["restore"]:
-                    output.line(f"    read it first; to restore: {risk['restore']}")
-            _more(len(found) - 5 * _LISTED, "--json lists them")
-    output.line(
-        f"{display.count(result['file_count'], 'file')} written or edited" + ":" * bool(result["files"])
-    )
-    output.table(
-        (), [(item["change"], _short(item["path"])) for item in result["files"][: 10 * _LISTED]], indent="  "
-    )
-    _more(result["file_count"] - 10 * _LISTED, "--json lists them")
-
-
-def _short(path: str) -> str:
-    here = Path.cwd()
-    return str(Path(path).relative_to(here)) if Path(path).is_relative_to(here) else path

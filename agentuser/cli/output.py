@@ -1,50 +1,20 @@
 """Results on stdout: JSON for programs, lines and tables for people."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from agentuser.api import Client
 from agentuser.cli import messages
+from agentuser.cli.bar import bar as bar
 from agentuser.errors import printable
-from agentuser.model import units
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
+from agentuser.model import display
 
 T = TypeVar("T")
-
-
-class _Bar:
-    """A progress bar on a terminal, from the first report of a long walk until anything is printed."""
-
-    def __init__(self) -> None:
-        self.shown: Progress | None = None
-
-    def update(self, done: int) -> None:
-        if not sys.stderr.isatty():
-            return
-        if self.shown is None:
-            # Slow to import, and only a long walk on a terminal needs them.
-            from rich.console import Console
-            from rich.progress import BarColumn, Progress
-
-            columns = (BarColumn(), "{task.completed:,} files")
-            self.shown = Progress(*columns, console=Console(stderr=True), transient=True)
-            self.shown.add_task("", total=None)
-            self.shown.start()
-        self.shown.update(self.shown.task_ids[0], completed=done)
-
-    def clear(self) -> None:
-        if self.shown is not None:
-            self.shown.stop()
-            self.shown = None
-
-
-bar = _Bar()
 
 
 def client(owner: str | None) -> Client:
@@ -52,7 +22,7 @@ def client(owner: str | None) -> Client:
 
 
 def say(text: str, hint: str = "") -> None:
-    bar.clear()
+    sys.stdout.flush()
     messages.say(text, hint)
 
 
@@ -82,6 +52,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], empty: str = 
         print(indent + "  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
 
 
+def more(number: int, how: str) -> None:
+    if number > 0:
+        line(f"  and {number:,} more ({how})")
+
+
+def short(path: str) -> str:
+    """Relative, if it lies in the current folder."""
+    here = os.getcwd().rstrip("/")
+    return "." if path == here else path.removeprefix(here + "/")
+
+
 def local_time(stamp: str | None) -> str:
     if stamp is None:
         return "never"
@@ -91,4 +72,4 @@ def local_time(stamp: str | None) -> str:
 def time_left(stamp: str | None) -> str:
     if stamp is None:
         return "never"
-    return "in " + units.show_duration(datetime.fromisoformat(stamp).timestamp() - time.time())
+    return "in " + display.show_duration(datetime.fromisoformat(stamp).timestamp() - time.time())

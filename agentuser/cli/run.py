@@ -3,6 +3,7 @@
 import os
 
 from agentuser.cli import messages
+from agentuser.cli.bar import bar
 from agentuser.client.connection import Connection, Requester
 from agentuser.errors import Error, usage
 
@@ -14,6 +15,9 @@ OPTIONS = {
         False,
         "Use a fresh agent and destroy it afterwards. Without --grant it gets this folder, rwx.",
     ),
+    "--draft": ("", False, "Work on a copy of this project, for `accept`. Makes the agent if need be."),
+    "--checkpoint": ("", False, "Take a checkpoint even over the budget, and do not start without one."),
+    "--no-checkpoint": ("", False, "Take none: the session cannot be undone."),
     "--grant": ("PATH:RIGHTS", True, "Grant a path for this run."),
     "--net": ("HOST", True, "Allow a host for this run."),
     "--publish": ("PORT", True, "Let your browser reach this port of the agent's, for this run."),
@@ -43,6 +47,8 @@ def main(arguments: list[str]) -> int:
         from agentuser.client import launch
         from agentuser.model import rights
 
+        if "--checkpoint" in given and "--no-checkpoint" in given:
+            raise usage("--checkpoint and --no-checkpoint contradict each other", "leave one out")
         named = one.get("--agent") or (None if "--rm" in given else os.environ.get("AGENTUSER_AGENT"))
         run = launch.Run(
             command=command,
@@ -60,12 +66,16 @@ def main(arguments: list[str]) -> int:
             bare="--bare" in given,
             nested="--nested" in given,
             accept_exposure="--accept-exposure" in given,
+            draft="--draft" in given,
+            checkpoint=False if "--no-checkpoint" in given else "--checkpoint" in given or None,
         )
-        client = Requester(one.get("--owner"), on_notice=messages.say)
+        client = Requester(one.get("--owner"), on_notice=messages.say, on_progress=bar.update)
         return launch.launch(client, run, (0, 1, 2), connection)["code"]
     except Error as error:
         messages.say(error.message, error.hint)
         return 2 if error.code == 2 else error.code if error.code > 125 else 125
+    finally:
+        bar.clear()
 
 
 def parse(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:

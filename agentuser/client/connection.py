@@ -33,6 +33,7 @@ class Connection:
             raise Error("only root can act for another user", "leave out --owner, or use sudo")
         self.on_notice = on_notice
         self.on_progress = on_progress
+        self._is_at_work = False  # any other news ends a run of progress, which is reported as 0
         self._pid, fd, self._stderr = spawn.start(owner)
         self.channel = Channel(socket.socket(fileno=fd), wire.MAX_REPLY)
 
@@ -49,8 +50,9 @@ class Connection:
             raise _why_no_answer(os.pread(self._stderr, 4000, 0).decode(errors="replace").strip())
         if isinstance(news, Notice) and self.on_notice:
             self.on_notice(news.text, news.hint)
-        if isinstance(news, Progress) and self.on_progress:
-            self.on_progress(news.done)
+        if self.on_progress and (self._is_at_work or isinstance(news, Progress)):
+            self._is_at_work = isinstance(news, Progress)
+            self.on_progress(news.done if isinstance(news, Progress) else 0)
         return news
 
     def next_batch(self) -> LogResult:

@@ -36,6 +36,8 @@ class Run(NamedTuple):
     bare: bool = False
     nested: bool = False
     accept_exposure: bool = False
+    draft: bool = False
+    checkpoint: bool | None = None
 
 
 def launch(client: Requester, run: Run, fds: relay.Fds, connection: Connection | None = None) -> RunResult:
@@ -123,6 +125,8 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
         bare=run.bare,
         nested=run.nested,
         accept_exposure=run.accept_exposure,
+        draft=run.draft,
+        checkpoint=run.checkpoint,
     )
     if run.profiles:
         _add_profiles(request, run, caller)

@@ -1,9 +1,11 @@
 """Asking git about one of the owner's repositories, in which an agent may have written all but the config."""
 
+import os
+
 from agentuser import layout
 from agentuser.linux import programs
 
-# Only plumbing that reads is run. These keep it from starting anything, or fetching what is missing.
+# Only plumbing is run. These keep it from starting anything, or fetching what is missing.
 _SETTINGS = ("core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never")
 _ENVIRONMENT = {
     "PATH": layout.SYSTEM_PATH,
@@ -26,8 +28,17 @@ def ask(
     index_is_given: bool = False,
 ) -> bytes | None:
     """`folder` is the git folder. None if git is missing, fails, takes too long or says too much."""
-    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
     environment = _ENVIRONMENT | ({"GIT_INDEX_FILE": "/dev/stdin"} if index_is_given else {})
-    return programs.output(
-        ["git", f"--git-dir={folder}", *settings, *words], environment, given, seconds, most
-    )
+    return programs.output(_argv(folder, words), environment, given, seconds, most)
+
+
+def feed(folder: str, fd: int, *words: str) -> str | None:
+    """With a file as its input. Returns git's complaint, or None if it succeeds."""
+    with open(os.memfd_create("said"), "w+b", 0) as said:
+        if not programs.start(_argv(folder, words), _ENVIRONMENT, fd, said.fileno(), said.fileno()).wait():
+            return None
+        return " ".join(os.pread(said.fileno(), 500, 0).decode(errors="replace").split())
+
+
+def _argv(folder: str, words: tuple[str, ...]) -> list[str]:
+    return ["git", f"--git-dir={folder}", *(word for one in _SETTINGS for word in ("-c", one)), *words]

@@ -9,7 +9,7 @@ from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import name_lists, pending
 from agentuser.grants.trees import Trees
-from agentuser.model import names, view
+from agentuser.model import lifetimes, names, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W
 from agentuser.protocol.session import Followed
@@ -41,7 +41,7 @@ def check(ctx: Context, path: str, rights: int, include_private: bool = False) -
 def draft(ctx: Context, agent: int, target: "Target", rights: int, ttl: int | None = None) -> Grant:
     """A grant that is not stored yet. What was frozen at the tree's first grant stays so."""
     earlier = [row for row in grants.every(ctx.store) if row.identity == target.identity]
-    lifetime = ctx.policy.lifetime("grant", ttl) if rights else None
+    lifetime = lifetimes.allowed(ctx.policy, "grant", ttl) if rights else None
     return Grant(
         id=0,
         agent=agent,

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from agentuser.errors import Error
 from agentuser.grants import opening, walker
 from agentuser.linux import files, inodes
+from agentuser.linux.credentials import AsService
 from agentuser.model import names, rules, view
 from agentuser.model.view import COVER, READ_ONLY, WRITABLE, Mount
 from agentuser.session.mounts import Mounts
@@ -123,7 +124,9 @@ class Mounter:
             if source is None:
                 self.mounts.cover(place, mount.stand_in)
             else:
-                self.mounts.step("bind", source, place, read_only=mount.kind == READ_ONLY)
+                self.mounts.step(
+                    "map" if mount.draft else "bind", source, place, read_only=mount.kind == READ_ONLY
+                )
             self.present[mount.path] = mount
             insort(self._paths, mount.path)
             self._put_back(opened, inner)
@@ -190,6 +193,9 @@ class Mounter:
 
 def _open_source(opened: ExitStack, mount: Mount) -> int | None:
     """None for a guard that has gone, and for a symlink, which needs its pin alone."""
+    if mount.draft:
+        with AsService():
+            return _kept(opened, opening.open_path(os.path.realpath(mount.draft)))
     try:
         fd = _kept(opened, opening.open_path(mount.path))
         if not mount.granted or inodes.identity(fd) == mount.identity:

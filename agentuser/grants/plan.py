@@ -11,7 +11,8 @@ from agentuser.model import names, rules, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.model.view import COVER, Mount
 from agentuser.protocol.session import Cut
-from agentuser.store import grants
+from agentuser.store import copies, grants
+from agentuser.store.places import DRAFT_BOX, DRAFT_TREE
 
 
 def stale_notice(agent: str, path: str) -> tuple[str, str]:
@@ -19,6 +20,16 @@ def stale_notice(agent: str, path: str) -> tuple[str, str]:
         f"{path} was moved, deleted or replaced since it was granted, so {agent} does not get it",
         f"grant it again, or drop it with: agentuser revoke -a {agent} {quote(path)}",
     )
+
+
+def _drafts(ctx: Context, agent: Agent, session: int | None, held: list[Grant]) -> dict[str, str]:
+    """Each project, and the folder of its copy. A session that began before a draft never sees it."""
+    return {
+        row.root: f"{ctx.places.shelf(row.shelf)}/{DRAFT_BOX}/{DRAFT_TREE}"
+        for row in copies.drafts_of(ctx.store, agent.name)
+        if session and 0 < row.first_session <= session
+        if (around := rules.nearest(held, row.root)) is None or around.rights
+    }
 
 
 class Plan:
@@ -40,15 +51,20 @@ class Plan:
                 held = view.held_down(held, cut.names[0], cut.rights)
         self.guards: list[Guard] = grants.guards(ctx.store, agent.uid)
         self.mounts: dict[str, Mount] = {}
+        drafts = _drafts(ctx, agent, session, held)
+        for root in drafts:  # the agent owns all of a draft, so only a deny still counts in it
+            held = [g for g in held if not (g.rights and names.inside(g.path, root))]
+            held.append(view.plain_grant(root)._replace(agent=agent.uid, identity="draft"))
+            self.guards = [guard for guard in self.guards if not names.inside(guard.path, root)]
         self.forbidden = [
             g.path for g in held if g.rights and opening.forbidden_by(ctx.policy, ctx.owner, g.path)
         ]
         held = [grant._replace(rights=0) if grant.path in self.forbidden else grant for grant in held]
-        stale = opening.stale(held)
+        stale = opening.stale(grant for grant in held if grant.path not in drafts)
         self.grants: list[Grant] = [] if read_all else rules.reachable(held, stale)
         for path, mount in view.plan(self.grants, self.guards).items():
             if identity := mount.identity or opening.identity(path):
-                self.mounts[path] = mount._replace(identity=identity)
+                self.mounts[path] = mount._replace(identity=identity, draft=drafts.get(path, ""))
             in_system = any(names.inside(path, folder) for folder in ctx.policy.system_paths)
             if in_system and not view.enclosing(self.mounts, path) and (closed := closed_ancestors(path)):
                 self.mounts[closed[-1]] = Mount(closed[-1], COVER)  # gives a way through, and shows nothing

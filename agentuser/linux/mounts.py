@@ -9,10 +9,9 @@ from agentuser.linux.libc import AT_EMPTY_PATH, check, libc, syscall
 
 READ_ONLY, NO_SUID, NO_DEV, NO_EXEC = 1, 2, 4, 8  # the same values for mount and mount_setattr
 
-_AT_RECURSIVE = 0x8000
-_MS_REC, _MS_PRIVATE = 0x4000, 1 << 18
+_AT_RECURSIVE, _MS_REC, _MS_PRIVATE = 0x8000, 0x4000, 1 << 18
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
-_OPEN_TREE_CLONE = 1
+_OPEN_TREE_CLONE, _MOUNT_ATTR_IDMAP = 1, 0x100000
 _MOVE_MOUNT_F_EMPTY_PATH, _MOVE_MOUNT_T_EMPTY_PATH = 0x04, 0x40
 SYS_OPEN_TREE, SYS_MOVE_MOUNT, SYS_MOUNT_SETATTR = 428, 429, 442
 
@@ -26,13 +25,13 @@ def make_private() -> None:
     check(libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None), "mount --make-rprivate")
 
 
-def clone(fd: int, flags: int, *, recursive: bool = False) -> int:
+def clone(fd: int, flags: int, *, recursive: bool = False, ids: int = 0) -> int:
     """A detached, private bind mount of what `fd` names, with `flags` added to the source's own."""
     depth = _AT_RECURSIVE if recursive else 0
     tree = syscall(
         "open_tree", SYS_OPEN_TREE, fd, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | AT_EMPTY_PATH | depth
     )
-    attributes = struct.pack("QQQQ", flags, 0, _MS_PRIVATE, 0)
+    attributes = struct.pack("QQQQ", flags | _MOUNT_ATTR_IDMAP * bool(ids), 0, _MS_PRIVATE, ids)
     syscall("mount_setattr", SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH | depth, attributes, len(attributes))
     return tree
 

@@ -11,13 +11,8 @@ from agentuser.linux.libc import check, libc, prctl
 CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWUTS, CLONE_NEWIPC = 0x00020000, 0x02000000, 0x04000000, 0x08000000
 CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET = 0x10000000, 0x20000000, 0x40000000
 NAMESPACES = (
-    CLONE_NEWNS,
-    CLONE_NEWCGROUP,
-    CLONE_NEWUTS,
-    CLONE_NEWIPC,
-    CLONE_NEWUSER,
-    CLONE_NEWPID,
-    CLONE_NEWNET,
+    *(CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWUTS, CLONE_NEWIPC),
+    *(CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET),
 )
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER = 1, 15, 22, 36
 _SECCOMP_MODE_FILTER = 2
@@ -90,6 +85,20 @@ def fork(work: Callable[[], int | None], keep: Iterable[int] | None = None) -> i
         print(f"agentuser: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
     finally:
         os._exit(code)
+
+
+def id_map(uid: int, gid: int, seen_as: int) -> int:
+    """A user namespace with no process in it, for a mount that shows those two ids as another."""
+    pid = fork(lambda: libc.unshare(CLONE_NEWUSER) or libc.kill(os.getpid(), signal.SIGSTOP), keep=())
+    try:
+        os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        for name, number in (("uid_map", uid), ("gid_map", gid)):
+            with open(f"/proc/{pid}/{name}", "w") as file:
+                file.write(f"{number} {seen_as} 1")
+        return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def attempt(work: Callable[[], None]) -> int:

@@ -2,7 +2,7 @@
 
 import time
 
-from agentuser.model.units import PREFIXES
+from agentuser.model.units import PREFIXES, SECONDS
 
 
 def show_size(size: float) -> str:
@@ -12,6 +12,14 @@ def show_size(size: float) -> str:
             break
         size, unit = size / 1024, prefix + "iB"
     return f"{size:.1f}".removesuffix(".0") + " " + unit
+
+
+def show_duration(seconds: float) -> str:
+    left, text = max(round(seconds), 0), ""
+    for unit in "dhms":
+        count, left = divmod(left, SECONDS[unit])
+        text += f"{count}{unit}" if count else ""
+    return text or "0s"
 
 
 def timestamp(moment: float | None) -> str | None:

@@ -29,16 +29,11 @@ class Policy(NamedTuple):
     memory: int = 0  # 0 is three quarters of the host's
     max_procs: int = 2048
     tmp_size: int = 4 << 30
-
-    def lifetime(self, kind: str, ttl: int | None) -> int | None:
-        """How long an agent, grant, net grant or token lasts: as asked, or the longest that is allowed."""
-        longest: int = getattr(self, f"max_{kind}_ttl")
-        if ttl is not None and not 0 < ttl <= (longest or units.LONGEST):
-            limit = units.show_duration(longest or units.LONGEST)
-            raise Error(
-                f"host policy allows a lifetime of at most {limit} here", f"use --ttl {limit} or less"
-            )
-        return ttl or longest or None
+    checkpoint_files: int = 250_000
+    checkpoint_size: int = 2 << 30
+    checkpoint_file_size: int = 100 << 20
+    checkpoint_store_size: int = 10 << 30
+    checkpoint_ttl: int = 14 * 86400
 
     def check_session(self, bare: bool, nested: bool, read_all: bool, owner: int) -> None:
         """The service checks early, for a clean refusal. The monitor checks again."""
@@ -77,10 +72,10 @@ def _value(table: dict[str, Any], key: str, source: str) -> Any:
         return tuple(_path(path, key, source) for path in tomlfile.strings(table, key, source))
     if isinstance(default, tuple):
         return tuple(tomlfile.strings(table, key, source))
-    if key.endswith("_ttl") or key in ("timeout", "memory", "tmp_size"):
+    if key.endswith(("_ttl", "_size", "timeout", "memory")):
         text = tomlfile.get(table, key, "", source)
         try:
-            return units.parse_size(text) if key in ("memory", "tmp_size") else units.parse_duration(text)
+            return units.parse_size(text) if key.endswith(("_size", "memory")) else units.parse_duration(text)
         except Error as error:
             raise Error(f"{source}: {key}: {error.message}", error.hint) from None
     value = tomlfile.get(table, key, default, source)

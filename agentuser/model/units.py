@@ -6,7 +6,7 @@ from agentuser.errors import usage
 
 LONGEST = 3650 * 86400
 
-_SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 PREFIXES = "KMGT"
 
 
@@ -15,18 +15,10 @@ def parse_duration(text: str) -> int:
     compact = "".join(text.lower().split())
     if len(compact) > 40 or not re.fullmatch(r"([0-9]+[wdhms])+", compact):
         raise usage(f"'{text[:60]}' is not a duration", "write it like 90s, 15m, 1h30m or 7d")
-    seconds = sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"([0-9]+)(.)", compact))
+    seconds = sum(int(count) * SECONDS[unit] for count, unit in re.findall(r"([0-9]+)(.)", compact))
     if not 0 < seconds <= LONGEST:
         raise usage(f"the duration '{text}' is out of range", "use between 1s and 3650d")
     return seconds
-
-
-def show_duration(seconds: float) -> str:
-    left, text = max(round(seconds), 0), ""
-    for unit in "dhms":
-        count, left = divmod(left, _SECONDS[unit])
-        text += f"{count}{unit}" if count else ""
-    return text or "0s"
 
 
 def parse_size(text: str) -> int:

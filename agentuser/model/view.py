@@ -1,11 +1,11 @@
 """The mounts that back an agent's grants in one session."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agentuser.model import guards, names, rules
 from agentuser.model.records import Grant, Guard
-from agentuser.model.rights import R, W
+from agentuser.model.rights import RWX, R, W
 
 WRITABLE, READ_ONLY, COVER = "rw", "ro", "cover"
 
@@ -16,6 +16,17 @@ class Mount(NamedTuple):
     identity: str = ""  # what the path must still be when it is mounted
     granted: bool = False  # otherwise a guard, which has nothing to do once its path is gone
     stand_in: str = ""  # what a cover shows, if not a blank
+    draft: str = ""  # the folder that is shown in place of the real one
+
+
+def plain_grant(path: str) -> Grant:
+    """rwx with no option, for what is judged as a grant and is stored nowhere."""
+    blank: dict[str, Any] = dict.fromkeys(Grant._fields, 0) | {
+        "session": None,
+        "unprotect": "",
+        "identity": "",
+    }
+    return Grant(**blank)._replace(path=path, rights=RWX)
 
 
 def in_session(grants: Iterable[Grant], session: int | None) -> list[Grant]:

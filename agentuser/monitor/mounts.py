@@ -13,13 +13,13 @@ from agentuser.monitor.call import Call, require
 from agentuser.protocol import operations as op
 
 _SAFE = mounts.NO_SUID | mounts.NO_DEV
-_DESCRIPTORS = {"bind": 2, "flag": 2, "move": 2, "unpin": 0}  # one for the others
+_DESCRIPTORS = {"bind": 2, "map": 2, "flag": 2, "move": 2, "unpin": 0}  # one for the others
 
 
 class Mounts:
-    def __init__(self, namespace: int, root: int, hidden: int) -> None:
+    def __init__(self, agent: int, namespace: int, root: int, hidden: int) -> None:
         self._host = os.open("/proc/self/ns/mnt", os.O_RDONLY), os.open("/", os.O_PATH)
-        self._namespace, self._root, self._hidden = namespace, root, hidden
+        self._agent, self._namespace, self._root, self._hidden = agent, namespace, root, hidden
         self._own_devices = {os.stat(path, dir_fd=root).st_dev for path in (".", "dev/shm")}
         self._made: set[int] = set()  # the ids of the mounts that the service asked for, and so may change
         self._copies: tuple[list[str], list[str]] = [], []  # before the last `unpin`, and since
@@ -37,6 +37,10 @@ class Mounts:
         try:
             if asked.step == "bind":  # only the host's namespace can clone the host's mounts
                 trees.append(self._source(call, asked.read_only, *call.fds))
+            elif asked.step == "map":  # a draft, in which what is the owner's shows as the agent's
+                require(call.inode(call.fds[0]).st_uid == call.owner.uid, "to mount a stranger's file")
+                trees.append(process.id_map(call.owner.uid, call.owner.gid, self._agent))
+                trees.insert(0, mounts.clone(call.fds[0], _SAFE, ids=trees[0]))
             process.setns(self._namespace, process.CLONE_NEWNS)
             try:
                 self._step(call, asked, trees)
@@ -89,7 +93,7 @@ class Mounts:
             if (found := os.fstat(fds[0])).st_uid == 0 and not found.st_mode & 0o777:
                 os.chmod(".", 0o111, dir_fd=fds[0])  # a cover, with a grant inside it
             call.given.append(_entry(fds[0], asked.name, step == "folder", 0o755))
-        elif step == "bind":  # a source, on a place
+        elif step in ("bind", "map"):  # a source, on a place
             attach(opened[0], fds[1])
         elif step == "cover":  # a place, with an empty file or folder that nobody can open
             blank = closed_later(self._fresh(fds[0])[1])

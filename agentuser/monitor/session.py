@@ -77,7 +77,7 @@ class Session:
         if not isinstance(stage, Built):
             raise Error("the session ended while it was being set up", "see `agentuser doctor`")
         first, *view = holder.take_fds()
-        self._built, self._mounts = True, Mounts(*view) if view else None
+        self._built, self._mounts = True, Mounts(self._agent, *view) if view else None
         call.given += [first, *map(os.dup, view[1:2])]
         for pid in (0, self._service):
             process.make_urgent(pid)

@@ -8,7 +8,7 @@ from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, quote, usage
 from agentuser.linux import sockets
-from agentuser.model import addresses, display, hosts, names, secrets
+from agentuser.model import addresses, display, hosts, lifetimes, names, secrets
 from agentuser.model.hosts import Rule
 from agentuser.model.records import Agent
 from agentuser.model.traffic import FORBIDDEN, NEEDS_LOCAL, NOT_GRANTED
@@ -33,7 +33,7 @@ def allow(ctx: Context, request: requests.NetAllow) -> results.NetAllowResult:
     agent, ttl = request.agent, request.ttl
     rule = hosts.parse(request.host, request.local)
     _limits(ctx).check(rule)
-    lifetime = ctx.policy.lifetime("net", ttl)
+    lifetime = lifetimes.allowed(ctx.policy, "net", ttl)
     found = ctx.existing(agent, request.dry_run)
     standing = [grant for grant in _grants(ctx, found) if grant.session is None]
     old = next((grant for grant in standing if grant.rule.text == rule.text), None)
@@ -177,7 +177,7 @@ def allow_for_run(
     standing_ports = {port for port, session in _ports(ctx, agent) if session is None}
     if {rule.text for rule in rules} - standing or set(ports) - standing_ports:
         exposure.check_outlet(ctx, agent, accept_exposure)
-    lifetime = ctx.policy.lifetime("net", None)
+    lifetime = lifetimes.allowed(ctx.policy, "net", None)
     expires = time.time() + lifetime if lifetime else None
     with ctx.store:
         for rule in rules:

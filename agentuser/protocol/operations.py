@@ -11,8 +11,9 @@ R = TypeVar("R", bound=Message)
 
 
 Step = Literal[
-    "folder", "file", "bind", "cover", "flag", "park", "move", "unmount", "detach", "copy", "pin", "unpin"
-]
+    "folder", "file", "bind", "map", "cover", "flag", "park", "move",
+    "unmount", "detach", "copy", "pin", "unpin",
+]  # fmt: skip
 
 
 class Operation(Message, Generic[R]):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from agentuser.model.toolchains import LeftOut, Need
-from agentuser.protocol import results
+from agentuser.protocol import copies, results
 from agentuser.protocol.wire import AnyText, Message
 
 R_co = TypeVar("R_co", bound=results.Noted, covariant=True)
@@ -45,11 +45,14 @@ class Destroy(Request[results.DestroyResult]):
     ACTION = "destroy"
     agent: str
     dry_run: bool = False
+    force: bool = False  # drop drafts that hold work too
+    keep_drafts: bool = False  # or leave those for `accept`
 
 
 class Reset(Request[results.ResetResult]):
     ACTION = "reset"
     agent: str
+    force: bool = False
 
 
 class Stop(Request[results.StopResult]):
@@ -236,6 +239,45 @@ class Run(Request[results.RunResult]):
     nested: bool = False
     read_all: bool = False
     accept_exposure: bool = False
+    draft: bool = False
+    checkpoint: bool | None = None  # None takes one if it can
+
+
+# What a session did
+
+
+class AboutSession(Message):
+    """Without a number, the latest session that changed `paths`, or else `cwd`."""
+
+    agent: str | None = None
+    session: int | None = None
+    cwd: str = "/"
+    paths: Sequence[str] = ()
+
+
+class Diff(AboutSession, Request[copies.DiffResult]):
+    ACTION = "diff"
+    stat: bool = False
+
+
+class Undo(AboutSession, Request[copies.UndoResult]):
+    ACTION = "undo"
+    dry_run: bool = False
+
+
+class Accept(AboutSession, Request[copies.AcceptResult]):
+    ACTION = "accept"
+    remotes: Sequence[str] = ()
+    dry_run: bool = False
+
+
+class Review(AboutSession, Request[copies.ReviewResult]):
+    ACTION = "review"
+
+
+class Checkpoints(Request[copies.CheckpointsResult]):
+    ACTION = "checkpoints"
+    agent: str | None = None
 
 
 # Requests that only read
@@ -261,11 +303,6 @@ class Log(Request[results.LogResult]):
     limit: int = 100
     denied: bool = False
     follow: bool = False  # until the caller hangs up, send batches as `Partial`; the first even if empty
-
-
-class Review(Request[results.ReviewResult]):
-    ACTION = "review"
-    agent: str | None = None
 
 
 class WhyPath(Request[results.WhyPathResult]):

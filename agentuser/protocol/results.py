@@ -237,27 +237,6 @@ class WhyPathResult(Noted):
     execute: bool
 
 
-class Risk(TypedDict):
-    kind: str
-    path: str
-    detail: str | None
-    restore: str | None
-
-
-class ChangedFile(TypedDict):
-    path: str
-    change: str
-
-
-class ReviewResult(Noted):
-    agent: str | None
-    started: str | None
-    ended: str | None
-    risks: list[Risk]
-    files: list[ChangedFile]
-    file_count: int
-
-
 # The network
 
 

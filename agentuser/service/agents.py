@@ -6,13 +6,14 @@ from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import pending
-from agentuser.model import names
+from agentuser.model import display, lifetimes, names
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import EmptyHome
 from agentuser.service import leash, removal, reports
 from agentuser.service.recover import recover, recover_all
 from agentuser.session import control
-from agentuser.store import agents, database, tokens
+from agentuser.store import agents, copies, database, tokens
+from agentuser.store.copies import Draft
 
 _MAX_PROFILES = 32
 
@@ -24,7 +25,7 @@ def create(ctx: Context, request: requests.Create) -> results.CreateResult:
     wanted = " ".join(
         dict.fromkeys(names.check_name(one, "profile") for one in request.profiles[:_MAX_PROFILES])
     )
-    lifetime = ctx.policy.lifetime("agent", ttl)
+    lifetime = lifetimes.allowed(ctx.policy, "agent", ttl)
     changed = found is None or (found.ttl, found.profiles) != (ttl, wanted)
     if found is None:
         accounts.check_room(ctx)
@@ -39,9 +40,36 @@ def create(ctx: Context, request: requests.Create) -> results.CreateResult:
 
 
 def destroy(ctx: Context, request: requests.Destroy) -> results.DestroyResult:
-    found = ctx.find(request.agent)
+    """Its sessions have been stopped already, whatever becomes of the rest."""
+    name = request.agent
+    found, had = ctx.find(name), copies.drafts_of(ctx.store, name)
+    going = _drafts_that_go(ctx, name, "destroy", request.force, request.keep_drafts)
     lost = removal.remove(ctx, found, leash.DESTROYED) if found and not request.dry_run else []
-    return {"agent": request.agent, "changed": found is not None, "unreachable": lost}
+    if not request.dry_run:
+        _delete_drafts(ctx, going)
+    return {"agent": name, "changed": bool(found or had), "unreachable": lost}
+
+
+def _drafts_that_go(ctx: Context, name: str, verb: str, force: bool, keep: bool = False) -> list[Draft]:
+    rows = copies.drafts_of(ctx.store, name)
+    if force or not rows:
+        return rows
+    from agentuser.copies import drafts  # most agents have none
+
+    holding = [row for row in rows if drafts.has_work(ctx, row)]
+    if holding and not keep:
+        raise Error(
+            f"the draft that {name} has of {holding[0].root} holds work that was not accepted, so both stay",
+            f"see `agentuser diff -a {name}` and `agentuser accept -a {name}`, or {verb} with --force",
+        )
+    return [row for row in rows if row not in holding]
+
+
+def _delete_drafts(ctx: Context, rows: list[Draft]) -> None:
+    for row in rows:
+        from agentuser.copies import drafts
+
+        drafts.delete(ctx, row)
 
 
 def reset(ctx: Context, request: requests.Reset) -> results.ResetResult:
@@ -51,13 +79,17 @@ def reset(ctx: Context, request: requests.Reset) -> results.ResetResult:
         return {"agent": name, "changed": False}
     if found.throwaway:
         raise Error(f"{name} is a throwaway agent", f"end it with: agentuser stop -a {name}")
+    going = _drafts_that_go(ctx, name, "reset", request.force)
     before = exposure.exposure(ctx, requests.Exposure(name))
     sessions, strays = accounts.end_processes(ctx, found, leash.RESET)
     recover(ctx, name)
     had_files = ctx.monitor.ask(EmptyHome(found.uid)).value
+    _delete_drafts(ctx, going)
     database.keep_reserve(ctx.store)
     exposure.clear(ctx, found)
-    changed = sessions or strays or had_files or before != exposure.exposure(ctx, requests.Exposure(name))
+    changed = (
+        sessions or strays or had_files or going or before != exposure.exposure(ctx, requests.Exposure(name))
+    )
     return {"agent": name, "changed": bool(changed)}
 
 
@@ -72,7 +104,13 @@ def stop(ctx: Context, request: requests.Stop) -> results.StopResult:
 
 
 def gc(ctx: Context, request: requests.Gc) -> results.GcResult:
+    from agentuser.copies import drafts, expiry
+
     done = recover_all(ctx, request.wait)
+    if expired := [row for row in expiry.expire(ctx) if row.changes]:
+        done.append(f"freed {display.count(len(expired), 'old checkpoint')}")
+    expiry.sweep_all(ctx)
+    done += drafts.expire(ctx)
     return {
         "changed": bool(done),
         "done": [{"owner": ctx.owner.name, "action": line} for line in done],
@@ -91,4 +129,12 @@ def purge(ctx: Context, request: requests.Purge) -> results.PurgeResult:
         ctx.record(agent.name, "destroy", {"reason": "setup --remove"})
         destroyed.append({"owner": ctx.owner.name, "name": agent.name})
     tokens.erase_all(ctx.store)
+    from agentuser.copies import drafts, expiry
+
+    expiry.expire(ctx, everything=True)
+    for row in copies.drafts(ctx.store):
+        if row.dropped or not drafts.has_work(ctx, row):
+            drafts.delete(ctx, row)
+        else:
+            ctx.notice(f"kept the draft that {row.name} has of {row.root}, in {ctx.places.shelf(row.shelf)}")
     return {"changed": bool(destroyed), "destroyed": destroyed}

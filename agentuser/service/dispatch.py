@@ -23,9 +23,12 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
 
         return run(ctx, request)
 
+    if isinstance(request, requests.AboutSession | requests.Checkpoints):
+        return _about_copies(ctx, request)
+
     from agentuser.agents import exposure
     from agentuser.grants import requests as grants
-    from agentuser.grants import review, why
+    from agentuser.grants import why
     from agentuser.network import requests as network
     from agentuser.service import agents, doctor, log, reports
     from agentuser.tokens import requests as tokens
@@ -81,8 +84,6 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
             return _reads(reports.ps, ctx, request)
         case requests.Log():
             return _reads(log.log, ctx, request)
-        case requests.Review():
-            return _reads(review.review, ctx, request)
         case requests.WhyPath():
             return _reads(why.why_path, ctx, request)
         case requests.WhyHost():
@@ -96,6 +97,24 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
         case requests.Inspect():
             return _reads(doctor.inspect, ctx, request)
     raise usage("the service does not know this request", "run `sudo agentuser setup` to update it")
+
+
+def _about_copies(ctx: Context, request: object) -> results.Noted:
+    """These hold a tree's shelf, and no agent's lock while they copy."""
+    from agentuser.copies import accept, diff, review, undo
+
+    recover_all(ctx)
+    match request:
+        case requests.Undo():
+            return undo.undo(ctx, request) if request.dry_run else _audited(undo.undo, ctx, request)
+        case requests.Accept():
+            return accept.accept(ctx, request) if request.dry_run else _audited(accept.accept, ctx, request)
+        case requests.Diff():
+            return diff.diff(ctx, request)
+        case requests.Review():
+            return review.review(ctx, request)
+    assert isinstance(request, requests.Checkpoints)
+    return diff.list_checkpoints(ctx, request)
 
 
 def _reads(handler: Callable[[Context, Q], results.Noted], ctx: Context, request: Q) -> results.Noted:

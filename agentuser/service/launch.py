@@ -2,15 +2,15 @@
 
 import errno
 import os
-from collections import Counter
 
 from agentuser import layout
 from agentuser.context import Context
+from agentuser.copies.for_run import Copies
 from agentuser.errors import quote
 from agentuser.grants import needs, survey
 from agentuser.grants.live import View
 from agentuser.grants.watcher import Watcher
-from agentuser.model import display, names, rights, risks, rules, view
+from agentuser.model import display, names, rights, rules, view
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.model.toolchains import COMMAND, PROJECT, REMOTE, TOOL
 from agentuser.network import requests as network
@@ -49,6 +49,7 @@ class Launch:
         handle: Handle,
         chosen: tuple[int, int, int],
         is_first: bool,
+        copies: Copies,
     ) -> None:
         """Under the agent's lock: from here on, every change to the agent reaches this session."""
         assert ctx.channel
@@ -56,6 +57,8 @@ class Launch:
         self.is_first = is_first  # the agent was made for this run
         self.others = len(control.running(ctx, agent.uid))
         handle.announce(agent.name)
+        self.copies = copies
+        copies.announced(record.id)
         self.session = LiveSession(ctx, agent, record)
         reviews.begin(ctx.store, agent, survey.now())
         flags = {name: True for name in ("bare", "nested") if getattr(record, name)}
@@ -152,13 +155,11 @@ class Launch:
                 ctx.record(self.agent.name, "exit", {"session": record.id}, result)
         finally:
             self.handle.release()
+        self.copies.before_handback(self.agent)
         recover(ctx, self.agent.name)
         self.view.git.finish()
+        self.copies.finish(self.agent)
         recover_all(ctx)
-        if self.agent.uid not in reviews.unfinished(ctx.store):
-            found = Counter(kind for _, kind, _ in reviews.findings(ctx.store, self.agent.uid))
-            if found:
-                ctx.notice(f"{risks.summary(found)}; see: agentuser review -a {self.agent.name}")
 
     def _command(self) -> Command:
         ctx, agent, request, session = self.ctx, self.agent, self.request, self.session

@@ -7,6 +7,7 @@ import importlib
 import pkgutil
 
 import agentuser
+from agentuser.copies import rebuilt
 from agentuser.grants import opening
 from agentuser.store import database
 
@@ -27,4 +28,5 @@ for _module in pkgutil.walk_packages(agentuser.__path__, "agentuser."):
     if not _module.name.startswith(_CALLERS):
         importlib.import_module(_module.name)
 opening.packaged_lists()
+rebuilt.lists()
 database.schema()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
+from agentuser.copies.for_run import Copies
 from agentuser.errors import Error, usage
 from agentuser.grants import granting, name_lists, needs
 from agentuser.linux import process
@@ -34,11 +35,27 @@ def run(ctx: Context, request: Run) -> RunResult:
     name_lists.check(ctx)
     if len(agents.every(ctx.store)) >= ctx.policy.max_agents:
         recover_all(ctx)
+    if not rm and ctx.find(name):
+        recover(ctx, name)  # a checkpoint cannot read what was never handed back
+    copies = Copies(ctx, request, name)
+    try:
+        launch = _prepare(ctx, request, name, chosen, copies)
+    except Exception:
+        copies.abandon()
+        raise
+    return {"profiles": launch} if isinstance(launch, list) else launch[0].run(launch[1])
+
+
+def _prepare(
+    ctx: Context, request: Run, name: str, chosen: tuple[int, int, int], copies: Copies
+) -> tuple[Launch, tokens.RunKeys] | list[str]:
+    """Or the agent's profiles that the caller has yet to apply."""
+    rm = request.rm
     with ctx.agent_lock(name):
         recover(ctx, name)
-        agent = None if rm else ctx.find(name) if request.create else ctx.existing(name)
+        agent = None if rm else ctx.find(name) if request.create or request.draft else ctx.existing(name)
         if agent and (missing := [one for one in agent.profiles.split() if one not in request.profiles]):
-            return {"profiles": missing}
+            return missing
         if agent and agent.throwaway:
             raise Error(
                 f"{name} is a throwaway agent, which has only one session", "use `agentuser run --rm`"
@@ -46,6 +63,7 @@ def run(ctx: Context, request: Run) -> RunResult:
         wanted = [
             (granting.check(ctx, p, rights.parse(r)), rights.parse(r)) for p, r in request.grants.items()
         ]
+        wanted = [pair for pair in wanted if not copies.is_drafted(pair[0].path)]
         network.check_hosts(ctx, request.hosts)
         tokens.check_secrets(ctx, request.secrets)
         is_first = agent is None
@@ -61,8 +79,9 @@ def run(ctx: Context, request: Run) -> RunResult:
         record, handle = record._replace(id=sessions.add(ctx.store, record)), None
         try:
             handle = Handle(ctx, record, request.read_all)
-            run_keys = _provide(ctx, request, agent, record, handle, wanted)
-            launch = Launch(ctx, request, agent, record, handle, chosen, is_first)
+            run_keys = _provide(ctx, request, agent, record, handle, wanted, copies)
+            copies.begin(agent, record.id)
+            launch = Launch(ctx, request, agent, record, handle, chosen, is_first, copies)
         except Exception:
             if handle:
                 handle.finish()
@@ -70,7 +89,7 @@ def run(ctx: Context, request: Run) -> RunResult:
             sessions.mark_ended(ctx.store, record.id)
             recover(ctx, name)
             raise
-    return launch.run(run_keys)
+    return launch, run_keys
 
 
 def _provide(
@@ -80,6 +99,7 @@ def _provide(
     record: SessionRecord,
     handle: Handle,
     wanted: list[tuple["Target", int]],
+    copies: Copies,
 ) -> tokens.RunKeys:
     accept = request.accept_exposure
     if request.bare:
@@ -93,9 +113,9 @@ def _provide(
         draft = granting.draft(ctx, agent.uid, target, letters)
         granting.give(ctx, agent, draft._replace(session=record.id, traverse=request.bare))
     if not request.read_all:
-        needs.provide(
-            ctx, agent, record, request.cwd if request.here else None, request.toolchains, request.git_folders
-        )
+        is_real = not copies.is_drafted(request.cwd)
+        here, git_folders = request.cwd if request.here and is_real else None, request.git_folders
+        needs.provide(ctx, agent, record, here, request.toolchains, git_folders if is_real else ())
     trees = granting.trees(ctx)
     trees.check_before_launch(agent.uid)
     granting.remount(ctx, trees.remount)
@@ -109,10 +129,10 @@ def _check(ctx: Context, request: Run) -> None:
         names.check_variable(name)
     ctx.policy.check_session(request.bare, request.nested, request.read_all, ctx.owner.uid)
     more = (request.hosts, request.ports, request.secrets, request.keys, request.login_ports, request.grants)
-    if request.read_all and (request.bare or request.nested or any(more)):
+    if request.read_all and (request.bare or request.nested or request.draft or any(more)):
         raise usage(
             "an agent that reads everything gets no outlet and no grant",
-            "leave out other profiles, --grant, --net, --publish, --token, --bare and --nested",
+            "leave out other profiles, --grant, --net, --publish, --token, --draft, --bare and --nested",
         )
     if any(
         path.startswith("/") or ".." in path.split("/")

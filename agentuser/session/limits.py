@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from agentuser.errors import Error
 from agentuser.linux import descriptors
-from agentuser.model import display, units
+from agentuser.model import display
 from agentuser.model.policy import Policy
 from agentuser.session.handle import Handle
 from agentuser.session.live import LiveSession
@@ -102,5 +102,5 @@ class Limits:
             self._spent = 0.0
 
     def _time_is_up(self) -> None:
-        reason = f"it reached its time limit of {units.show_duration(self.timeout)}"
+        reason = f"it reached its time limit of {display.show_duration(self.timeout)}"
         self.session.end(TIMED_OUT, reason, "raise it with --timeout")

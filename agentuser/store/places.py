@@ -2,11 +2,17 @@
 
 from agentuser import layout
 
+DRAFT_BOX, DRAFT_TREE = "box", "tree"  # a draft's files are in box/tree on its shelf
+
 
 class Places:
     def __init__(self, owner: int) -> None:
         self.state = f"{layout.OWNERS_DIR}/{owner}/state.db"
         self.run = f"{layout.OWNERS_RUN_DIR}/{owner}"
+
+    def shelf(self, name: str) -> str:
+        """See `copies/shelf.py`."""
+        return f"{self.state.rpartition('/')[0]}/{name}"
 
     def session(self, number: int) -> str:
         return f"{self.run}/session-{number}"

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 from agentuser.errors import Error
 from agentuser.linux import process
-from agentuser.model import units
+from agentuser.model import display
 from agentuser.protocol.wire import Channel, Message, failure
 
 A = TypeVar("A", bound=Message)
@@ -45,7 +45,7 @@ class Job(Generic[A]):
 
     def late(self) -> Error:
         return Error(
-            f"no answer within {units.show_duration(self.timeout)}",
+            f"no answer within {display.show_duration(self.timeout)}",
             "try again, or add the secret again with a longer --timeout",
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, usage
-from agentuser.model import display, issuers, names
+from agentuser.model import display, issuers, lifetimes, names
 from agentuser.model import secrets as model
 from agentuser.model.records import Agent
 from agentuser.model.secrets import Secret, Token
@@ -202,7 +202,7 @@ def _within(rules: str, reveal: bool, old: Token) -> bool:
 
 
 def _lifetime(ctx: Context, ttl: int | None = None) -> int:
-    longest = ctx.policy.lifetime("token", ttl) or model.DEFAULT_TTL
+    longest = lifetimes.allowed(ctx.policy, "token", ttl) or model.DEFAULT_TTL
     return min(longest, model.DEFAULT_TTL) if ttl is None else longest
 
 

@@ -10,7 +10,7 @@ SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 @given(st.integers(1, units.LONGEST))
 def test_a_duration_that_is_shown_can_be_typed_back(seconds):
-    assert units.parse_duration(units.show_duration(seconds)) == seconds
+    assert units.parse_duration(display.show_duration(seconds)) == seconds
 
 
 @given(st.dictionaries(st.sampled_from("smhdw"), st.integers(1, 400), min_size=1), st.sampled_from(["", " "]))

@@ -1,0 +1,224 @@
+"""diff, undo, accept, review and checkpoints."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from agentuser.cli import output, patches
+from agentuser.cli.options import AnyAgent, DryRun, Json, OwnerName
+from agentuser.model import display, risks
+from agentuser.protocol import copies
+
+Paths = Annotated[
+    list[str] | None, typer.Argument(metavar="[PATH]...", help="Only these.", show_default=False)
+]
+Session = Annotated[
+    int | None,
+    typer.Option(
+        "--session",
+        metavar="N",
+        min=1,
+        max=1 << 60,
+        help="Not the latest that changed this folder, but this one.",
+    ),
+]
+
+_LISTED = 50
+_NAMED = 6
+
+
+def register(app: typer.Typer) -> None:
+    for command in (diff, undo, accept, review, checkpoints):
+        app.command()(command)
+
+
+def diff(
+    paths: Paths = None,
+    stat: Annotated[
+        bool, typer.Option("--stat", help="A line for each file, in place of its changes.")
+    ] = False,
+    session: Session = None,
+    agent: AnyAgent = None,
+    owner: OwnerName = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a session changed."""
+    result = output.client(owner).diff(paths or (), agent=agent, session=session, stat=stat)
+    output.emit(result, as_json, lambda _: _print_diff(result, stat))
+
+
+def _print_diff(result: copies.DiffResult, stat: bool) -> None:
+    if result["session"] is None:
+        output.say("no session with a checkpoint has worked here", "see `agentuser checkpoints`")
+    elif not (result["files"] or result["branches"]):
+        output.say(f"{_title(result)} changed nothing here")
+    else:
+        patches.show(result, stat)
+    if left := [f"{output.short(item['path'])} ({item['reason']})" for item in result["left_out"]]:
+        rest = f" and {len(left) - _NAMED:,} more (--json lists them)" * (len(left) > _NAMED)
+        output.say(f"left out: {', '.join(left[:_NAMED])}{rest}")
+
+
+def _title(result: copies.Chosen) -> str:
+    return (
+        f"the draft of {result['agent']}"
+        if result["draft"]
+        else f"session {result['session']} of {result['agent']}"
+    )
+
+
+def undo(
+    paths: Paths = None,
+    session: Session = None,
+    agent: AnyAgent = None,
+    dry_run: DryRun = False,
+    owner: OwnerName = None,
+    as_json: Json = False,
+) -> None:
+    """Put back what a session changed, or drop a draft."""
+    result = output.client(owner).undo(paths or (), agent=agent, session=session, dry_run=dry_run)
+    output.emit(result, as_json, lambda _: _print_undo(result, dry_run))
+
+
+def _print_undo(result: copies.UndoResult, dry_run: bool) -> None:
+    if result["dropped"]:
+        verb = (
+            "was already dropped"
+            if not result["changed"]
+            else "would be dropped"
+            if dry_run
+            else "is dropped"
+        )
+        output.line(f"{_title(result)} {verb}")
+    elif result["draft"] and result["changed"] and not result["count"]:
+        output.line(f"{_title(result)} {'would be' if dry_run else 'is'} back")
+    elif result["changed"]:
+        verb = "would undo" if dry_run else "undid"
+        output.line(f"{verb} {display.count(result['count'], 'change')} of {_title(result)}:")
+        rows = {(_outside_git(path), "restored") for path in result["restored"]}
+        rows |= {
+            (path, "removed")
+            for path in map(_outside_git, result["removed"])
+            if (path, "restored") not in rows
+        }
+        _list([(act, path) for path, act in sorted(rows)])
+    else:
+        output.line(f"{_title(result)} has nothing {'more ' * bool(result['undo'])}to undo here")
+    _reasons("Skipped:", result["skipped"])
+    if result["undo"]:
+        output.line(f"To take the undo back: agentuser undo --session {result['undo']}")
+
+
+def accept(
+    paths: Paths = None,
+    remote: Annotated[
+        list[str] | None, typer.Option("--remote", metavar="NAME", help="Take this git remote or submodule.")
+    ] = None,
+    session: Session = None,
+    agent: AnyAgent = None,
+    dry_run: DryRun = False,
+    owner: OwnerName = None,
+    as_json: Json = False,
+) -> int:
+    """Take a draft's work, or a withheld file. A conflict exits with 1."""
+    client = output.client(owner)
+    result = client.accept(paths or (), agent=agent, session=session, remotes=remote or (), dry_run=dry_run)
+    output.emit(result, as_json, lambda _: _print_accept(result, dry_run))
+    return int(bool(result["conflicts"]))
+
+
+def _print_accept(result: copies.AcceptResult, dry_run: bool) -> None:
+    source = f" from {_title(result)}" * result["draft"]
+    if result["count"]:
+        output.line(
+            f"{'would accept' if dry_run else 'accepted'} {display.count(result['count'], 'change')}{source}:"
+        )
+        _list([[output.short(path)] for path in sorted(result["accepted"])])
+    elif not result["changed"]:
+        output.line(f"nothing was accepted{source}")
+    for branch in result["branches"]:
+        output.line(f"commits {'would go to' if dry_run else 'are on'} the branch {branch}")
+    if result["fast_forwarded"]:
+        output.line(f"{result['fast_forwarded']} has moved up to the agent's commits")
+    if result["remotes"]:
+        output.line(
+            f"{'would take' if dry_run else 'took'} git's settings for {', '.join(result['remotes'])}"
+        )
+    _reasons("Not taken:", result["held"])
+    _reasons("Conflicts (your files are unchanged, and the agent's stay in the draft):", result["conflicts"])
+    if result["undo"]:
+        output.line(f"To take this back: agentuser undo --session {result['undo']}")
+
+
+def _outside_git(path: str) -> str:
+    """A git folder gets one line for all that is in it."""
+    top, git, _ = path.partition("/.git/")
+    return output.short(top + git.rstrip("/"))
+
+
+def _list(rows: Sequence[Sequence[str]]) -> None:
+    output.table((), rows[:_LISTED], indent="  ")
+    output.more(len(rows) - _LISTED, "--json lists them")
+
+
+def _reasons(title: str, items: Sequence[copies.Reason]) -> None:
+    if items:
+        output.line(title)
+        _list([(output.short(item["path"]), item["reason"]) for item in items])
+
+
+def review(
+    session: Session = None, agent: AnyAgent = None, owner: OwnerName = None, as_json: Json = False
+) -> None:
+    """List what a session changed, the risky part first."""
+    output.emit(output.client(owner).review(agent, session=session), as_json, _print_review)
+
+
+def _print_review(result: copies.ReviewResult) -> None:
+    if result["started"] is None:
+        output.line("no session has run yet")
+        return
+    ended = output.local_time(result["ended"]) if result["ended"] else "now (still running)"
+    number = f"session {result['session']} of " * bool(result["session"])
+    output.line(f"{number}{result['agent']}, from {output.local_time(result['started'])} to {ended}")
+    for kind in risks.KINDS:
+        if found := [risk for risk in result["risks"] if risk["kind"] == kind]:
+            output.line(f"{risks.summary({kind: len(found)})}:")
+            for risk in found[:_LISTED]:
+                output.line(f"  {output.short(risk['path'])}" + f" -> {risk['detail']}" * (kind == "symlink"))
+                if risk["restore"]:
+                    output.line(f"    read it first; to restore: {risk['restore']}")
+            output.more(len(found) - _LISTED, "--json lists them")
+    for branch in result["branches"][:_LISTED]:
+        output.line(patches.branch_line(branch))
+    output.more(len(result["branches"]) - _LISTED, "--json lists them")
+    deleted = result["deleted_count"]
+    written = display.count(result["file_count"] - deleted, "file")
+    output.line(
+        f"{written} written or edited"
+        + f", {deleted:,} deleted" * bool(deleted)
+        + ":" * bool(result["files"])
+    )
+    rows = [(item["change"], output.short(item["path"])) for item in result["files"][: 2 * _LISTED]]
+    output.table((), rows, indent="  ")
+    output.more(result["file_count"] - len(rows), "--json lists them")
+
+
+def checkpoints(agent: AnyAgent = None, owner: OwnerName = None, as_json: Json = False) -> None:
+    """List the sessions that can be undone, and the drafts."""
+    found = output.client(owner).checkpoints(agent)
+    header = ("session", "agent", "kind", "started", "changes", "command", "path")
+    rows = [
+        (
+            one["session"],
+            one["agent"],
+            "none" if one["missing"] else one["kind"],
+            output.local_time(one["started"]),
+            one["changes"],
+            one["command"],
+            one["path"],
+        )
+        for one in found
+    ]
+    output.emit({"checkpoints": found}, as_json, lambda _: output.table(header, rows, "no checkpoints yet"))

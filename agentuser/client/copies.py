@@ -1,0 +1,71 @@
+"""The methods of `agentuser.api.Client` that show what a session did, put it back, or take it."""
+
+import os
+from collections.abc import Sequence
+
+from agentuser.client import launch
+from agentuser.client.connection import Requester
+from agentuser.protocol import copies, requests
+
+StrPath = str | os.PathLike[str]
+
+
+class CopyMethods(Requester):
+    """Without `session`, each takes the latest session that changed `paths`, or else the folder `cwd`."""
+
+    def diff(
+        self,
+        paths: StrPath | Sequence[StrPath] = (),
+        *,
+        agent: str | None = None,
+        session: int | None = None,
+        stat: bool = False,
+        cwd: StrPath | None = None,
+    ) -> copies.DiffResult:
+        """What a session changed: `files`, each with its `patch` unless `stat`, and `branches`."""
+        return self._ask(requests.Diff(agent, session, *_places(paths, cwd), stat=stat))
+
+    def undo(
+        self,
+        paths: StrPath | Sequence[StrPath] = (),
+        *,
+        agent: str | None = None,
+        session: int | None = None,
+        dry_run: bool = False,
+        cwd: StrPath | None = None,
+    ) -> copies.UndoResult:
+        """Put back what a session changed, or drop a draft. Undoing the session `undo` takes that back."""
+        return self._ask(requests.Undo(agent, session, *_places(paths, cwd), dry_run=dry_run))
+
+    def accept(
+        self,
+        paths: StrPath | Sequence[StrPath] = (),
+        *,
+        agent: str | None = None,
+        session: int | None = None,
+        remotes: Sequence[str] = (),
+        dry_run: bool = False,
+        cwd: StrPath | None = None,
+    ) -> copies.AcceptResult:
+        """Take a draft's work, or a withheld file or remote by name. `conflicts` raise nothing."""
+        request = requests.Accept(
+            agent, session, *_places(paths, cwd), remotes=list(remotes), dry_run=dry_run
+        )
+        return self._ask(request)
+
+    def review(
+        self, agent: str | None = None, *, session: int | None = None, cwd: StrPath | None = None
+    ) -> copies.ReviewResult:
+        """What a session made, changed and deleted, with the `risks` among it."""
+        return self._ask(requests.Review(agent, session, *_places((), cwd)))
+
+    def checkpoints(self, agent: str | None = None) -> list[copies.CheckpointInfo]:
+        """The sessions that `diff` and `undo` can name, and the drafts, oldest first."""
+        return self._ask(requests.Checkpoints(agent))["checkpoints"]
+
+
+def _places(paths: StrPath | Sequence[StrPath], cwd: StrPath | None) -> tuple[str, list[str]]:
+    """Relative paths start at `cwd`."""
+    here = os.path.realpath(launch.absolute(cwd or "."))
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return here, [launch.absolute(path and os.path.join(here, os.path.expanduser(path))) for path in given]

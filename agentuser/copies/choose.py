@@ -1,0 +1,131 @@
+"""Which session `diff`, `undo` and `review` mean."""
+
+import json
+import os
+from collections.abc import Sequence
+
+from agentuser.context import Context
+from agentuser.copies import checkpoints, compare, snapshots, summary
+from agentuser.errors import Error, usage
+from agentuser.model import names
+from agentuser.protocol.requests import AboutSession
+from agentuser.store import copies
+from agentuser.store.copies import Checkpoint, Draft
+
+_MAX_COMPARED = 30
+
+
+def overlap(one: str, other: str) -> bool:
+    return names.inside(one, other) or names.inside(other, one)
+
+
+def real_paths(paths: Sequence[str], trees: Sequence[str]) -> list[str]:
+    """Symlinks are followed only on the way to a tree: inside it, an agent may have made them."""
+    found = []
+    for path in paths:
+        if not path.startswith("/"):
+            raise usage(f"'{path}' is not an absolute path")
+        reached = ""
+        for name in path.split("/"):
+            is_inside = any(names.inside(reached, tree) for tree in trees)
+            reached = (os.path.normpath if is_inside else os.path.realpath)(f"{reached}/{name}").rstrip("/")
+        found.append(reached or "/")
+    return found
+
+
+def roots(ctx: Context) -> list[str]:
+    """The trees in which an agent may have written."""
+    rows: list[Checkpoint | Draft] = [*copies.checkpoints(ctx.store), *copies.drafts(ctx.store)]
+    return list({row.root for row in rows})
+
+
+def is_wanted(path: str, paths: Sequence[str]) -> bool:
+    return not paths or any(names.inside(path, one) for one in paths)
+
+
+def choose(
+    ctx: Context, request: AboutSession, anywhere: bool = False
+) -> tuple[list[Checkpoint] | Draft, list[str]]:
+    """A session's checkpoints or a draft, and the request's paths, resolved.
+
+    With `anywhere`, the latest elsewhere will do, and so will one that had no checkpoint.
+    """
+    for lost in checkpoints.unsealed(ctx, copies.checkpoints(ctx.store)):
+        with checkpoints.shelf_of(ctx, lost.root) as shelf:
+            checkpoints.seal(ctx, shelf, lost)
+    rows, drafts = (
+        [row for row in copies.checkpoints(ctx.store) if row.session],
+        [draft for draft in copies.drafts(ctx.store) if draft.session],
+    )
+    paths = real_paths(request.paths, roots(ctx))
+    agent = request.agent and names.check_name(request.agent)
+    if request.session is not None:
+        picked = _numbered(request.session, agent, rows, drafts)
+    else:
+        every: list[Checkpoint | Draft] = [*drafts, *(row for row in rows if not row.undoes)]
+        mine = sorted((one for one in every if agent in (None, one.name)), key=_moment, reverse=True)
+        near = [one for one in mine if any(overlap(one.root, path) for path in paths or [request.cwd])]
+        if agent and not mine:
+            ctx.existing(agent)
+        if not (among := near or (mine if (agent or anywhere) and not paths else [])):
+            return [], paths
+        is_unknown = anywhere and isinstance(among[0], Checkpoint) and among[0].missing
+        picked = among[0] if is_unknown else _latest(ctx, among, paths)
+    if isinstance(picked, Draft):
+        chosen: list[Checkpoint] | Draft = picked
+        tops = [picked.root]
+    else:
+        chosen = [row for row in reversed(rows) if row.session == picked.session]
+        tops = [row.root for row in chosen]
+    for path in paths:
+        if not any(overlap(path, top) for top in tops):
+            message = f"{path} is not in what session {picked.session} could write: {', '.join(tops)}"
+            raise Error(message, "see `agentuser checkpoints`")
+    return chosen, paths
+
+
+def _numbered(
+    number: int, agent: str | None, rows: list[Checkpoint], drafts: list[Draft]
+) -> Checkpoint | Draft:
+    matching: list[Checkpoint | Draft] = [
+        one
+        for one in drafts
+        if number in (one.session, one.dropped) or str(number) in json.loads(one.notes)["undos"]
+    ]
+    matching += [row for row in rows if row.session == number]
+    for one in matching:
+        if agent in (None, one.name):
+            return one
+    whose = f" of {agent}" if agent else ""
+    raise Error(f"there is no checkpoint of a session {number}{whose}", "see `agentuser checkpoints`")
+
+
+def _latest(ctx: Context, among: list[Checkpoint | Draft], paths: list[str]) -> Checkpoint | Draft:
+    for number, one in enumerate(among):
+        if isinstance(one, Draft):
+            is_it = (
+                one.state != copies.UNTOUCHED
+            )  # even once accepted, so that a repeat falls on no older session
+        elif one.ended is None:
+            is_it = bool(one.before)
+        else:
+            is_it = bool(one.changes) or one.summary != "{}"
+            is_it = is_it and (not paths or (number < _MAX_COMPARED and _touches(ctx, one, paths)))
+        if is_it:
+            passed = next((p for p in among[:number] if isinstance(p, Checkpoint) and p.missing), None)
+            if passed:
+                ctx.notice(f"session {passed.session} came later, and has no checkpoint: {passed.missing}")
+            return one
+    return among[0]
+
+
+def _touches(ctx: Context, row: Checkpoint, paths: list[str]) -> bool:
+    with checkpoints.shelf_of(ctx, row.root) as shelf:
+        before = snapshots.load(shelf, row.before)
+        after = snapshots.load(shelf, row.after, before)
+        top = summary.top_of(row.root, before)
+        return any(is_wanted(summary.absolute(top, c.path), paths) for c in compare.changes(before, after))
+
+
+def _moment(one: Checkpoint | Draft) -> float:
+    return one.used if isinstance(one, Draft) else one.ended or float("inf")

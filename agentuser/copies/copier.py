@@ -1,0 +1,192 @@
+"""Copying a project for a draft, and deleting such a copy. Both run with the owner's rights."""
+
+import errno
+import marshal
+import os
+import stat
+import zlib
+from collections.abc import Collection
+
+from agentuser.context import Context
+from agentuser.copies import shelf as shelves
+from agentuser.copies.closed import Closer
+from agentuser.copies.reading import FILE, FOLDER, MAX_DEPTH, Meter, Permissions, open_by_force
+from agentuser.copies.shelf import Shelf
+from agentuser.errors import Error
+from agentuser.grants import walker
+from agentuser.grants.walker import Folder
+from agentuser.linux import process
+
+_MAX_WORKERS = 4
+_ROOM_CHECK = 8 << 20  # bytes between two looks at the disk
+_BLOCK = 4096
+
+
+class Copier:
+    """Making inodes is the cost, so several processes share the folders. Each of them makes every folder."""
+
+    def __init__(
+        self, ctx: Context, shelf: Shelf, root: str, closer: Closer, closed: Collection[str]
+    ) -> None:
+        self._shelf, self._root, self._closer, self._closed = shelf, root, closer, closed
+        self._owner, self._permissions, self._meter = ctx.owner, Permissions(ctx), Meter(ctx.progress)
+        self._workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+        self._me = self._device = self._files = 0
+        self._unchecked = _ROOM_CHECK
+        self.left: list[str] = []  # what was not copied
+        self.configs: list[str] = []  # git's
+
+    def copy(self, source: int, target: int) -> None:
+        self._device = os.fstat(source).st_dev
+        self._closer.lists()
+        self._permissions.agents()  # a forked child must not touch the state file
+        umask, children = os.umask(0), []
+        try:
+            for number in range(1, self._workers):
+                children.append(self._fork(number, source, target))
+            self._folder(source, target, "", 0)
+        finally:
+            os.umask(umask)
+            reports = [_report_of(*child) for child in children]
+        for report in reports:
+            if not report:
+                raise Error(f"the copying of {self._root} was cut short", "try again")
+            code, where, left, configs = marshal.loads(report)
+            if code:
+                raise OSError(code, os.strerror(code), where)
+            self.left += left
+            self.configs += configs
+
+    def _fork(self, number: int, source: int, target: int) -> tuple[int, int]:
+        report = os.memfd_create("report")
+
+        def work() -> None:
+            process.die_with_parent()
+            self._me, self._meter, failure = number, Meter(lambda _: None), (0, None)
+            try:
+                self._folder(os.open(".", FOLDER, dir_fd=source), target, "", 0)  # with a position of its own
+            except OSError as error:
+                failure = error.errno or errno.EIO, error.filename
+            shelves.write_all(report, marshal.dumps((*failure, self.left, self.configs)), 0)
+
+        return process.fork(work, keep=[source, target, report, self._shelf.fd]), report
+
+    def _folder(self, source: int, target: int, path: str, depth: int) -> None:
+        is_mine = zlib.crc32(os.fsencode(path)) % 251 % self._workers == self._me
+        prefix, subfolders = path and path + "/", []
+        with os.scandir(source) as entries:
+            for entry in entries:
+                self._files += 1
+                if entry.is_dir(follow_symlinks=False):
+                    subfolders.append(entry.name)
+                elif is_mine and not self._file(source, target, entry, prefix + entry.name):
+                    self.left.append(prefix + entry.name)
+        for name in subfolders:
+            if not self._enter(source, target, name, prefix + name, depth + 1) and is_mine:
+                self.left.append(prefix + name)
+        self._meter.at(self._files)
+
+    def _enter(self, source: int, target: int, name: str, path: str, depth: int) -> bool:
+        if depth > MAX_DEPTH:
+            raise OSError(errno.ENAMETOOLONG, f"folders are nested over {MAX_DEPTH} deep", path[:200])
+        if (fd := self._open(source, name, path, FOLDER)) is None:
+            return False
+        try:
+            found = os.fstat(fd)
+            if found.st_dev != self._device or not (mode := self._mode(fd, path, found)):
+                return False
+            try:
+                os.mkdir(name, mode & 0o777 | stat.S_IRWXU, dir_fd=target)
+            except FileExistsError:
+                pass
+            made = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=target)
+            try:
+                self._folder(fd, made, path, depth)
+            finally:
+                os.close(made)
+        finally:
+            os.close(fd)
+        return True
+
+    def _file(self, source: int, target: int, entry: os.DirEntry[str], path: str) -> bool:
+        name = entry.name
+        if not entry.is_file(follow_symlinks=False):
+            if path in self._closed or not entry.is_symlink():
+                return False
+            os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
+            return True
+        if (fd := self._open(source, name, path, FILE)) is None:
+            return False
+        try:
+            found = os.fstat(fd)
+            if not stat.S_ISREG(found.st_mode) or not (mode := self._mode(fd, path, found)):
+                return False
+            self._unchecked += found.st_size + _BLOCK
+            if self._unchecked > _ROOM_CHECK:
+                self._unchecked = 0
+                if self._shelf.room() < found.st_size:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            made = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=target)
+            try:
+                shelves.copy_range(fd, 0, made, 0, found.st_size)
+                os.utime(made, ns=(found.st_atime_ns, found.st_mtime_ns))
+            finally:
+                os.close(made)
+        finally:
+            os.close(fd)
+        if name in ("config", "config.worktree") and is_in_git(path):
+            self.configs.append(path)
+        return True
+
+    def _open(self, folder: int, name: str, path: str, flags: int) -> int | None:
+        try:
+            return None if path in self._closed else os.open(name, flags, dir_fd=folder)
+        except OSError as error:
+            if error.errno in (*walker.GONE, errno.EACCES, errno.ENXIO):
+                return None
+            raise
+
+    def _mode(self, fd: int, path: str, found: os.stat_result) -> int:
+        """0 for what a grant would not open. The owner cannot pass on what others have let it alone read."""
+        mode = self._permissions.access(fd, found.st_mode)[0]
+        is_strangers = found.st_uid != self._owner.uid and found.st_uid not in self._permissions.agents()
+        if is_strangers and not mode & stat.S_IROTH:
+            return 0
+        return 0 if self._closer.closes(f"{self._root}/{path}", fd, mode) else mode
+
+
+def is_in_git(path: str) -> bool:
+    """Whether it lies directly in a git folder, or in one of its submodules' or worktrees'."""
+    _, git, inner = f"/{path}".rpartition("/.git/")
+    is_ref = "/refs/" in inner or "/logs/" in inner
+    return bool(git) and ("/" not in inner or (inner.startswith(("modules/", "worktrees/")) and not is_ref))
+
+
+def _report_of(pid: int, fd: int) -> bytes:
+    with open(fd, "rb") as report:
+        return b"" if os.waitpid(pid, 0)[1] else report.read()
+
+
+def delete(parent: int, name: str) -> None:
+    """A folder and all in it, whatever depth and modes an agent has given it."""
+    names = []
+
+    def enter(above: Folder, inner: str) -> Folder:
+        names.append(inner)
+        fd = open_by_force(above.fd, inner, FOLDER)
+        folder = Folder(fd, "", os.fstat(fd))
+        with os.scandir(fd) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    folder.pending.append(entry.name)
+                else:
+                    os.unlink(entry.name, dir_fd=fd)
+        return folder
+
+    def leave(_: Folder, above: Folder | None) -> None:
+        if above:
+            os.rmdir(names.pop(), dir_fd=above.fd)
+
+    top = Folder(os.dup(parent), "", os.fstat(parent))
+    top.pending.append(name)
+    walker.walk(top, enter, leave)

@@ -1,0 +1,138 @@
+"""`diff` and `checkpoints`."""
+
+import os
+import stat
+
+from agentuser.context import Context
+from agentuser.copies import choose, compare, snapshots, spans, summary
+from agentuser.copies.compare import Change
+from agentuser.copies.snapshots import Entry, Snapshot
+from agentuser.copies.spans import Span
+from agentuser.model import display, lines
+from agentuser.protocol import requests
+from agentuser.protocol.copies import CheckpointInfo, CheckpointsResult, DiffResult, FileDiff
+from agentuser.store import copies
+
+MAX_LISTED = 20_000
+MAX_TEXT = 4 << 20  # of one file
+_MAX_COMPARED = 64 << 20  # of all files' text together
+_MAX_PATCHES = 24 << 20
+_MAX_LEFT_OUT = 1000
+
+
+def diff(ctx: Context, request: requests.Diff) -> DiffResult:
+    chosen, paths = choose.choose(ctx, request)
+    started, ended = map(display.timestamp, spans.times(chosen))
+    result: DiffResult = {
+        **spans.describe(chosen),
+        "started": started,
+        "ended": ended,
+        "files": [],
+        "file_count": 0,
+        "branches": [],
+        "left_out": [],
+    }
+    compared = patches = 0
+    for span in spans.each(ctx, chosen):
+        for change in summary.shown(span.before, span.after):
+            if choose.is_wanted(summary.absolute(span.top, change.path), paths):
+                result["file_count"] += 1
+                if len(result["files"]) < MAX_LISTED:
+                    has_room = compared < _MAX_COMPARED and patches < _MAX_PATCHES
+                    item = _describe(span, change, MAX_TEXT if has_room else -1)
+                    result["files"].append(item | {"patch": None} if request.stat else item)
+                    compared += sum(one.size for one in change[2:] if one and item["patch"])
+                    patches += 0 if request.stat else len(item["patch"] or "")
+        branches = span.summary.get("branches", [])
+        result["branches"] += [one for one in branches if choose.is_wanted(one["repository"], paths)]
+        for path, why in (dict(span.after.left_out()) | dict(span.before.left_out())).items():
+            path = summary.absolute(span.top, path)
+            if (
+                result["draft"] and why == snapshots.LARGE
+            ):  # a draft has it, and `accept` brings a change to it
+                continue
+            if choose.is_wanted(path, paths) and len(result["left_out"]) < _MAX_LEFT_OUT:
+                result["left_out"].append({"path": path, "reason": why})
+    result["files"].sort(key=lambda item: item["path"])
+    return result
+
+
+def _describe(span: Span, change: Change, most: int) -> FileDiff:
+    old, new = change.old, change.new
+    entry = new or old
+    assert entry
+    item: FileDiff = {
+        "path": summary.absolute(span.top, change.path),
+        "root": span.top,
+        "change": "modified" if old and new else "added" if new else "deleted",
+        "kind": "folder" if change.is_folder else "symlink" if entry.is_link else "file",
+        "old_mode": f"{old.mode:06o}" if old and old.mode else None,
+        "new_mode": f"{new.mode:06o}" if new and new.mode else None,
+        "binary": False,
+        "left_out": next((one.left_out for one in (new, old) if one and one.left_out), None),
+        "insertions": 0,
+        "deletions": 0,
+        "patch": None,
+    }
+    if change.is_folder or (old and new and compare.same_content(span.before, old, span.after, new)):
+        return item
+    if stat.S_ISFIFO(entry.mode) or stat.S_ISSOCK(entry.mode):
+        item["kind"] = "special"
+    one, other = _content(span.before, old, most), _content(span.after, new, most)
+    if one is None or other is None:
+        item["binary"] = not (
+            lines.is_text(_start(span.before, old)) and lines.is_text(_start(span.after, new))
+        )
+        item["left_out"] = item["left_out"] or (None if item["binary"] else "too large to show")
+    elif lines.is_text(one) and lines.is_text(other):
+        patch = list(lines.hunks(lines.split(one), lines.split(other)))
+        item["insertions"] = sum(line.startswith(b"+") for line in patch)
+        item["deletions"] = sum(line.startswith(b"-") for line in patch)
+        item["patch"] = b"".join(patch).decode(errors="surrogateescape")
+    else:
+        item["binary"] = True
+    return item
+
+
+def _content(snapshot: Snapshot, entry: Entry | None, most: int) -> bytes | None:
+    if entry and (entry.is_file or not entry.mode):
+        return snapshot.read(entry, most)
+    return os.fsencode(entry.text) if entry else b""
+
+
+def _start(snapshot: Snapshot, entry: Entry | None) -> bytes:
+    return (entry and snapshot.read(entry._replace(size=min(entry.size, 8000)), 8000)) or b""
+
+
+def list_checkpoints(ctx: Context, request: requests.Checkpoints) -> CheckpointsResult:
+    found: list[CheckpointInfo] = [
+        {
+            "session": row.session,
+            "agent": row.name,
+            "kind": "checkpoint" if not row.undoes else "accept" if row.command == "accept" else "undo",
+            "command": row.command,
+            "path": row.root,
+            "started": display.timestamp(row.started),
+            "ended": display.timestamp(row.ended),
+            "changes": row.changes if row.after else None,
+            "missing": row.missing or None,
+        }
+        for row in copies.checkpoints(ctx.store)
+        if row.session
+    ]
+    found += [
+        {
+            "session": draft.dropped or draft.session,
+            "agent": draft.name,
+            "kind": "dropped draft" if draft.dropped else "draft",
+            "command": "",
+            "path": draft.root,
+            "started": display.timestamp(draft.started),
+            "ended": display.timestamp(draft.used),
+            "changes": None,
+            "missing": None,
+        }
+        for draft in copies.drafts(ctx.store)
+    ]
+    wanted = [one for one in found if request.agent in (None, one["agent"])]
+    return {"checkpoints": sorted(wanted, key=lambda one: one["session"] or 0)}

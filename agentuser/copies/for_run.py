@@ -1,0 +1,179 @@
+"""A run's part in this: its checkpoints before the session, and what there is to say of them after it."""
+
+import json
+import os
+import time
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from agentuser.agents import exposure
+from agentuser.context import Context
+from agentuser.errors import Error
+from agentuser.grants import granting, opening
+from agentuser.model import display, names, rights, risks, rules, view
+from agentuser.model.records import Agent, Grant, Guard
+from agentuser.protocol.copies import Branch
+from agentuser.protocol.requests import Run
+from agentuser.store import copies, grants, reviews
+from agentuser.store.copies import Checkpoint, Draft
+from agentuser.store.locks import Lock
+
+if TYPE_CHECKING:
+    from agentuser.copies.checkpoints import Standing
+
+_MANY_DELETED = 10
+
+
+class Copies:
+    """Made under no lock and before the session counts as running, so that it delays no revoke."""
+
+    def __init__(self, ctx: Context, request: Run, name: str) -> None:
+        self.ctx, self.name = ctx, name
+        self.rows: list[Checkpoint] = []
+        self._guards: list[Guard] = []
+        self.drafts: list[Draft] = []
+        agent = ctx.find(name)
+        if request.read_all or not self._will_start(request, agent):
+            return
+        held = self._grants(request, agent)
+        self.drafts = copies.drafts_of(ctx.store, name)
+        if not (request.draft or self.drafts or any(grant.rights & rights.W for grant in held)):
+            return
+        from agentuser.copies import checkpoints  # a launch with nothing to write does not need it
+
+        standing = checkpoints.Standing(held, grants.guards(ctx.store, agent.uid) if agent else [])
+        if request.bare and (request.draft or self.drafts):
+            raise Error(
+                "a draft needs the mounts that --bare does without", "leave out --bare, or use another agent"
+            )
+        if request.draft and not self.is_drafted(request.cwd):
+            self._make_draft(request.cwd, standing, agent)
+        outside = standing._replace(grants=[grant for grant in held if not self.is_drafted(grant.path)])
+        command = os.path.basename(request.argv[0])[:100]
+        self.rows = checkpoints.take(ctx, name, command, outside, request.checkpoint)
+
+    def is_drafted(self, path: str) -> bool:
+        """Then the real tree is out of the session's sight, and gets no grant."""
+        return any(names.inside(path, draft.root) for draft in self.drafts)
+
+    def begin(self, agent: Agent, session: int) -> None:
+        """Under the agent's lock, before the session's view is planned."""
+        if self.drafts:
+            copies.use_drafts(self.ctx.store, self.drafts, agent.uid, session, time.time())
+        for draft in self.drafts:
+            exposure.record_read(self.ctx, agent, draft.root, False)
+
+    def announced(self, session: int) -> None:
+        if self.rows:
+            copies.assign(self.ctx.store, self.rows, session)
+
+    def _make_draft(self, cwd: str, standing: "Standing", agent: Agent | None) -> None:
+        """Of the repository around the folder, if the agent may write that, or else of the folder itself."""
+        from agentuser.copies import drafts
+
+        ctx, around = self.ctx, rules.nearest(standing.grants, cwd)
+        if around and not around.rights:
+            raise Error(f"cannot make a draft of {cwd}: it is denied to {self.name}", "cd to the project")
+        if around is None or not around.rights & rights.W or not os.path.lexists(f"{around.path}/.git"):
+            try:
+                target = granting.check(ctx, cwd, rights.RWX)
+            except Error as error:
+                raise Error(error.message.replace("grant", "make a draft of", 1), error.hint) from None
+            own = granting.draft(ctx, agent.uid if agent else 0, target, rights.RWX)
+            around = around._replace(path=own.path) if around else own
+            standing = standing._replace(grants=[*standing.grants, around])
+        with Lock(ctx.places, f"draft-{self.name}"):
+            self.drafts = copies.drafts_of(ctx.store, self.name)
+            if inner := [draft for draft in self.drafts if names.inside(draft.root, around.path)]:
+                if inner[0].root == around.path:
+                    return  # another run has just made it
+                message = f"{self.name} has a draft of {inner[0].root} already, which lies in {around.path}"
+                raise Error(message, "accept it and drop it with `agentuser undo`, or use another agent")
+            self.drafts.append(drafts.make(ctx, self.name, around.path, standing))
+
+    def abandon(self) -> None:
+        if self.rows:
+            copies.delete_checkpoints(self.ctx.store, self.rows)
+        for draft in self.drafts:
+            if (row := copies.draft(self.ctx.store, draft.id)) and not row.first_session:
+                from agentuser.copies import drafts
+
+                drafts.delete(self.ctx, row)
+
+    def before_handback(self, agent: Agent) -> None:
+        """A throwaway agent's guards go with it."""
+        self._guards = grants.guards(self.ctx.store, agent.uid) if self.rows else []
+
+    def finish(self, agent: Agent) -> None:
+        ctx = self.ctx
+        findings = reviews.findings(ctx.store, agent.uid)
+        sealed = []
+        for draft in self.drafts:
+            from agentuser.copies import drafts
+
+            try:
+                drafts.after_session(ctx, draft, bool(agent.throwaway))
+            except (OSError, Error) as error:
+                ctx.notice(f"the draft is kept, but cannot be looked at: {ctx.explain(error).message}")
+        if self.rows:
+            from agentuser.copies import checkpoints, expiry
+
+            sealed = checkpoints.finish(ctx, self.rows, checkpoints.Standing([], self._guards), findings)
+            expiry.expire(ctx)
+        compared = [row.root for row in sealed if row.after]
+        summaries = [json.loads(row.summary) for row in sealed]
+        if findings:
+            from agentuser.copies.review import not_compared
+
+            findings = not_compared(findings, compared)
+        findings += [risk for one in summaries for risk in one.get("risks", ())]
+        if findings and agent.uid not in reviews.unfinished(ctx.store):
+            found = Counter(kind for _, kind, _ in findings)
+            ctx.notice(f"{risks.summary(found)}; see: agentuser review -a {agent.name}")
+        deleted = sum(one.get("deleted", 0) for one in summaries)
+        losses = [f"deleted {display.count(deleted, 'file')}"] * (deleted >= _MANY_DELETED)
+        losses += _lost_commits([branch for one in summaries for branch in one.get("branches", ())])
+        if losses:
+            ctx.notice(
+                f"the session {' and '.join(losses)}; see `agentuser diff --stat`, or `agentuser undo`"
+            )
+
+    def _will_start(self, request: Run, agent: Agent | None) -> bool:
+        if agent is None:
+            return request.rm or request.create or request.draft or self.name == names.DEFAULT_AGENT
+        return set(agent.profiles.split()) <= set(request.profiles)
+
+    def _grants(self, request: Run, agent: Agent | None) -> list[Grant]:
+        """As the session will have them. One that cannot be made is reported when its turn comes."""
+        ctx, uid = self.ctx, agent.uid if agent else 0
+        held = view.in_session(grants.in_force(ctx.store, uid, time.time()), None)
+        held = rules.reachable(held, opening.stale(held))
+        asked = {path: rights.parse(letters) for path, letters in request.grants.items()}
+        if request.here and not rules.nearest(held, request.cwd):
+            asked.setdefault(request.cwd, rights.RWX)
+        if not request.draft:
+            folders = (path for path in request.git_folders if not rules.nearest(held, path))
+            asked = dict.fromkeys(folders, rights.R | rights.W) | asked
+        for path, letters in asked.items():
+            try:
+                held.append(granting.draft(ctx, uid, granting.check(ctx, path, letters), letters))
+            except Error:
+                continue
+        by_path = {grant.path: grant for grant in held}
+        return [
+            g
+            for g in by_path.values()
+            if not (g.rights and opening.forbidden_by(ctx.policy, ctx.owner, g.path))
+        ]
+
+
+def _lost_commits(branches: list[Branch]) -> list[str]:
+    losing = [branch for branch in branches if branch["lost"] != 0]
+    if not losing:
+        return []
+    first = losing[0]["name"].split("/", 2)[-1][:60]
+    where = first + (
+        f" and {display.count(len(losing) - 1, 'other branch', 'other branches')}" if losing[1:] else ""
+    )
+    number = losing[0]["lost"] if len(losing) == 1 else None
+    return [f"lost {display.count(number, 'commit') if number else 'commits'} of {where}"]

@@ -1,0 +1,81 @@
+"""The two snapshots between which a session's changes lie, whether it had a checkpoint or a draft."""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from agentuser.context import Context
+from agentuser.copies import checkpoints, drafts, snapshots, summary
+from agentuser.copies.checkpoints import Standing
+from agentuser.copies.snapshots import Snapshot
+from agentuser.copies.summary import Summary
+from agentuser.errors import Error
+from agentuser.protocol.copies import Chosen
+from agentuser.store import grants, reviews
+from agentuser.store.copies import Checkpoint, Draft
+
+
+class Span(NamedTuple):
+    top: str
+    before: Snapshot
+    after: Snapshot
+    summary: Summary
+
+
+def describe(chosen: list[Checkpoint] | Draft) -> Chosen:
+    if isinstance(chosen, Draft):
+        return {"session": chosen.session, "agent": chosen.name, "draft": True}
+    first = chosen[0] if chosen else None
+    return {
+        "session": first.session if first else None,
+        "agent": first.name if first else None,
+        "draft": False,
+    }
+
+
+def times(chosen: list[Checkpoint] | Draft) -> tuple[float | None, float | None]:
+    if isinstance(chosen, Draft):
+        return chosen.started, chosen.used
+    return (chosen[0].started, chosen[-1].ended) if chosen else (None, None)
+
+
+def usable(ctx: Context, rows: list[Checkpoint]) -> list[Checkpoint]:
+    """Fails if the session has no checkpoint at all."""
+    good = [row for row in rows if row.before and (row.after or row.ended is None)]
+    for row in rows:
+        if row not in good:
+            why = row.missing or "the tree or its copy was gone when it ended"
+            message = f"session {row.session} has no checkpoint of {row.root}: {why}"
+            if not good:
+                raise Error(message, "see `agentuser review`, and `agentuser checkpoints` for earlier ones")
+            ctx.notice(message)
+    return good
+
+
+def each(ctx: Context, chosen: list[Checkpoint] | Draft) -> Iterator[Span]:
+    """A span can be read until the next is asked for. That of a running session ends at the present."""
+    if isinstance(chosen, Draft):
+        with drafts.opened(ctx, chosen) as draft:
+            draft.look()
+            draft.save()
+            yield Span(chosen.root, draft.base, draft.now, _of_draft(draft))
+        return
+    for row in usable(ctx, chosen):
+        with checkpoints.shelf_of(ctx, row.root) as shelf:
+            before = snapshots.load(shelf, row.before)
+            if row.after:
+                after, found = snapshots.load(shelf, row.after, before), json.loads(row.summary)
+            else:
+                agent = ctx.find(row.name)
+                standing = Standing([], grants.guards(ctx.store, agent.uid) if agent else [])
+                after = checkpoints.look_again(ctx, shelf, row.root, before, standing)
+                findings = reviews.findings(ctx.store, agent.uid) if agent else []
+                found = summary.of_session(ctx, row.root, before, after, findings)[1]
+            yield Span(summary.top_of(row.root, before), before, after, found)
+
+
+def _of_draft(draft: drafts.Opened) -> Summary:
+    """No git runs there, so nothing is known of lost commits. The owner's repository loses none anyway."""
+    found = summary.of_session(draft.ctx, draft.row.root, draft.base, draft.now, [], asks_git=False)[1]
+    found["branches"] = [one for one in found.get("branches", []) if one["new"] not in draft.notes["taken"]]
+    return found

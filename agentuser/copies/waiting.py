@@ -1,0 +1,69 @@
+"""What comes only when the owner names it: a withheld file, and a remote or a submodule of the agent's."""
+
+import os
+from collections.abc import Sequence
+
+from agentuser.context import Context
+from agentuser.copies import choose
+from agentuser.copies.drafts import Opened
+from agentuser.copies.snapshots import Snapshot
+from agentuser.errors import quote
+from agentuser.grants import git_changes, opening
+from agentuser.model import git_settings, gitconfig, names
+from agentuser.model.gitconfig import Settings
+from agentuser.protocol import requests
+from agentuser.protocol.copies import AcceptResult
+from agentuser.store.git_changes import Change
+
+_CONFIG = ".git/config"
+_MAX_CHANGES = 200
+
+
+def accept(ctx: Context, request: requests.Accept, paths: Sequence[str], result: AcceptResult) -> set[str]:
+    """From sessions outside a draft. Returns those of the paths that named something."""
+    places = paths or [request.cwd]
+    near = [
+        change
+        for change in git_changes.waiting(ctx, request.agent)
+        if any(choose.overlap(change.config.partition("/.git/")[0], place) for place in places)
+    ]
+    return _settle(ctx, near, request, paths, result)
+
+
+def accept_from_draft(
+    draft: Opened, request: requests.Accept, paths: Sequence[str], result: AcceptResult
+) -> None:
+    config = f"{draft.row.root}/{_CONFIG}"
+    start, now, real = _settings(draft.base), _settings(draft.now), git_changes.parsed(config)
+    identity = opening.identity(names.parent(config))
+    changes = [
+        Change(config, identity, draft.row.agent, draft.row.name, name, real.get(name, []), given)
+        for name, given in now.items()
+        if not name.startswith("branch.")
+        and given not in (start.get(name), real.get(name))
+        and git_settings.may_go_back(name, given)
+    ]
+    _settle(draft.ctx, changes[:_MAX_CHANGES] if real else [], request, paths, result)
+
+
+def _settle(
+    ctx: Context, changes: list[Change], request: requests.Accept, paths: Sequence[str], result: AcceptResult
+) -> set[str]:
+    """A remote is named by itself, or all of a repository's by its config."""
+    named = []
+    for change in changes:
+        section, name, _ = gitconfig.split(change.name)
+        if change.config in paths or (section != "branch" and name in request.remotes):
+            named.append(change)
+            result["remotes"] += [name] * (section != "branch" and name not in result["remotes"])
+        elif section != "branch" and not (paths or request.remotes):
+            why = f"{git_changes.describe(change)}; to take it: agentuser accept --remote {quote(name)}"
+            result["held"].append({"path": change.config, "reason": why})
+    if named and not request.dry_run:
+        git_changes.apply(ctx, named)
+        git_changes.carry_back(ctx)
+    return {change.config for change in named}
+
+
+def _settings(snapshot: Snapshot) -> Settings:
+    return gitconfig.parse(os.fsdecode(snapshot.read(snapshot.get(_CONFIG), git_changes.MAX_CONFIG) or b""))

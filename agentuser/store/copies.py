@@ -1,0 +1,120 @@
+"""Checkpoints and drafts in the state file. Their contents are on shelves; see `copies/shelf.py`."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from agentuser.store.database import Store
+
+# A draft's states
+WORKING = "working"  # it may hold work, or has held some
+UNTOUCHED = "untouched"  # no session has changed it
+
+
+class Checkpoint(NamedTuple):
+    """`schema/2/5-copies.sql` explains the fields of both."""
+
+    id: int
+    session: int | None
+    name: str
+    command: str
+    root: str
+    started: float
+    ended: float | None = None
+    before: str = ""
+    after: str = ""
+    packs: str = ""
+    missing: str = ""
+    changes: int = 0
+    summary: str = "{}"
+    undoes: int | None = None
+
+
+class Draft(NamedTuple):
+    id: int
+    name: str
+    root: str
+    shelf: str
+    started: float
+    used: float
+    base: str = ""
+    latest: str = ""
+    notes: str = "{}"
+    agent: int = 0
+    first_session: int = 0
+    session: int = 0
+    state: str = WORKING
+    accepted: bool = False
+    dropped: int | None = None
+
+
+def checkpoints(store: Store, root: str | None = None) -> list[Checkpoint]:
+    """Newest first."""
+    sql = "SELECT * FROM checkpoints WHERE coalesce(root = ?, 1) ORDER BY id DESC"
+    return [Checkpoint(*row) for row in store.rows(sql, root)]
+
+
+def checkpoint(store: Store, number: int) -> Checkpoint | None:
+    rows = store.rows("SELECT * FROM checkpoints WHERE id = ?", number)
+    return Checkpoint(*rows[0]) if rows else None
+
+
+def add_checkpoint(store: Store, row: Checkpoint) -> Checkpoint:
+    return row._replace(id=store.insert("checkpoints", **(row._asdict() | {"id": None})))
+
+
+def assign(store: Store, rows: Iterable[Checkpoint], session: int) -> None:
+    store.change_many("UPDATE checkpoints SET session = ? WHERE id = ?", ((session, row.id) for row in rows))
+
+
+def seal(store: Store, row: Checkpoint) -> None:
+    sql = "UPDATE checkpoints SET ended = ?, after = ?, packs = ?, changes = ?, summary = ? WHERE id = ?"
+    store.change(sql, row.ended, row.after, row.packs, row.changes, row.summary, row.id)
+
+
+def delete_checkpoints(store: Store, rows: Iterable[Checkpoint]) -> None:
+    store.change_many("DELETE FROM checkpoints WHERE id = ?", ((row.id,) for row in rows))
+
+
+def next_number(store: Store) -> int:
+    """An undo is numbered as a session is, so that `--session` can name it."""
+    with store:
+        store.change("UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'sessions'")
+        return int(store.value("SELECT seq FROM sqlite_sequence WHERE name = 'sessions'"))
+
+
+def drafts(store: Store) -> list[Draft]:
+    """Dropped ones too, the latest used first."""
+    return [Draft(*row) for row in store.rows("SELECT * FROM drafts ORDER BY used DESC")]
+
+
+def drafts_of(store: Store, name: str) -> list[Draft]:
+    sql = "SELECT * FROM drafts WHERE name = ? AND dropped IS NULL ORDER BY id"
+    return [Draft(*row) for row in store.rows(sql, name)]
+
+
+def draft(store: Store, number: int) -> Draft | None:
+    rows = store.rows("SELECT * FROM drafts WHERE id = ?", number)
+    return Draft(*rows[0]) if rows else None
+
+
+def add_draft(store: Store, row: Draft) -> Draft:
+    return row._replace(id=store.insert("drafts", **(row._asdict() | {"id": None})))
+
+
+def update_draft(store: Store, row: Draft) -> None:
+    sql = "UPDATE drafts SET base = ?, latest = ?, notes = ?, state = ?, accepted = ? WHERE id = ?"
+    store.change(sql, row.base, row.latest, row.notes, row.state, row.accepted, row.id)
+
+
+def set_dropped(store: Store, row: Draft, number: int | None, moment: float) -> None:
+    store.change("UPDATE drafts SET dropped = ?, used = ? WHERE id = ?", number, moment, row.id)
+
+
+def use_drafts(store: Store, rows: Iterable[Draft], agent: int, session: int, moment: float) -> None:
+    first = "first_session = CASE first_session WHEN 0 THEN ?3 ELSE first_session END"
+    sql = f"UPDATE drafts SET {first}, agent = ?2, session = ?3, used = ?4, state = ?5 WHERE id = ?1"
+    store.change_many(sql, ((row.id, agent, session, moment, WORKING) for row in rows))
+
+
+def delete_draft(store: Store, row: Draft) -> None:
+    store.change("DELETE FROM drafts WHERE id = ?", row.id)
