@@ -35,7 +35,6 @@ class Copies:
         self._ctx, self._agent, self._identity = ctx, agent, identity
         self._private, self._key = private, key
         self._opened = ExitStack()
-        self.news: list[Change] = []
 
     def __enter__(self) -> "Copies":
         self._top = self._folder(self._private, self._key, 0o711)
@@ -76,7 +75,6 @@ class Copies:
         if news:
             stored.put(self._ctx.store, news)
             stored.delete(self._ctx.store, (change for change in news if change.old == change.new))
-            self.news += news
         self._bases[name] = _set(given | {key: changed[key] for key in going})
         if (merged := _set(given | changed)) != found or not (raw and base):
             self._give(own, name, os.fsencode(gitconfig.render(merged)), 0o644)
@@ -127,7 +125,8 @@ class Copies:
             place = self._kept(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
         except FileNotFoundError:
             return None
-        if not stat.S_ISREG((found := os.fstat(place)).st_mode) or found.st_size > most:
+        found = os.fstat(place)
+        if not (stat.S_ISREG(found.st_mode) and found.st_mode & stat.S_IRUSR) or found.st_size > most:
             return None
         try:
             fd = os.open(descriptors.link_to(place), os.O_RDONLY | os.O_NONBLOCK)

@@ -19,7 +19,6 @@ from agentuser.model.records import Agent
 from agentuser.model.view import COVER, READ_ONLY, WRITABLE
 from agentuser.protocol.session import StandIns
 from agentuser.session.files import SessionFiles
-from agentuser.store.git_changes import Change
 
 PRIVATE_DIR = "/run/agentuser-git"  # where a session has the agent's own copies
 # A stand-in is one of the session's files, or with these in front a link to one, or one of those copies.
@@ -79,8 +78,7 @@ class Maker:
     def __init__(self, ctx: Context, agent: Agent, files: SessionFiles, private: int, plan: Plan) -> None:
         self._ctx, self._agent, self._files, self._private, self._plan = ctx, agent, files, private, plan
         self._repositories = repositories(plan)
-        self._result = StandIns({}, [], {})
-        self.news: list[Change] = []
+        self._result = StandIns({}, [], {}, {})
 
     def make(self) -> StandIns:
         self.copies()
@@ -102,13 +100,21 @@ class Maker:
             for name in repository.configs:
                 self._read_only(repository, name)
 
+    def left_behind(self, before: dict[str, int]) -> list[str]:
+        """The closed files that were as git had them, and that git would have changed outside."""
+        if before:
+            self._secrets()
+        moved = (path for path, now in self._result.versions.items() if before.get(path, now) != now)
+        return [
+            path for path in moved if zlib.crc32(opening.read_plain(path, 1 << 20) or b"") == before[path]
+        ]
+
     def _writable(self, repository: Repository) -> None:
         key, hooks, mounts = repository.key, f"{repository.folder}/hooks", self._plan.mounts
         with Copies(self._ctx, self._agent, self._private, key, repository.identity) as copies:
             for name in repository.configs:
                 copies.config(f"{repository.folder}/{name}")
                 self._files.link(f"git/{key}-{name}", f"{PRIVATE_DIR}/{key}/own/{name}")
-            self.news += copies.news
             is_mixed = any(names.inside(path, hooks) and path != hooks for path in self._opened_again())
             if repository.has_hooks and not is_mixed and not os.fstatvfs(self._private).f_flag & os.ST_NOEXEC:
                 with suppress(OSError):  # as when it is a symlink. They then stay read-only
@@ -153,6 +159,7 @@ class Maker:
                     with suppress(OSError):
                         self._files.stand_in(name + version.path[len(cover) :], *version[1:])
                         self._result.shown[cover] = name
+                        self._result.versions[version.path] = zlib.crc32(version.content)
                         self._result.tracked.setdefault(folder, []).append(version.path[len(top) :])
 
     def _worktrees(self, folder: str) -> list[str]:

@@ -40,7 +40,7 @@ class GitView:
         self._session, self._private, self._plan_again = session, private, plan_again
         self._plan: Plan | None = None
         self._repositories: list[Repository] = []
-        self._made = StandIns({}, [], {})
+        self._made = StandIns({}, [], {}, {})
         self._made_for: object = None
         self._mounts: Mounts | None = None
         self._child: tuple[int, Channel] | None = None
@@ -50,6 +50,8 @@ class GitView:
         self._is_stale = False
         self._free_at = 0.0
         self._began_with = set[tuple[str, str, str]]()
+        self._first_versions: dict[str, int] = {}
+        self._left_behind: list[str] = []
         session.files.make_folder("git")
 
     def with_stand_ins(self, plan: Plan) -> Plan:
@@ -80,6 +82,7 @@ class GitView:
                 {one.folder: _stamp(one) for one in self._watched()},
             )
             self._take(self._maker(self._session.ctx).make())
+            self._first_versions = self._made.versions
             self._plan_again()
 
     def attach(self, mounts: Mounts) -> None:
@@ -106,19 +109,26 @@ class GitView:
             os.kill(self._child[0], signal.SIGKILL)
             self._reap()
         if self._plan and self._repositories:
-            self._maker(self._session.ctx).copies()
+            maker = self._maker(self._session.ctx)
+            maker.copies()
+            self._left_behind = maker.left_behind(self._first_versions)
 
     def finish(self) -> None:
         """After handback."""
         ctx, name = self._session.ctx, self._session.agent.name
         git_changes.carry_back(ctx)
+        for path in self._left_behind[:_MAX_NAMED]:
+            ctx.notice(
+                f"git now has another version of {path}, but a session cannot replace a closed file",
+                f"read `git diff -R {quote(path)}`, then take it with: git restore {quote(path)}",
+            )
         new = sorted(self._waiting() - self._began_with) if self._repositories else []
         for config in sorted({config for config, _, _ in new})[:_MAX_NAMED]:
             lines = [line for path, section, line in new if path == config and section != "branch"]
             if lines:
                 more = f" and {len(lines) - _MAX_NAMED} more" * (len(lines) > _MAX_NAMED)
                 ctx.notice(
-                    f"{name} changed remotes or submodules in its own git config: "
+                    f"{name} changed its own git config: "
                     + "; ".join(line[:200] for line in lines[:_MAX_NAMED])
                     + more,
                     f"to have that too: agentuser accept {quote(config)}",

@@ -14,6 +14,7 @@ _PRIVATE_KEYS = (
 )
 _PRIVATE_ENDS = ("token", "password", "passwd", "passphrase", "secret", "apikey", "api-key")
 _TRACKING = ("remote", "merge", "pushremote", "rebase")
+_SPARSE = ("core.sparsecheckout", "core.sparsecheckoutcone", "extensions.worktreeconfig")
 _REF = r"refs/(?!.*\.\.)[^\0- ~^:?*\[\\\x7f]+"
 _MAX_TEXT = 2000  # of one change, which the owner is to read
 
@@ -43,7 +44,9 @@ def for_agent(settings: Settings) -> Settings:
 
 
 def may_go_back(name: str, given: Values) -> bool:
-    """Tracking, remotes and submodules, in the forms that name no program."""
+    """Tracking, remotes, submodules and a sparse checkout, in the forms that name no program."""
+    if name in _SPARSE:
+        return given in ([], ["true"], ["false"])
     section, subsection, key = gitconfig.split(name)
     text = name + "".join(map(str, given))
     if not subsection or len(text) > _MAX_TEXT or not text.isprintable():

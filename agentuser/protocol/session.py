@@ -112,6 +112,7 @@ class StandIns(Message):
     shown: dict[str, str]  # for each path, what to mount there
     places: list[str]  # files that must seem to be there
     tracked: dict[str, list[str]]  # for each git folder, the paths in its tree that git cannot replace
+    versions: dict[str, int]  # a checksum of git's version of each of those, by its full path
 
 
 class Followed(NamedTuple):

@@ -212,3 +212,40 @@ def test_the_real_config_and_hooks_stay_in_place_unless_they_are_unprotected(ali
     alice.au("grant", project, "rwx", "--unprotect", ".git/config", "--unprotect", ".git/hooks")
     alice.run("git config a.b 1; touch .git/hooks/new", cwd=project)
     assert alice.sh("git config a.b; ls .git/hooks/new", cwd=project).stdout == "1\n.git/hooks/new\n"
+
+
+def test_a_tracked_secret_that_differs_between_branches_is_never_reverted(alice, project):
+    alice.sh(
+        """echo A=1 > .env.test; git add .; git commit -qm One; git switch -qc b
+        echo A=22 > .env.test; git commit -qam Two; git switch -q main""",
+        cwd=project,
+    )
+    shell = Shell(alice, *GRANT, cwd=project)
+    shell("git switch b; echo more >> README.md; git commit -qam More")
+    assert shell("git show HEAD:.env.test; git log -1 --format=%s") == "A=22\nMore"
+    wait_for(lambda: shell("cat .env.test") == "A=22")
+    assert f"git restore {project}/.env.test" in shell.close()
+
+
+def test_lfs_has_a_place_to_write_in_a_read_only_repository(alice, project):
+    alice.sh("mkdir .git/lfs", cwd=project)
+    script = 'mkdir -p "$(git config lfs.storage || echo .git/lfs)/tmp" && git config lfs.storage; true'
+    assert alice.run(script, "--grant", ".:r", cwd=project).stdout.endswith("/home/.cache/lfs\n")
+    assert alice.run(script, *GRANT, cwd=project).stdout == ""
+
+
+def test_whatever_the_agent_makes_of_its_copies_the_owner_is_unharmed(alice, project):
+    before = (project / ".git/config").read_bytes()
+    alice.write("secret", "[a]\nb = hunter2\n", 0o600)
+    alice.au("grant", project, "rwx")
+    for act in (
+        f"ln -s {alice.home}/secret",
+        "mkfifo",
+        "truncate -s 1T",
+        "install -m 0 /etc/passwd",
+        "mkdir",
+    ):
+        alice.run(f'own=$(realpath .git/config); rm "$own"; {act} "$own"', cwd=project)
+        said = alice.run("git status -s && git config -l", cwd=project).stdout
+        assert "core.bare=false" in said and "hunter" not in said
+    assert (project / ".git/config").read_bytes() == before
