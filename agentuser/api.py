@@ -16,11 +16,18 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypedDict, Unpack
 
 from agentuser.client import doctor, everyone, launch
+from agentuser.client.asking import AskingMethods
 from agentuser.client.converge import converge
 from agentuser.client.copies import CopyMethods
 from agentuser.client.net import NetMethods
-from agentuser.client.profiles import ProfileMethods
-from agentuser.client.results import AppliedChange, ApplyResult, DoctorResult, ProfileInfo, ProfileSummary
+from agentuser.client.results import (
+    AppliedChange,
+    ApplyResult,
+    DestroyAllResult,
+    DoctorResult,
+    ProfileInfo,
+    ProfileSummary,
+)
 from agentuser.client.tokens import TokenMethods
 from agentuser.errors import Error, usage
 from agentuser.model import names, units
@@ -33,6 +40,7 @@ __all__ = [
     "ApplyResult",
     "Client",
     "Completed",
+    "DestroyAllResult",
     "DoctorResult",
     "Error",
     "ProfileInfo",
@@ -70,13 +78,14 @@ class RunOptions(TypedDict, total=False):
     bare: bool
     nested: bool
     accept_exposure: bool
+    sign: bool
     draft: bool
     checkpoint: bool | None
     input: bytes | None
     capture_output: bool
 
 
-class Client(CopyMethods, NetMethods, TokenMethods, ProfileMethods):
+class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
     """Acts for the calling user; root can name another as `owner`.
 
     Methods that change something return a dict with `changed`, and can be repeated. With `dry_run`
@@ -96,7 +105,14 @@ class Client(CopyMethods, NetMethods, TokenMethods, ProfileMethods):
 
     def destroy(self, name: str, *, dry_run: bool = False, force: bool = False) -> results.DestroyResult:
         """Remove an agent, its processes, its home and its grants. A draft with work in it needs `force`."""
-        return self._ask(requests.Destroy(agent=names.check_name(name), dry_run=dry_run, force=force))
+        return self._ask(requests.Destroy(agent=names.check_agent(name), dry_run=dry_run, force=force))
+
+    def destroy_all(self, *, dry_run: bool = False, force: bool = False) -> DestroyAllResult:
+        """Every agent of this owner, or none if one would be refused. Root means its own."""
+        found = [agent["name"] for agent in self._ask(requests.ListAgents())["agents"]]
+        done = [self.destroy(name, dry_run=True, force=force) for name in found]
+        done = done if dry_run else [self.destroy(name, force=force) for name in found]
+        return {"changed": bool(done), "destroyed": done}
 
     def stop(self, name: str = DEFAULT_AGENT) -> results.StopResult:
         """End all of an agent's processes."""
@@ -182,7 +198,8 @@ class Client(CopyMethods, NetMethods, TokenMethods, ProfileMethods):
 
     def show(self, name: str = DEFAULT_AGENT) -> results.ShowResult:
         """An agent and all that it can reach."""
-        return self._ask(requests.Show(agent=name))
+        found = self._ask(requests.Show(agent=name))
+        return {**found, "from_profiles": self._from_profiles(found["profiles"])}
 
     def ps(self, agent: str | None = None) -> list[results.RunningAgent]:
         """The agents that have processes, with those processes."""

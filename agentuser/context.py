@@ -23,11 +23,13 @@ _MAX_DETAIL = 4000
 
 
 class Context:
-    def __init__(self, mandate: Mandate, monitor: Monitor, channel: Channel | None) -> None:
+    def __init__(self, mandate: Mandate, monitor: Monitor, channel: Channel | None, cwd: str = "") -> None:
         self.mandate = mandate
         self.owner, self.by_root, self.policy, self.host_lists = mandate
         self.monitor = monitor
         self.channel = channel
+        self.cwd = cwd  # the caller's
+        self.folders_agent = ""  # which hints call `.`
         self.places = Places(self.owner.uid)
         self.store = Store(self.places.state)
         self.lock = Lock(self.places, "owner")  # for short work on what all of the owner's agents share
@@ -44,7 +46,10 @@ class Context:
     def notice(self, text: str, hint: str = "") -> None:
         """News for the caller's stderr."""
         if self.channel:
-            self.channel.tell(Notice(text, hint))
+            self.channel.tell(Notice(self.shortened(text), self.shortened(hint)))
+
+    def shortened(self, hint: str) -> str:
+        return hint.replace(f" -a {self.folders_agent}", " -a .") if self.folders_agent else hint
 
     def notice_once(self, text: str, hint: str = "") -> None:
         if text not in self._said:

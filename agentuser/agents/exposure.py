@@ -18,7 +18,15 @@ def exposure(ctx: Context, request: requests.Exposure) -> results.ExposureResult
     agent = request.agent
     found = ctx.existing(agent)
     if found is None:
-        return {"agent": agent, "sensitive": False, "reads": [], "revealed": [], "outlets": [], "shared": []}
+        return {
+            "agent": agent,
+            "sensitive": False,
+            "reads": [],
+            "revealed": [],
+            "outlets": [],
+            "shared": [],
+            "profiles": [],
+        }
     store = ctx.store
     reads, open_now = _reads(store, found), _open_outlets(store, found)
     revealing = {secret.name for token, secret in tokens.of_agent(store, found.uid) if token.reveal}
@@ -43,6 +51,7 @@ def exposure(ctx: Context, request: requests.Exposure) -> results.ExposureResult
             )
         ],
         "shared": _shared(ctx, found, reads),
+        "profiles": found.profiles.split(),
     }
 
 

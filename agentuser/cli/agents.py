@@ -53,7 +53,7 @@ def stop(
     output.emit(
         result,
         as_json,
-        lambda _: output.line(done if result["changed"] else f"{name or agent} is not running"),
+        lambda _: output.line(done if result["changed"] else f"{result['agent']} is not running"),
     )
 
 
@@ -66,24 +66,35 @@ def reset(
 ) -> None:
     """Make an agent forget: end its processes and empty its home. Its grants stay."""
     result = output.client(owner).reset(name or agent, force=force)
-    text = f"{name or agent} starts afresh" if result["changed"] else f"{name or agent} has nothing to forget"
+    text = (
+        f"{result['agent']} starts afresh"
+        if result["changed"]
+        else f"{result['agent']} has nothing to forget"
+    )
     output.emit(result, as_json, lambda _: output.line(text))
 
 
 def destroy(
     name: NameArgument = None,
     agent: AnyAgent = None,
+    everything: Annotated[bool, typer.Option("--all", help="Destroy each of your agents.")] = False,
     force: Force = False,
     dry_run: DryRun = False,
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> None:
     """Remove an agent, its processes, its home and all its grants."""
+    if everything:
+        if name:
+            raise usage("--all takes no name", "leave out one of them")
+        every = output.client(owner).destroy_all(dry_run=dry_run, force=force)
+        rows = [("would destroy" if dry_run else "destroyed", one["agent"]) for one in every["destroyed"]]
+        return output.emit(every, as_json, lambda _: output.table((), rows, "there are no agents"))
     chosen = name or agent
     if chosen is None:
         raise usage("destroy needs the agent's name", f"for example: agentuser destroy {DEFAULT_AGENT}")
     result = output.client(owner).destroy(chosen, dry_run=dry_run, force=force)
-    done = f"{'would destroy' if dry_run else 'destroyed'} {chosen}"
+    done = f"{'would destroy' if dry_run else 'destroyed'} {result['agent']}"
     output.emit(
         result, as_json, lambda _: output.line(done if result["changed"] else f"there is no agent {chosen}")
     )

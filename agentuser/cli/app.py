@@ -7,14 +7,18 @@ from typing import Annotated
 
 import click
 import typer
+from typer.core import TyperGroup
 
 from agentuser import __version__
 from agentuser.cli import (
     agents,
     apply,
+    approve,
+    completion,
     copies,
     doctor,
     grants,
+    inside,
     net,
     output,
     profiles,
@@ -38,16 +42,35 @@ Options last for this run. The exit code is the command's own, 128+N for signal 
 """
 
 
+_GROUPS = {
+    "Every day": "run approve ask diff undo accept review show why",
+    "Giving and taking access": "grant deny revoke net secret token stop",
+    "Agents": "create list ps log exposure reset destroy profile",
+    "Looking after the host": "apply sync gc doctor setup",
+}
+
+
+class _Grouped(TyperGroup):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _GROUPS.items():
+            listed = [name for name in names.split() if name in self.commands]
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(name.ljust(8), self.commands[name].get_short_help_str(90)) for name in listed]
+                )
+
+
 def build() -> click.Command:
     app = typer.Typer(
         help=_ABOUT,
+        cls=_Grouped,
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
     )
     app.callback()(_options)
-    for module in (grants, copies, agents, reports, net, tokens, profiles, apply, setup, doctor):
+    for module in (grants, copies, agents, reports, net, tokens, profiles, apply, approve, setup, doctor):
         module.register(app)
     group = typer.main.get_command(app)
     assert isinstance(group, click.Group)
@@ -57,6 +80,12 @@ def build() -> click.Command:
     ]
     options.append(click.Argument(["command"], nargs=-1, metavar="[--] [COMMAND]..."))
     group.commands = {"run": click.Command("run", params=options, help=_RUN), **group.commands}
+    asking: list[click.Parameter] = [
+        click.Option([name], metavar=takes, help=text) for name, (takes, text) in inside.OPTIONS.items()
+    ]
+    asking.append(click.Argument(["what"], nargs=-1, metavar="HOST[:PORT] | PATH RIGHTS"))
+    group.commands["ask"] = click.Command("ask", params=asking, help=inside.HELP)
+    completion.attach(group)
     return group
 
 

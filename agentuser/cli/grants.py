@@ -104,7 +104,9 @@ def deny(
     """Close a file or folder inside a grant."""
     result = output.client(owner).deny(path, agent=agent, dry_run=dry_run)
     verb = "is already" if not result["changed"] else "would be" if dry_run else "is now"
-    output.emit(result, as_json, lambda _: output.line(f"{result['path']} {verb} closed to {agent}"))
+    output.emit(
+        result, as_json, lambda _: output.line(f"{result['path']} {verb} closed to {result['agent']}")
+    )
 
 
 def revoke(
@@ -124,8 +126,8 @@ def revoke(
     result = output.client(owner).revoke(
         path, agent=agent, keep_running=keep_running, dry_run=dry_run, forget=forget
     )
-    done = f"{'would revoke' if dry_run else 'revoked'} {result['path']} from {agent}"
-    text = done if result["changed"] else f"{agent} has no grant or deny on {result['path']}"
+    done = f"{'would revoke' if dry_run else 'revoked'} {result['path']} from {result['agent']}"
+    text = done if result["changed"] else f"{result['agent']} has no grant or deny on {result['path']}"
     output.emit(result, as_json, lambda _: output.line(text))
 
 

@@ -14,6 +14,10 @@ def main() -> int:
     while (spare := os.open("/dev/null", os.O_RDWR)) <= 2:  # a closed stream's number must not go to a socket
         pass
     os.close(spare)
+    if _is_for_inside(sys.argv[1:]):
+        from agentuser.cli import inside
+
+        return inside.main(sys.argv[1:])
     arguments = _options_last(sys.argv[1:])
     command = arguments[0] if arguments else "-"
     if _can_start_ahead(command, arguments):
@@ -33,6 +37,12 @@ def main() -> int:
         return app.main(arguments)
     except KeyboardInterrupt:
         return 130
+
+
+def _is_for_inside(arguments: list[str]) -> bool:
+    if not arguments or {"-h", "--help", "--version"} & set(arguments[:2]):
+        return False
+    return arguments[0] == "ask" or any(word.startswith("--status-fd=") for word in arguments[:2])
 
 
 def _can_start_ahead(command: str, arguments: list[str]) -> bool:

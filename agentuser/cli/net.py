@@ -46,7 +46,9 @@ def allow(
     reach += " on ports 80 and 443" if ":" not in result["host"] and result["host"] != "*" else ""
     reach += ", at local addresses too" if result["local"] else ""
     verb = "can already" if not result["changed"] else "would be able to" if dry_run else "can now"
-    output.emit(result, as_json, lambda _: output.line(f"{agent} {verb} reach {reach}{_expiry(result)}"))
+    output.emit(
+        result, as_json, lambda _: output.line(f"{result['agent']} {verb} reach {reach}{_expiry(result)}")
+    )
 
 
 @commands.command()
@@ -59,17 +61,18 @@ def revoke(
 ) -> None:
     """Drop a host grant and close its connections."""
     result = output.client(owner).net_revoke(host, agent=agent, dry_run=dry_run)
-    done = f"{'would revoke' if dry_run else 'revoked'} {result['host']} from {agent}"
-    text = done if result["changed"] else f"{agent} has no grant for {result['host']}"
+    done = f"{'would revoke' if dry_run else 'revoked'} {result['host']} from {result['agent']}"
+    text = done if result["changed"] else f"{result['agent']} has no grant for {result['host']}"
     output.emit(result, as_json, lambda _: output.line(text))
     option = agent_option(agent)
     for secret in result["tokens"] if not as_json else ():
         output.say(
-            f"{agent} still reaches it with the token {secret}", f"agentuser token revoke{option} {secret}"
+            f"{result['agent']} still reaches it with the token {secret}",
+            f"agentuser token revoke{option} {secret}",
         )
     if result["remaining"] and not as_json:
         output.say(
-            f"{agent} still has {', '.join(result['remaining'])}",
+            f"{result['agent']} still has {', '.join(result['remaining'])}",
             f"agentuser net revoke{option} {quote(result['remaining'][0])}",
         )
 
@@ -86,7 +89,7 @@ def publish(
     """Make the agent's server reachable on this machine's loopback."""
     result = output.client(owner).publish(port, agent=agent, accept_exposure=accept_exposure, dry_run=dry_run)
     verb = "is already" if not result["changed"] else "would be" if dry_run else "is now"
-    text = f"port {port} of {agent} {verb} at http://localhost:{port} while a session runs"
+    text = f"port {port} of {result['agent']} {verb} at http://localhost:{port} while a session runs"
     output.emit(result, as_json, lambda _: output.line(text))
 
 
@@ -101,7 +104,23 @@ def unpublish(
     """Close a published port and its connections."""
     result = output.client(owner).unpublish(port, agent=agent, dry_run=dry_run)
     state = "was not published" if not result["changed"] else "would be closed" if dry_run else "is closed"
-    output.emit(result, as_json, lambda _: output.line(f"port {port} of {agent} {state}"))
+    output.emit(result, as_json, lambda _: output.line(f"port {port} of {result['agent']} {state}"))
+
+
+@commands.command("list")
+def list_hosts(agent: AgentName = DEFAULT_AGENT, owner: OwnerName = None, as_json: Json = False) -> None:
+    """List the hosts that the agent may reach, and its published ports."""
+    result = output.client(owner).net_list(agent=agent)
+    rows = [(item["host"], "granted" + ", local" * item["local"] + _expiry(item)) for item in result["net"]]
+    rows += [(f"port {item['port']}", "published") for item in result["published"]]
+    rows += [(host, f"token {token['secret']}") for token in result["tokens"] for host in token["hosts"]]
+    rows += [
+        ("port " * (item["kind"] == "port") + item["name"], f"profile {item['profile']}")
+        for item in result["from_profiles"]
+    ]
+    output.emit(
+        result, as_json, lambda _: output.table(("host", "how"), rows, f"{result['agent']} has no network")
+    )
 
 
 def print_why(result: results.WhyHostResult) -> None:

@@ -5,7 +5,14 @@ from typing import Annotated
 import typer
 
 AgentName = Annotated[
-    str, typer.Option("--agent", "-a", envvar="AGENTUSER_AGENT", metavar="NAME", help="The agent to act on.")
+    str,
+    typer.Option(
+        "--agent",
+        "-a",
+        envvar="AGENTUSER_AGENT",
+        metavar="NAME",
+        help="The agent to act on; . is this folder's.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 OwnerName = Annotated[

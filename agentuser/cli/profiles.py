@@ -62,7 +62,9 @@ def _print(found: ProfileInfo) -> None:
         "writes": [f"~/{name}" for name in found["files"]],
         "copies": [f"~/{name}" for name in found["copy"]]
         + [f"~/{name}: only {', '.join(keys)}" for name, keys in found["settings"].items()],
-        "allows": ["nested sandboxes"] * found["nested"] + ["reading every file"] * found["read_all"],
+        "allows": ["nested sandboxes"] * found["nested"]
+        + ["signing commits"] * found["sign"]
+        + ["reading every file"] * found["read_all"],
     }
     output.line(": ".join(filter(None, (found["name"], found["description"]))))
     for title, lines in sections.items():

@@ -54,7 +54,11 @@ def show(
         output.emit(result, as_json, _print_agent)
 
 
-def _print_agent(agent: results.AgentInfo) -> None:
+def _print_agent(agent: results.ShowResult) -> None:
+    def given(kind: str) -> list[tuple[str, str]]:
+        items = (item for item in agent.get("from_profiles", []) if item["kind"] == kind)
+        return [(item["name"], f"from the profile {item['profile']}") for item in items]
+
     facts = [
         ("agent", agent["name"]),
         ("owner", agent["owner"]),
@@ -69,16 +73,20 @@ def _print_agent(agent: results.AgentInfo) -> None:
         [
             (item["host"], _remarks(["local"] * item["local"], item["expires"], item["session"]))
             for item in agent["net"]
-        ],
+        ]
+        + given("host"),
     )
-    if agent["published"]:
+    if agent["published"] or given("port"):
         _section(
             "Published ports",
-            [(item["port"], _remarks([], None, item["session"])) for item in agent["published"]],
+            [(str(item["port"]), _remarks([], None, item["session"])) for item in agent["published"]]
+            + given("port"),
         )
     if agent["tokens"]:
         output.line("Tokens:")
         tokens.table(agent["tokens"], "  ")
+    if given("token"):
+        _section("Tokens, when you have the key", given("token"))
     if agent["sessions"]:
         _section(
             "Sessions", [(s["id"], output.local_time(s["started"]), s["command"]) for s in agent["sessions"]]

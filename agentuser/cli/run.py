@@ -9,7 +9,7 @@ from agentuser.errors import Error, usage
 
 # option: its value's name (none for a switch), whether it may be repeated, and its help
 OPTIONS = {
-    "--agent": ("NAME", False, "The agent to run as (also -a, or AGENTUSER_AGENT)."),
+    "--agent": ("NAME", False, "The agent to run as (also -a, or AGENTUSER_AGENT); . is this folder's."),
     "--rm": (
         "",
         False,
@@ -27,12 +27,14 @@ OPTIONS = {
     "--timeout": ("D", False, "End the session after this long, with exit code 124."),
     "--memory": ("SIZE", False, "End the session when it uses more memory than this."),
     "--max-procs": ("N", False, "End the session when it has more processes and threads than this."),
+    "--sign": ("", False, "Let its git sign commits with your key, which stays outside."),
+    "--no-stdin": ("", False, "Give it an empty stdin, and leave yours unread (also -n)."),
     "--nested": ("", False, "Let it make namespaces, as bubblewrap and Chromium's sandbox do."),
     "--bare": ("", False, "Use the uid and ACLs alone, in a container without namespaces."),
     "--accept-exposure": ("", False, "Allow an agent both sensitive files and a way to send them."),
     "--owner": ("USER", False, "Act for this user (root only)."),
 }
-_SHORT = {"-a": "--agent", "-e": "--env"}
+_SHORT = {"-a": "--agent", "-e": "--env", "-n": "--no-stdin"}
 
 
 class WantsHelp(Exception):
@@ -63,14 +65,16 @@ def main(arguments: list[str]) -> int:
             timeout=one.get("--timeout"),
             memory=one.get("--memory"),
             max_procs=_number("--max-procs", one["--max-procs"]) if "--max-procs" in given else None,
+            sign="--sign" in given,
             bare="--bare" in given,
             nested="--nested" in given,
             accept_exposure="--accept-exposure" in given,
             draft="--draft" in given,
             checkpoint=False if "--no-checkpoint" in given else "--checkpoint" in given or None,
         )
+        stdin = os.open("/dev/null", os.O_RDONLY) if "--no-stdin" in given else 0
         client = Requester(one.get("--owner"), on_notice=messages.say, on_progress=bar.update)
-        return launch.launch(client, run, (0, 1, 2), connection)["code"]
+        return launch.launch(client, run, (stdin, 1, 2), connection)["code"]
     except Error as error:
         messages.say(error.message, error.hint)
         return 2 if error.code == 2 else error.code if error.code > 125 else 125

@@ -188,11 +188,12 @@ def issue_token(
 
     def show(result: results.TokenIssueResult) -> None:
         token = result["token"]
+        name = result["token"]["agent"]
         expiry = f"it expires {output.time_left(token['expires'])}"
         if not result["changed"]:
-            output.line(f"{agent} already has this token for {secret}; {expiry} (--renew restarts that)")
+            output.line(f"{name} already has this token for {secret}; {expiry} (--renew restarts that)")
             return
-        output.line(f"{'would issue' if dry_run else 'issued'} a token for {secret} to {agent}; {expiry}")
+        output.line(f"{'would issue' if dry_run else 'issued'} a token for {secret} to {name}; {expiry}")
         hosts = ", ".join(token["hosts"])
         if token["issuer"] == secrets.SSH:
             output.line(f"  it allows logins at {hosts}; ssh finds it by itself")
@@ -245,7 +246,12 @@ def revoke_token(
     """End an agent's token at once, in running sessions too."""
     result = output.client(owner).token_revoke(secret, agent=agent, dry_run=dry_run)
     _report(
-        result, as_json, dry_run, ("revoked", "revoke"), f"{agent}'s token for {secret}", "does not exist"
+        result,
+        as_json,
+        dry_run,
+        ("revoked", "revoke"),
+        f"{result['agent']}'s token for {secret}",
+        "does not exist",
     )
 
 
@@ -288,7 +294,7 @@ def _show_exposure(result: results.ExposureResult) -> None:
         for item in result["shared"]
     ]
     for title, rows, empty in (
-        (f"{agent} could read, besides its home and the system folders:", reads, "nothing"),
+        (f"{result['agent']} could read, besides its home and the system folders:", reads, "nothing"),
         ("It could send to:", outlets, "nowhere"),
         ("It shares with other agents:", shared, "nothing"),
     ):

@@ -13,7 +13,7 @@ from agentuser.client import spawn
 from agentuser.errors import Error, quote
 from agentuser.protocol import wire
 from agentuser.protocol.news import News, Notice, Partial, Progress, Result
-from agentuser.protocol.requests import Hello, Request
+from agentuser.protocol.requests import Hello, Request, Run
 from agentuser.protocol.results import LogResult, Note, Noted
 from agentuser.protocol.wire import Channel
 
@@ -40,7 +40,11 @@ class Connection:
     def send(self, request: Request[Noted]) -> None:
         with open("/proc/self/status") as status:  # os.umask cannot read without writing
             umask = next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
-        self.channel.tell(Hello(__version__, umask))
+        try:
+            cwd = os.getcwd()
+        except OSError:
+            cwd = ""
+        self.channel.tell(Hello(__version__, umask, request.cwd if isinstance(request, Run) else cwd))
         self.channel.tell(request)
 
     def step(self) -> News:
@@ -123,7 +127,8 @@ def _why_no_answer(stderr: str) -> Error:
     if os.geteuid() != 0 and "sudo" in stderr:
         if "no new privileges" in stderr or os.environ.get("AGENTUSER_TOKENS"):
             return Error(
-                "agentuser cannot be used from inside a session or sandbox", "run it outside, as the owner"
+                "agentuser cannot be used from inside a session or sandbox",
+                "run it outside, as the owner; only `agentuser ask` works here",
             )
         try:
             user, group = pwd.getpwuid(os.getuid()).pw_name, grp.getgrnam(layout.GROUP)

@@ -16,7 +16,14 @@ _FILES = {  # the name in the request, and where git looks when the setting is n
 }
 _OUTSIDE_ONLY = ("include", "includeif", "safe", "maintenance")
 _COMFORTS = ("core.pager", "core.editor", "sequence.editor", "interactive.difffilter", "diff.external")
-_ALSO_FROM_REPOSITORY = ("user.name", "user.email", "core.excludesfile", "http.sslcainfo")
+_ALSO_FROM_REPOSITORY = (
+    "user.name",
+    "user.email",
+    "user.signingkey",
+    "gpg.format",
+    "core.excludesfile",
+    "http.sslcainfo",
+)
 _SYSTEM = ("/usr/", "/bin/", "/etc/", "/opt/")
 
 

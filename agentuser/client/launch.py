@@ -36,6 +36,7 @@ class Run(NamedTuple):
     bare: bool = False
     nested: bool = False
     accept_exposure: bool = False
+    sign: bool = False
     draft: bool = False
     checkpoint: bool | None = None
 
@@ -103,7 +104,7 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
     caller, environment = Caller(owner), os.environ
     kept = {k: v for k, v in environment.items() if k in _KEPT or (k.startswith("LC_") and k.isidentifier())}
     request = requests.Run(
-        agent=names.check_name(run.agent or names.DEFAULT_AGENT),
+        agent=names.check_agent(run.agent or names.DEFAULT_AGENT),
         argv=list(run.command) or ["/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"],
         cwd=cwd,
         terminals=relay.terminals(fds),
@@ -128,10 +129,15 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
         draft=run.draft,
         checkpoint=run.checkpoint,
     )
+    profile_signs = False
     if run.profiles:
-        _add_profiles(request, run, caller)
+        profile_signs = _add_profiles(request, run, caller)
     else:
         request.needs = _needs(request, caller)
+    if run.sign or profile_signs:
+        from agentuser.client import signing  # most launches sign nothing
+
+        request.signing = signing.find(owners_git, caller)
     settings.add_to(request, caller, owners_git)
     with caller:
         on_the_way = [caller.named_home, environment.get("PWD", ""), *(need.path for need in request.needs)]
@@ -139,7 +145,8 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
     return request
 
 
-def _add_profiles(request: requests.Run, run: Run, caller: Caller) -> None:
+def _add_profiles(request: requests.Run, run: Run, caller: Caller) -> bool:
+    """Returns whether they ask for signed commits."""
     # A launch without a profile does not wait for these, or for TOML.
     from agentuser.client import profiles
     from agentuser.model.profiles import project_agent
@@ -155,6 +162,7 @@ def _add_profiles(request: requests.Run, run: Run, caller: Caller) -> None:
             request.create = request.here = True
     request.needs = _needs(request, caller, [*profile.command[:1], *profile.programs])
     profiles.add_to(request, caller, profile, run.env)
+    return profile.sign
 
 
 def _needs(request: requests.Run, caller: Caller, programs: Sequence[str] = ()) -> list[Need]:

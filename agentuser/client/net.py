@@ -1,12 +1,13 @@
 """The network methods of `agentuser.api.Client`."""
 
-from agentuser.client.connection import Requester
+from agentuser.client.profiles import ProfileMethods
 from agentuser.model import hosts, units
 from agentuser.model.names import DEFAULT_AGENT
+from agentuser.model.traffic import FORBIDDEN
 from agentuser.protocol import requests, results
 
 
-class NetMethods(Requester):
+class NetMethods(ProfileMethods):
     """Hosts are parsed here as well as in the service, so that a pasted URL's password is never logged."""
 
     def net_allow(
@@ -64,10 +65,22 @@ class NetMethods(Requester):
         """Close a published port and its connections. Returns `changed`, `agent` and `port`."""
         return self._ask(requests.Unpublish(agent=agent, port=port, dry_run=dry_run))
 
+    def net_list(self, *, agent: str = DEFAULT_AGENT) -> results.NetListResult:
+        """Its hosts (`net`), `published` ports and `tokens`, and what each run gets `from_profiles`."""
+        found = self._ask(requests.NetList(agent))
+        given = [item for item in self._from_profiles(found["profiles"]) if item["kind"] != "token"]
+        return {**found, "from_profiles": given}
+
     def why_host(self, host: str, *, agent: str = DEFAULT_AGENT) -> results.WhyHostResult:
         """Whether the agent may connect to `HOST[:PORT]` (443 by default), and why.
 
         Returns `agent`, `host`, `port`, `allowed`, `reason`, `hint` (the command that would allow it),
         the `grant` or `token` that allows it, and `last`: the `time` and `result` of the latest attempt.
         """
-        return self._ask(requests.WhyHost(agent=agent, host=hosts.join(*hosts.parse_target(host))))
+        found = self._ask(requests.WhyHost(agent=agent, host=hosts.join(*hosts.parse_target(host))))
+        is_open = not (found["allowed"] or found["reason"].endswith(FORBIDDEN))
+        for item in self._from_profiles(found["profiles"]) if is_open else ():
+            if item["kind"] == "host" and hosts.parse(item["name"]).covers(found["host"], found["port"]):
+                reason = f"the profile {item['profile']} gives {item['name']} to every run"
+                return {**found, "allowed": True, "hint": "", "reason": reason}
+        return found

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar, cast
 
 from agentuser import layout
@@ -18,6 +18,7 @@ from agentuser.model import credentials, lists, names, profiles, tomlfile
 from agentuser.model.profiles import Profile
 from agentuser.model.toolchains import is_too_wide
 from agentuser.protocol.requests import Run, RunKey
+from agentuser.protocol.results import FromProfile
 
 T = TypeVar("T")
 Table = dict[str, Any]  # of another program's JSON or TOML file
@@ -44,6 +45,18 @@ class ProfileMethods(Requester):
         """A profile, with all that it includes."""
         found = _load(Caller(self.owner), name)
         return cast(ProfileInfo, {**found._asdict(), "keys": [key._asdict() for key in found.keys]})
+
+    def _from_profiles(self, wanted: Iterable[str]) -> list[FromProfile]:
+        """What each run of an agent with these profiles gets. One that cannot be read stops its runs."""
+        found: list[FromProfile] = []
+        for name in wanted:
+            with suppress(Error):
+                profile = _load(Caller(self.owner), name)
+                given = [("host", host) for host in profile.hosts]
+                given += [("port", str(port)) for port in profile.publish]
+                given += [("token", f"{key.name} at {', '.join(key.hosts)}") for key in profile.keys]
+                found += [{"kind": kind, "name": what, "profile": name} for kind, what in given]
+        return found
 
     def _check_profiles(self, wanted: Iterable[str]) -> None:
         for name in wanted:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from agentuser.client.connection import Connection
-from agentuser.protocol.news import Over, Result, Stopped, Streams
+from agentuser.protocol.news import Asked, Over, Result, Stopped, Streams
 from agentuser.protocol.results import RunResult
 
 if TYPE_CHECKING:
@@ -52,6 +52,10 @@ class Relay:
                     self._start(dict(zip(news.names, connection.channel.take_fds(), strict=True)))
                 elif isinstance(news, Stopped):
                     self._suspend()
+                elif isinstance(news, Asked):
+                    from agentuser.client import alerts  # most sessions ask for nothing
+
+                    alerts.alert(news.text, self.terminal.screen if self.terminal else None)
                 elif isinstance(news, Over):
                     self._drain(news.code >= 124)
             result = cast(RunResult, news.value)

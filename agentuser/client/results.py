@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-from agentuser.protocol.results import Changed, Finding
+from agentuser.protocol.results import Changed, DestroyResult, Finding
 
 
 class ProfileSummary(TypedDict):
@@ -44,6 +44,7 @@ class ProfileInfo(TypedDict):
     settings: Mapping[str, list[str]]
     nested: bool
     read_all: bool
+    sign: bool
 
 
 class DoctorResult(TypedDict):
@@ -66,3 +67,8 @@ class AppliedChange(TypedDict):
 
 class ApplyResult(Changed):
     changes: list[AppliedChange]
+
+
+class DestroyAllResult(TypedDict):
+    changed: bool
+    destroyed: list[DestroyResult]

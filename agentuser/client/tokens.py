@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from agentuser.client.connection import Requester
+from agentuser.client.profiles import ProfileMethods
 from agentuser.model import issuers, secrets, units
 from agentuser.protocol import requests, results
 
 
-class TokenMethods(Requester):
+class TokenMethods(ProfileMethods):
     def secret_add(
         self,
         name: str,
@@ -99,7 +99,13 @@ class TokenMethods(Requester):
 
     def exposure(self, *, agent: str = "default") -> results.ExposureResult:
         """Since the agent's last reset: its `reads`, `revealed` secrets, `outlets` and `shared` paths."""
-        return self._ask(requests.Exposure(agent=agent))
+        found = self._ask(requests.Exposure(agent=agent))
+        outlets = {(outlet["kind"], outlet["name"]): outlet for outlet in found["outlets"]}
+        for kind, name in ((item["kind"], item["name"]) for item in self._from_profiles(found["profiles"])):
+            if kind != "token":  # which it has only while the owner has the key
+                new: results.Outlet = {"kind": kind, "name": name, "sent": 0, "granted": True}
+                outlets.setdefault((kind, name), new)["granted"] = True
+        return {**found, "outlets": [outlet for _, outlet in sorted(outlets.items())]}
 
 
 def _listed(words: str | Sequence[str]) -> list[str]:

@@ -45,7 +45,7 @@ def why_path(ctx: Context, request: requests.WhyPath) -> results.WhyPathResult:
     for name, bit in _RIGHTS.items():
         if limit := next((limit for limit in limits if not limit.allows & bit), None):
             allowed &= ~bit
-            reasons[name], fixes[name] = limit.reason, limit.fix or None
+            reasons[name], fixes[name] = limit.reason, ctx.shortened(limit.fix) or None
         else:
             reasons[name], fixes[name] = source if grant and grant.rights & bit else "its mode", None
     return {

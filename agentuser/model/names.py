@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from agentuser.errors import usage
 
 DEFAULT_AGENT = "default"
+HERE = "."  # in place of a name: the agent of the current folder
 MAX_NAME = 64
 
 _ALPHANUMERIC = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789")
@@ -18,6 +19,17 @@ def check_name(name: str, kind: str = "agent") -> str:
             f"use up to {MAX_NAME} letters, digits, '.', '-' and '_', starting with a letter or a digit",
         )
     return name
+
+
+def check_agent(name: str) -> str:
+    return name if name == HERE else check_name(name)
+
+
+def folder_mark(folder: str) -> str:
+    """What the name of an agent that a profile made for this folder ends with."""
+    import hashlib  # most launches need none
+
+    return hashlib.sha256(folder.encode(errors="surrogateescape")).hexdigest()[:8]
 
 
 def check_variable(name: str) -> str:

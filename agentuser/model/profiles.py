@@ -47,6 +47,7 @@ class Profile(NamedTuple):
     settings: Mapping[str, list[str]] = {}  # of a JSON or TOML file, only these keys are copied
     nested: bool = False
     read_all: bool = False
+    sign: bool = False
 
 
 _TOOL_FIELDS = ("programs", "folders", "companions", "env")
@@ -89,6 +90,7 @@ def parse(name: str, raw: bytes, source: str) -> Profile:
         copy=each("copy", _home_file),
         settings=entries("settings", _settings_file, tomlfile.strings),
         nested=tomlfile.get(table, "nested", False, source),
+        sign=tomlfile.get(table, "sign", False, source),
         read_all=tomlfile.get(table, "read_all", False, source),
     )
 
@@ -126,11 +128,8 @@ def folder_of(path: str, patterns: Iterable[str], home: str) -> str | None:
 
 def project_agent(profile: str, folder: str) -> str:
     """The same for a folder every time, and another for another folder of the same name."""
-    import hashlib
-
-    digest = hashlib.sha256(folder.encode(errors="surrogateescape")).hexdigest()[:8]
     label = "-".join(filter(None, names.slug(folder.rpartition("/")[2]).split("-")))
-    return "-".join(filter(None, (profile[:24], label[:24].rstrip("-"), digest)))
+    return "-".join(filter(None, (profile[:24], label[:24].rstrip("-"), names.folder_mark(folder))))
 
 
 def pick(table: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from agentuser.model.hosts import Rule
 from agentuser.model.traffic import Event
 from agentuser.protocol.gateway import Report
 from agentuser.session.live import LiveSession
-from agentuser.store import database
+from agentuser.store import asks, database
 from agentuser.store import traffic as stored
 
 _NAMED = 3
@@ -25,6 +25,7 @@ class Recorder:
         self._troubles: dict[tuple[str, int], Event] = {}
         self._events: list[Event] = []  # not stored yet
         self._sent: Counter[str] = Counter()
+        self._refused: list[str] = []  # to become requests
         self._until_trim = 0
         self._warned = False
 
@@ -46,12 +47,14 @@ class Recorder:
 
     def _store(self) -> bool:
         """False if the state file is locked."""
-        ctx, agent = self._session.ctx, self._session.agent
+        ctx, agent, record = self._session.ctx, self._session.agent, self._session.record
+        new = []
         try:
             with ctx.store:
                 stored.append(ctx.store, agent, self._events)
                 for outlet, size in self._sent.items():
                     stored.add_sent(ctx.store, agent.uid, outlet, min(size, 1 << 61))
+                new = [host for host in self._refused if asks.add_refused(ctx.store, record.id, host)]
                 self._until_trim -= len(self._events)
                 if self._until_trim < 0:
                     self._until_trim = _TRIM_EVERY
@@ -62,7 +65,9 @@ class Recorder:
             if not self._warned:
                 self._warned, problem = True, ctx.explain(error)
                 ctx.notice(f"connections are missing from the log: {problem.message}", problem.hint)
-        self._events, self._sent = [], Counter()
+        self._events, self._sent, self._refused = [], Counter(), []
+        for host in new:
+            self._session.alert(f"{agent.name} was refused {host}", is_waiting=False)
         return True
 
     def summarise(self, rules: list[Rule]) -> None:
@@ -88,6 +93,9 @@ class Recorder:
         if event.result == traffic.OK and key in self._troubles and not self._troubles[key].denied:
             del self._troubles[key]  # a server that was slow to start
         elif (event.denied or event.result.startswith(traffic.FAILED)) and len(self._troubles) < _REMEMBERED:
+            wanted = hosts.shortest(event.host, event.port) if event.port else event.host
+            if key not in self._troubles and event.result == traffic.NOT_GRANTED and _is_one_host(wanted):
+                self._refused.append(wanted)
             self._troubles[key] = event
 
 

@@ -115,7 +115,7 @@ def why_host(ctx: Context, request: requests.WhyHost) -> results.WhyHostResult:
     rule = hosts.best(opened, name, port) or hosts.best(grants, name, port)
     target = hosts.join(name, port)
     option = names.agent_option(agent)
-    command = f"agentuser net allow{option} {quote(hosts.shortest(name, port))}"
+    command = ctx.shortened(f"agentuser net allow{option} {quote(hosts.shortest(name, port))}")
     address = addresses.parse(name)
     answer: results.WhyHostResult = {
         "agent": agent,
@@ -127,6 +127,7 @@ def why_host(ctx: Context, request: requests.WhyHost) -> results.WhyHostResult:
         "token": None,
         "last": _last_attempt(ctx, agent, name, port),
         "reason": "",
+        "profiles": found.profiles.split() if found else [],
     }
     if limits.forbids(name, port):
         return {**answer, "reason": f"{target} is {FORBIDDEN}"}

@@ -28,6 +28,12 @@ class Stopped(News):
     """The command was suspended."""
 
 
+class Asked(News):
+    """A request waits for the owner."""
+
+    text: AnyText
+
+
 class Over(News):
     """The session has no process left, so its last output can be passed on."""
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from agentuser.model.toolchains import LeftOut, Need
-from agentuser.protocol import copies, results
+from agentuser.protocol import asking, copies, results
 from agentuser.protocol.wire import AnyText, Message
 
 R_co = TypeVar("R_co", bound=results.Noted, covariant=True)
@@ -20,6 +20,7 @@ class Hello(Message):
 
     version: str
     umask: int
+    cwd: str = ""
 
 
 class Request(Message, Generic[R_co]):
@@ -201,6 +202,15 @@ class RunKey(NamedTuple):
     value: str = ""
 
 
+class Signing(NamedTuple):
+    """How the owner's git signs."""
+
+    format: str
+    program: str
+    key: str
+    environment: dict[str, str]
+
+
 class Run(Request[results.RunResult]):
     ACTION = "run"
     agent: str
@@ -238,6 +248,7 @@ class Run(Request[results.RunResult]):
     bare: bool = False
     nested: bool = False
     read_all: bool = False
+    signing: Signing | None = None
     accept_exposure: bool = False
     draft: bool = False
     checkpoint: bool | None = None  # None takes one if it can
@@ -280,7 +291,21 @@ class Checkpoints(Request[copies.CheckpointsResult]):
     agent: str | None = None
 
 
+class Approve(Request[asking.ApproveResult]):
+    ACTION = "approve"
+    id: int
+    deny: bool = False
+    for_session: bool = False
+    ttl: int | None = None
+    agent: str = ""  # the service fills it in
+
+
 # Requests that only read
+
+
+class ListRequests(Request[asking.RequestsResult]):
+    ACTION = "requests"
+    agent: str | None = None
 
 
 class ListAgents(Request[results.ListAgentsResult]):
@@ -309,6 +334,11 @@ class WhyPath(Request[results.WhyPathResult]):
     ACTION = "why.path"
     agent: str
     path: str
+
+
+class NetList(Request[results.NetListResult]):
+    ACTION = "net.list"
+    agent: str
 
 
 class WhyHost(Request[results.WhyHostResult]):

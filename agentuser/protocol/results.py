@@ -171,8 +171,14 @@ class ListAgentsResult(Noted):
     agents: list[AgentInfo]
 
 
+class FromProfile(TypedDict):
+    kind: str  # host, port or token
+    name: str
+    profile: str
+
+
 class ShowResult(AgentInfo, Noted):
-    pass
+    from_profiles: NotRequired[list[FromProfile]]  # what every run gets besides; the client adds it
 
 
 # Paths
@@ -264,6 +270,15 @@ class Attempt(TypedDict):
     result: str
 
 
+class NetListResult(Noted):
+    agent: str
+    net: list[NetGrantInfo]
+    published: list[PortInfo]
+    tokens: list[TokenInfo]
+    profiles: list[str]
+    from_profiles: list[FromProfile]
+
+
 class WhyHostResult(Noted):
     agent: str
     host: str
@@ -274,6 +289,7 @@ class WhyHostResult(Noted):
     token: str | None
     last: Attempt | None
     reason: str
+    profiles: list[str]  # the agent's; the client counts their hosts
 
 
 # Secrets, tokens and exposure
@@ -350,6 +366,7 @@ class ExposureResult(Noted):
     revealed: list[RevealedSecret]
     outlets: list[Outlet]
     shared: list[SharedPath]
+    profiles: list[str]  # the agent's; the client counts their outlets
 
 
 # Sessions, the log and the host

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from agentuser.agents import folder
 from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.protocol import requests, results
@@ -17,6 +18,20 @@ Q = TypeVar("Q", bound=Request[results.Noted])
 
 
 def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
+    if isinstance(request, (*leash.TAKING_AWAY, requests.Run)):
+        database.use_reserve(ctx.store)
+    folder.note_shorthand(ctx)
+    if isinstance(request, requests.Run):
+        return _handle(ctx, request)
+    from agentuser.service import wrong_agent  # a launch does not need it
+
+    try:
+        return _handle(ctx, request)
+    finally:
+        wrong_agent.warn(ctx, request)
+
+
+def _handle(ctx: Context, request: Request[results.Noted]) -> object:
     """Handlers are imported late, so that a launch loads no other, and no other request loads a launch."""
     if isinstance(request, requests.Run):
         from agentuser.service.run import run
@@ -27,6 +42,7 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
         return _about_copies(ctx, request)
 
     from agentuser.agents import exposure
+    from agentuser.asking import requests as asking
     from agentuser.grants import requests as grants
     from agentuser.grants import why
     from agentuser.network import requests as network
@@ -34,8 +50,6 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
     from agentuser.tokens import requests as tokens
     from agentuser.tokens import secrets
 
-    if isinstance(request, leash.TAKING_AWAY):
-        database.use_reserve(ctx.store)
     match request:
         # These lock, recover and audit by themselves, as `run` does.
         case requests.Stop():
@@ -75,7 +89,12 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
             return _changes(tokens.issue, ctx, request)
         case requests.TokenRevoke():
             return _changes(tokens.revoke, ctx, request)
+        case requests.Approve():
+            request.agent = asking.asker(ctx, request.id)
+            return _changes(asking.approve, ctx, request)
 
+        case requests.ListRequests():
+            return _reads(asking.waiting, ctx, request)
         case requests.ListAgents():
             return _reads(reports.list_agents, ctx, request)
         case requests.Show():
@@ -86,6 +105,8 @@ def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
             return _reads(log.log, ctx, request)
         case requests.WhyPath():
             return _reads(why.why_path, ctx, request)
+        case requests.NetList():
+            return _reads(reports.net_list, ctx, request)
         case requests.WhyHost():
             return _reads(network.why_host, ctx, request)
         case requests.SecretList():

@@ -4,6 +4,7 @@ import errno
 import os
 
 from agentuser import layout
+from agentuser.asking.live import Desk
 from agentuser.context import Context
 from agentuser.copies.for_run import Copies
 from agentuser.errors import quote
@@ -19,6 +20,7 @@ from agentuser.protocol.news import Over
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
 from agentuser.protocol.session import Command
+from agentuser.service import removal
 from agentuser.service.recover import recover, recover_all
 from agentuser.session import control, git, limits
 from agentuser.session.handle import Handle
@@ -55,11 +57,13 @@ class Launch:
         assert ctx.channel
         self.ctx, self.request, self.agent, self.handle = ctx, request, agent, handle
         self.is_first = is_first  # the agent was made for this run
+        self.first_holdings = removal.holdings(ctx, agent) if is_first and not agent.throwaway else None
         self.others = len(control.running(ctx, agent.uid))
         handle.announce(agent.name)
         self.copies = copies
         copies.announced(record.id)
         self.session = LiveSession(ctx, agent, record)
+        self.session.has_terminal = any(request.terminals)
         reviews.begin(ctx.store, agent, survey.now())
         flags = {name: True for name in ("bare", "nested") if getattr(record, name)}
         ctx.record(agent.name, "run", {"session": record.id, "command": record.command, **flags})
@@ -68,6 +72,7 @@ class Launch:
         self.links = [path for path in request.links[:_MAX_LINKS] if not (record.bare or self._in_view(path))]
         wanted = (need for need in request.needs[: needs.MAX_NEEDS] if need.path not in self.links)
         self.unmet = [need for need in wanted if not self._in_view(need.path)]
+        self.has_failed = True  # until its command has run
         self.explained = False  # why the command may not be found
         self.supervisor = Supervisor(
             self.session, ctx.channel, handle, self.limits, self.view, self._start_judge
@@ -79,12 +84,15 @@ class Launch:
             net = None if session.record.bare else Network(session, dict(self.request.proxy), handle.sockets)
             session.parts += [net] if net else []
             session.environment.update(git.configure(session.files, self.request.git))
+            if self.request.signing:
+                git.sign_commits(session.files)
             self.view.git.prepare()
             others: list[Part] = [
                 Tokens(session, net, run_keys, self.request.authorities),
                 Watcher(session, recover),
                 self.limits,
             ]
+            others += [] if self.request.read_all else [Desk(session, self.request.signing)]
             session.parts[:0] = others
             for part in others:
                 part.refresh()
@@ -125,6 +133,7 @@ class Launch:
         elif code:
             self._name_unmet(PROJECT, REMOTE)
         self._end(f"exit {code}" + (f": {reason}" if reason else ""))
+        self.has_failed = bool(supervisor.cannot_run)
         return {"code": code, "agent": self.agent.name, "session": session.record.id}
 
     def _start_judge(self, to_init: int) -> None:

@@ -3,6 +3,7 @@
 from agentuser import __version__, layout
 from agentuser.context import Context
 from agentuser.errors import Error, usage
+from agentuser.model import names
 from agentuser.model.policy import Mandate
 from agentuser.protocol import wire
 from agentuser.protocol.monitor import Monitor
@@ -16,27 +17,32 @@ from agentuser.protocol.wire import Channel
 def main(mandate: Mandate, caller: Channel, to_monitor: Channel) -> None:
     monitor = Monitor(to_monitor)
     try:
-        umask, request = _hear(caller)
+        hello, request = _hear(caller)
         if isinstance(request, Run):
             monitor.ask(PrepareSession())
     except Error as error:
         caller.tell(wire.failure(error))
         return
-    from agentuser.service import leash  # only now, so that PAM loads meanwhile
+    from agentuser.agents import folder  # only now, so that PAM loads meanwhile
+    from agentuser.service import leash
 
-    ctx = Context(mandate._replace(owner=mandate.owner._replace(umask=umask)), monitor, caller)
+    owner = mandate.owner._replace(umask=hello.umask & 0o077)
+    ctx = Context(mandate._replace(owner=owner), monitor, caller, hello.cwd)
     try:
+        if vars(request).get("agent") == names.HERE:
+            vars(request)["agent"] = folder.resolve(ctx)
         with leash.pulled(ctx, request):
             from agentuser.service import dispatch  # only now, so that no cut waits for it
 
             result = dispatch.carry_out(ctx, request)
         caller.tell(Result(result))
     except Exception as error:
-        caller.tell(wire.failure(ctx.explain(error)))
+        failure = ctx.explain(error)
+        caller.tell(wire.Failure(failure.message, ctx.shortened(failure.hint), failure.code))
     ctx.store.close()  # or the next command would have to replay the write-ahead log
 
 
-def _hear(caller: Channel) -> tuple[int, Request[Noted]]:
+def _hear(caller: Channel) -> tuple[Hello, Request[Noted]]:
     try:
         hello = caller.receive(Hello)
     except Error:
@@ -49,4 +55,4 @@ def _hear(caller: Channel) -> tuple[int, Request[Noted]]:
     request: Request[Noted] | None = caller.receive(Request)
     if request is None or caller.fds:
         raise usage("a request must follow, and it carries no descriptors")
-    return hello.umask & 0o077, request
+    return hello, request

@@ -1,14 +1,18 @@
 """Removing an agent, with all that it was given. The caller holds the agent's lock."""
 
+import sqlite3
 import time
+from contextlib import suppress
 
 from agentuser.agents import accounts
 from agentuser.context import Context
+from agentuser.errors import Error
 from agentuser.grants import granting
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import EmptyHome, RemoveAccount
 from agentuser.session import control
-from agentuser.store import agents, database, grants, reviews, sessions
+from agentuser.store import agents, database, grants, reviews, sessions, traffic
+from agentuser.store import tokens as stored_tokens
 from agentuser.tokens import requests as tokens
 
 
@@ -34,3 +38,26 @@ def remove(ctx: Context, agent: Agent, reason: str, unasked: bool = False) -> li
     if not agents.every(store):
         database.drop_reserve(store)
     return lost
+
+
+def holdings(ctx: Context, agent: Agent) -> object:
+    """All that it has for good."""
+    store = ctx.store
+    return (
+        [row.id for row in grants.in_force(store, agent.uid, 0) if row.session is None],
+        [grant for grant in traffic.net_grants(store, agent.uid) if grant.session is None],
+        [port for port, session in traffic.published(store, agent.uid) if session is None],
+        [token.id for token, _ in stored_tokens.lasting(store, agent.uid)],
+    )
+
+
+def take_back(ctx: Context, agent: Agent, held: object) -> None:
+    """Remove an agent that was made for a run that failed, unless something else has come to use it."""
+    with (
+        ctx.agent_lock(agent.name),
+        suppress(Error, OSError, sqlite3.Error),
+    ):  # the run's failure matters more
+        is_there = agents.by_uid(ctx.store, agent.uid) is not None
+        if is_there and holdings(ctx, agent) == held and not control.running(ctx, agent.uid):
+            remove(ctx, agent, "its first run failed")
+            ctx.record(agent.name, "destroy", {"reason": "its first run failed"})

@@ -19,7 +19,7 @@ def list_agents(ctx: Context, request: requests.ListAgents) -> results.ListAgent
 
 
 def show(ctx: Context, request: requests.Show) -> results.ShowResult:
-    return {**describe(ctx, ctx.agent(request.agent)), "notes": []}
+    return {**describe(ctx, ctx.agent(request.agent)), "from_profiles": [], "notes": []}
 
 
 def describe(ctx: Context, agent: Agent) -> results.AgentInfo:
@@ -43,6 +43,19 @@ def describe(ctx: Context, agent: Agent) -> results.AgentInfo:
         "tokens": tokens.describe(ctx.store, agent)["tokens"],
         "sessions": _sessions(ctx, agent),
         "pending": pending.describe(ctx, agent.uid),
+    }
+
+
+def net_list(ctx: Context, request: requests.NetList) -> results.NetListResult:
+    found = ctx.existing(request.agent)
+    reach: network.Reach = network.describe(ctx.store, found) if found else {"net": [], "published": []}
+    return {
+        "agent": request.agent,
+        **reach,
+        "tokens": tokens.describe(ctx.store, found)["tokens"] if found else [],
+        "profiles": found.profiles.split() if found else [],
+        "from_profiles": [],
+        "notes": [],
     }
 
 

@@ -4,7 +4,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from agentuser.agents import accounts, exposure
+from agentuser.agents import accounts, exposure, folder
 from agentuser.context import Context
 from agentuser.copies.for_run import Copies
 from agentuser.errors import Error, usage
@@ -15,11 +15,12 @@ from agentuser.model.records import Agent, SessionRecord
 from agentuser.network import requests as network
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
+from agentuser.service import removal
 from agentuser.service.launch import Launch
 from agentuser.service.recover import recover, recover_all
 from agentuser.session import limits
 from agentuser.session.handle import Handle
-from agentuser.store import agents, database, sessions
+from agentuser.store import agents, sessions
 from agentuser.tokens import requests as tokens
 
 if TYPE_CHECKING:
@@ -31,19 +32,29 @@ def run(ctx: Context, request: Run) -> RunResult:
     chosen = limits.choose(ctx.policy, request.timeout, request.memory, request.max_procs)
     _check(ctx, request)
     name, rm = f"tmp-{os.urandom(3).hex()}" if request.rm else request.agent, request.rm
-    database.use_reserve(ctx.store)
     name_lists.check(ctx)
     if len(agents.every(ctx.store)) >= ctx.policy.max_agents:
         recover_all(ctx)
     if not rm and ctx.find(name):
         recover(ctx, name)  # a checkpoint cannot read what was never handed back
+    if request.signing:
+        from agentuser.asking import signing  # most launches sign nothing
+
+        signing.check(ctx, request.signing)
     copies = Copies(ctx, request, name)
     try:
         launch = _prepare(ctx, request, name, chosen, copies)
     except Exception:
         copies.abandon()
         raise
-    return {"profiles": launch} if isinstance(launch, list) else launch[0].run(launch[1])
+    if isinstance(launch, list):
+        return {"profiles": launch}
+    started, run_keys = launch
+    try:
+        return started.run(run_keys)
+    finally:
+        if started.first_holdings is not None and started.has_failed:
+            removal.take_back(ctx, started.agent, started.first_holdings)
 
 
 def _prepare(
@@ -70,6 +81,7 @@ def _prepare(
         if agent is None:
             agent = accounts.make(ctx, name, throwaway=rm)
             ctx.record(agent.name, "create", {"throwaway": True} if rm else {})
+            folder.note_shorthand(ctx)
             if request.create and not rm:
                 ctx.notice(f"made the agent {name}, which keeps its login and history for this folder")
         command = os.path.basename(request.argv[0])[:100]
@@ -88,6 +100,8 @@ def _prepare(
                 handle.release()
             sessions.mark_ended(ctx.store, record.id)
             recover(ctx, name)
+            if is_first:
+                removal.take_back(ctx, agent, removal.holdings(ctx, agent))
             raise
     return launch, run_keys
 

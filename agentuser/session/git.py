@@ -36,6 +36,12 @@ def configure(files: SessionFiles, owners: Mapping[str, str]) -> dict[str, str]:
     return {"GIT_CONFIG_SYSTEM": f"{files.inside}/gitconfig"}
 
 
+def sign_commits(files: SessionFiles) -> None:
+    """`agentuser` takes gpg's place, whatever kind of key the owner has."""
+    settings: Settings = {"commit.gpgsign": ["true"], "gpg.program": [layout.LAUNCHER]}
+    files.write_part("gitconfig", "signing", gitconfig.render(settings))
+
+
 def ignore(files: SessionFiles, mounts: dict[str, Mount], found: list[Guard]) -> None:
     """`git add -A` gives up at the first file that it cannot read, so closed ones are ignored."""
     tops = {g.path.removesuffix("/.git") for g in found if g.path.endswith("/.git")}

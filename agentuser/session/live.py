@@ -1,12 +1,16 @@
 """A running session, as the parts of its supervisor see it."""
 
+import time
 from typing import Protocol
 
 from agentuser.context import Context
 from agentuser.linux.loop import Callback, Loop
 from agentuser.model.records import Agent, SessionRecord
+from agentuser.protocol.news import Asked
 from agentuser.protocol.session import Cut
 from agentuser.session.files import SessionFiles
+
+_QUIET = 5  # seconds after an alert, in which a refused host raises no other
 
 
 class Part(Protocol):
@@ -37,7 +41,17 @@ class LiveSession:
         self.environment: dict[str, str] = {}  # parts add to it before the command starts
         self.parts: list[Part] = []
         self.cuts: list[Cut] = []  # what it has lost, though the state file may not say so
+        self.has_terminal = False
+        self._alerted = 0.0
         self.ending: tuple[int, str, str] | None = None
+
+    def alert(self, text: str, is_waiting: bool) -> None:
+        """Tell the owner of a request. On a terminal, a line would garble the agent's screen."""
+        if is_waiting and not self.has_terminal:
+            self.ctx.notice(text, "answer in another terminal: agentuser approve")
+        if self.ctx.channel and (is_waiting or time.time() > self._alerted + _QUIET):
+            self._alerted = time.time()
+            self.ctx.channel.tell(Asked(text))
 
     def has_lost(self, kind: str, name: object) -> bool:
         return any(cut.kind == kind and str(name) in cut.names for cut in self.cuts)

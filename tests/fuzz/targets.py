@@ -80,8 +80,8 @@ TARGETS = {
     target.__name__: (target, seeds)
     for target, seeds in {
         git_config: [
-            b'[core]\n\tbare = false\n\tfsmonitor = "run me" ; why\n[remote "a.b"]\n\turl = r\\\n.git\n',
-            b"\xef\xbb\xbf[branch.main] merge=refs/heads/main\r\n[include]path=x\n# note\n[core]worktree=..\nflag",
+            b'[core]\n\tfsmonitor = "run me" ; why\n[remote "a.b"]\n\turl = r\\\n.git\n',
+            b"\xef\xbb\xbf[branch.main] merge=refs/heads/main\r\n[include]path=x\n#\n[core]worktree=..\nf",
         ],
         tls_hello: [_real_hello()],
         monitor_message: _bodies(

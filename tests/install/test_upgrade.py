@@ -55,7 +55,14 @@ def fill(user):
 
 
 def views(user):
-    return [user.json(*view) for view in VIEWS]
+    return [as_released(user.json(*view)) for view in VIEWS]
+
+
+def as_released(value):
+    """Without the fields that came later, where they have nothing to say."""
+    if isinstance(value, dict):
+        return {key: as_released(item) for key, item in value.items() if item not in ([], None)}
+    return list(map(as_released, value)) if isinstance(value, list) else value
 
 
 @pytest.fixture

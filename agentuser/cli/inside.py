@@ -1,0 +1,87 @@
+"""All of agentuser that works in a session: `ask`, and the signing program that git calls. No typer here."""
+
+import os
+import socket
+import sys
+
+from agentuser import layout
+from agentuser.cli import messages
+from agentuser.errors import Error, usage
+from agentuser.model import hosts, rights, units
+from agentuser.protocol.asking import Plea, Verdict, WantsHost, WantsPath, WantsSignature
+from agentuser.protocol.wire import Channel
+
+USAGE = "agentuser ask HOST[:PORT] | PATH RIGHTS [--reason TEXT] [--wait D]"
+HELP = """Inside a session, ask the owner for a host or a path, and wait for the answer.
+
+RIGHTS is r, rx, rw or rwx. The exit code is 0 once it is granted, and 1 if it is denied or time runs out.
+"""
+OPTIONS = {"--reason": ("TEXT", "Why it is needed."), "--wait": ("D", "How long to wait (default: 5m).")}
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        if arguments[:1] == ["ask"]:
+            return _ask(arguments[1:])
+        if "--status-fd=2" in arguments and "-bsau" in arguments:
+            return _sign()
+        if "--verify" in arguments:  # git checks signatures with the program that makes them
+            os.execvp("gpg", ["gpg", *arguments])
+        raise usage("this is not how git calls a signing program", USAGE)
+    except (Error, OSError) as error:
+        failure = error if isinstance(error, Error) else Error(f"this cannot be done here: {error}")
+        messages.say(failure.message, failure.hint)
+        return failure.code
+
+
+def _ask(arguments: list[str]) -> int:
+    words, given = list[str](), {"--reason": "", "--wait": "5m"}
+    while arguments:
+        name, attached, value = (word := arguments.pop(0)).partition("=")
+        if name in OPTIONS and (attached or arguments):
+            given[name] = value if attached else arguments.pop(0)
+        elif word.startswith("-"):
+            raise usage(f"{name} needs a value" if name in OPTIONS else f"ask has no option {name}", USAGE)
+        else:
+            words.append(word)
+    wait = 0.5 if given["--wait"] in ("0", "0s") else units.parse_duration(given["--wait"])
+    plea: Plea
+    if len(words) == 2:
+        path = os.path.abspath(os.path.expanduser(words[0]))
+        plea = WantsPath(path, rights.show(rights.parse(words[1])), given["--reason"])
+    elif len(words) == 1 and not words[0].startswith(("/", ".", "~")):
+        hosts.parse_target(words[0])
+        plea = WantsHost(hosts.parse(words[0]).text, given["--reason"])
+    else:
+        raise usage("ask needs one host, or a path and its rights", USAGE)
+    try:
+        verdict = _plead(plea, wait)
+    except TimeoutError:
+        raise Error(
+            f"no answer in {given['--wait']}",
+            "the request stays; your owner answers with `agentuser approve`. Ask again to wait longer",
+        ) from None
+    if not verdict.yes:
+        raise Error(f"not granted: {verdict.text}")
+    print("granted")
+    return 0
+
+
+def _sign() -> int:
+    """As gpg would. git takes whatever kind of signature it is given."""
+    verdict = _plead(WantsSignature(os.fsdecode(sys.stdin.buffer.read())), None)
+    if not verdict.yes:
+        raise Error(verdict.text)
+    sys.stdout.buffer.write(os.fsencode(verdict.text))
+    print("\n[GNUPG:] SIG_CREATED ", file=sys.stderr)
+    return 0
+
+
+def _plead(plea: Plea, seconds: float | None) -> Verdict:
+    if not os.path.exists(desk := os.environ.get("AGENTUSER_DESK", f"{layout.RUN_DIR}/desk")):
+        raise Error("`ask` works only inside a session", "as the owner, use `agentuser grant` or `net allow`")
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.connect(desk)
+        sock.settimeout(seconds)
+        (channel := Channel(sock)).tell(plea)
+        return channel.receive(Verdict) or Verdict(False, "the session takes no requests")

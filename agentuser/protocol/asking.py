@@ -1,0 +1,55 @@
+"""Between an agent and its session's desk, and what `approve` gives the owner."""
+
+from typing import Literal, TypedDict
+
+from agentuser.protocol.results import Changed, Noted
+from agentuser.protocol.wire import AnyText, Message
+
+MAX_MESSAGE = 1 << 20
+
+
+class Plea(Message):
+    """From the agent. One to a connection, and a `Verdict` comes back."""
+
+
+class WantsHost(Plea):
+    host: str
+    reason: str
+
+
+class WantsPath(Plea):
+    path: str
+    rights: str
+    reason: str
+
+
+class WantsSignature(Plea):
+    commit: AnyText
+
+
+class Verdict(Message):
+    yes: bool
+    text: AnyText = ""  # the signature, or why not
+
+
+class RequestInfo(TypedDict):
+    id: int
+    agent: str
+    session: int
+    kind: Literal["host", "path"]
+    target: str
+    rights: str | None
+    reason: str  # the agent's own words
+    refused: bool  # the agent did not ask: it tried to connect
+    time: str | None
+    exposes: str
+    obstacle: str | None  # why it cannot be approved
+
+
+class RequestsResult(Noted):
+    requests: list[RequestInfo]
+
+
+class ApproveResult(Changed):
+    request: RequestInfo
+    approved: bool
