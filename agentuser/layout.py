@@ -17,12 +17,6 @@ CONFIG = CONFIG_DIR + "/config.toml"
 OWNER_CONFIG_DIR = ".config/agentuser"  # relative to the owner's home
 
 # The system's root certificates: Debian and Arch, Fedora, SUSE, Alpine.
-CA_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-)
 
 STATE_DIR = "/var/lib/agentuser"
 LEDGER = STATE_DIR + "/ledger.json"

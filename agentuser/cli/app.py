@@ -45,7 +45,7 @@ Options last for this run. The exit code is the command's own, 128+N for signal 
 _GROUPS = {
     "Every day": "run approve ask diff undo accept review show why",
     "Giving and taking access": "grant deny revoke net secret token stop",
-    "Agents": "create list ps log exposure reset destroy profile",
+    "Agents": "create list ps log exposure checkpoints reset destroy profile",
     "Looking after the host": "apply sync gc doctor setup",
 }
 
@@ -56,7 +56,7 @@ class _Grouped(TyperGroup):
             listed = [name for name in names.split() if name in self.commands]
             with formatter.section(title):
                 formatter.write_dl(
-                    [(name.ljust(8), self.commands[name].get_short_help_str(90)) for name in listed]
+                    [(name.ljust(11), self.commands[name].get_short_help_str(90)) for name in listed]
                 )
 
 
@@ -74,8 +74,11 @@ def build() -> click.Command:
         module.register(app)
     group = typer.main.get_command(app)
     assert isinstance(group, click.Group)
+    short = {name: [letter] for letter, name in run.SHORT.items()}
     options: list[click.Parameter] = [
-        click.Option([name], metavar=takes, is_flag=not takes, multiple=repeats, help=text)
+        click.Option(
+            [name, *short.get(name, ())], metavar=takes, is_flag=not takes, multiple=repeats, help=text
+        )
         for name, (takes, repeats, text) in run.OPTIONS.items()
     ]
     options.append(click.Argument(["command"], nargs=-1, metavar="[--] [COMMAND]..."))

@@ -9,7 +9,7 @@ from agentuser.errors import Error, usage
 
 # option: its value's name (none for a switch), whether it may be repeated, and its help
 OPTIONS = {
-    "--agent": ("NAME", False, "The agent to run as (also -a, or AGENTUSER_AGENT); . is this folder's."),
+    "--agent": ("NAME", False, "The agent to run as (or AGENTUSER_AGENT); . is this folder's."),
     "--rm": (
         "",
         False,
@@ -28,13 +28,13 @@ OPTIONS = {
     "--memory": ("SIZE", False, "End the session when it uses more memory than this."),
     "--max-procs": ("N", False, "End the session when it has more processes and threads than this."),
     "--sign": ("", False, "Let its git sign commits with your key, which stays outside."),
-    "--no-stdin": ("", False, "Give it an empty stdin, and leave yours unread (also -n)."),
+    "--no-stdin": ("", False, "Give it an empty stdin, and leave yours unread."),
     "--nested": ("", False, "Let it make namespaces, as bubblewrap and Chromium's sandbox do."),
     "--bare": ("", False, "Use the uid and ACLs alone, in a container without namespaces."),
     "--accept-exposure": ("", False, "Allow an agent both sensitive files and a way to send them."),
     "--owner": ("USER", False, "Act for this user (root only)."),
 }
-_SHORT = {"-a": "--agent", "-e": "--env", "-n": "--no-stdin"}
+SHORT = {"-a": "--agent", "-e": "--env", "-n": "--no-stdin"}
 
 
 class WantsHelp(Exception):
@@ -89,8 +89,8 @@ def parse(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         if word in ("--help", "-h"):
             raise WantsHelp
-        name, attached, value = (word[:2], word[2:], word[2:]) if word[:2] in _SHORT else word.partition("=")
-        name = _SHORT.get(name, name)
+        name, attached, value = (word[:2], word[2:], word[2:]) if word[:2] in SHORT else word.partition("=")
+        name = SHORT.get(name, name)
         if name not in OPTIONS:
             from agentuser.model.tomlfile import nearest  # a launch does not need it
 

@@ -14,7 +14,7 @@ from agentuser.client.connection import Requester
 from agentuser.client.results import ProfileInfo, ProfileSummary
 from agentuser.errors import Error, quote, usage
 from agentuser.linux.reading import read_small
-from agentuser.model import credentials, lists, names, profiles, tomlfile
+from agentuser.model import credentials, lists, names, profiles, tomlfile, tomltext
 from agentuser.model.profiles import Profile
 from agentuser.model.toolchains import is_too_wide
 from agentuser.protocol.requests import Run, RunKey
@@ -195,7 +195,7 @@ def _home_files(caller: Caller, profile: Profile) -> dict[str, str]:
         if picked := profiles.pick(_settings(name, dotfiles.read_by_its_name(caller, name)), wanted):
             whole = _merged(_settings(name, found.get(name, "").encode()), picked)
             found[name] = (
-                json.dumps(whole, indent=2) + "\n" if name.endswith(".json") else tomlfile.render(whole)
+                json.dumps(whole, indent=2) + "\n" if name.endswith(".json") else tomltext.render(whole)
             )
     return found
 

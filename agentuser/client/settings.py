@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from agentuser import layout
 from agentuser.client import dotfiles
 from agentuser.client.caller import Caller
 from agentuser.model import credentials, gitconfig, tool_settings
 from agentuser.model.gitconfig import Settings
+from agentuser.model.roots import CA_BUNDLES
 from agentuser.model.tool_settings import NPMRC, Cleaner
 from agentuser.model.toolchains import LeftOut
 from agentuser.protocol.requests import Run
@@ -106,9 +106,7 @@ def _terminfo(term: str, caller: Caller) -> dict[str, str]:
 
 def _authorities(named: list[str], caller: Caller) -> str:
     """The certificates that the system's bundle lacks."""
-    bundles = (
-        [os.path.realpath(path) for path in layout.CA_BUNDLES if os.path.exists(path)] if any(named) else []
-    )
+    bundles = [os.path.realpath(path) for path in CA_BUNDLES if os.path.exists(path)] if any(named) else []
     others = [one for one in dict.fromkeys(named) if one and os.path.realpath(one) not in bundles]
     if not others:
         return ""

@@ -1,6 +1,5 @@
 """TOML as people save it, and checks whose errors name the key."""
 
-import json
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -33,28 +32,6 @@ def parse(raw: bytes, source: str) -> dict[str, Any]:
         raise Error(f"{source} is nested too deeply", "check that it is the right file") from None
     except ValueError as error:
         raise Error(f"{source} is not valid TOML: {error}", "correct that line") from None
-
-
-def render(table: dict[str, Any], prefix: str = "") -> str:
-    return "".join(
-        render(value, f"{prefix}{_key(key)}.")
-        if isinstance(value, dict)
-        else f"{prefix}{_key(key)} = {_value(value)}\n"
-        for key, value in table.items()
-    )
-
-
-def _key(key: str) -> str:
-    return key if key.isascii() and key.isidentifier() else _value(key)
-
-
-def _value(value: Any) -> str:
-    """JSON's strings and numbers are TOML's too."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_key(key)} = {_value(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_value, value)) + "]"
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def check_keys(table: dict[str, Any], known: Collection[str], where: str) -> None:

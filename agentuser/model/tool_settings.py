@@ -78,13 +78,13 @@ class Cleaner:
         plain = "".join(f"{line}\n" for line in text.splitlines() if line.strip()[:1] not in ("", "#"))
         if not only and "{" not in plain and Cleaner(self._home).lines(source, text) == plain:
             return plain
-        from agentuser.model import tomlfile
+        from agentuser.model import tomlfile, tomltext
 
         try:
             table = tomlfile.parse(text.encode(errors="replace"), source)
         except Error:
             return ""
-        return tomlfile.render(
+        return tomltext.render(
             self._cleaned(source, {k: v for k, v in table.items() if k in only or not only})
         )
 

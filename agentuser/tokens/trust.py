@@ -2,9 +2,9 @@
 
 import os
 
-from agentuser import layout
 from agentuser.model import secrets
 from agentuser.model.hosts import LOCALHOST
+from agentuser.model.roots import CA_BUNDLES
 from agentuser.model.secrets import Secret, Token
 from agentuser.session.files import SessionFiles
 
@@ -19,7 +19,7 @@ class Roots:
 
     def __init__(self, files: SessionFiles, environment: dict[str, str], owners: str) -> None:
         self._files, self._owners = files, owners.encode(errors="replace")
-        self._system = next((os.path.realpath(p) for p in layout.CA_BUNDLES if os.path.exists(p)), None)
+        self._system = next((os.path.realpath(p) for p in CA_BUNDLES if os.path.exists(p)), None)
         self._added = ""
         if self._system:
             files.overlay(self._system, _BUNDLE, b"")
