@@ -61,7 +61,9 @@ def _print(found: ProfileInfo) -> None:
         "sets": [f"{name}={value}" for name, value in found["env"].items()],
         "writes": [f"~/{name}" for name in found["files"]],
         "copies": [f"~/{name}" for name in found["copy"]]
-        + [f"~/{name}: only {', '.join(keys)}" for name, keys in found["settings"].items()],
+        + [f"~/{name}: only {', '.join(keys)}" for name, keys in found["settings"].items()]
+        + [f"~/{name}: its MCP servers, without keys" for name in found["mcp"]],
+        "briefs it in": [f"~/{name}" for name in found["instructions"]],
         "allows": ["nested sandboxes"] * found["nested"]
         + ["signing commits"] * found["sign"]
         + ["reading every file"] * found["read_all"],

@@ -16,7 +16,7 @@ from agentuser.protocol.results import RunResult
 
 # What describes the terminal and the language, and holds no secret.
 _KEPT = ("TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR", "LANG", "LANGUAGE", "TZ")
-_PROXIES = ("https_proxy", "http_proxy", "no_proxy")
+_PROXIES = ("https_proxy", "http_proxy", "all_proxy", "no_proxy")
 
 
 class Run(NamedTuple):
@@ -160,7 +160,9 @@ def _add_profiles(request: requests.Run, run: Run, caller: Caller) -> bool:
         elif profile.command:
             request.agent = project_agent(profile.name, request.cwd)
             request.create = request.here = True
-    request.needs = _needs(request, caller, [*profile.command[:1], *profile.programs])
+    more = (caller.home + folder[1:] if folder.startswith("~") else folder for folder in profile.path)
+    request.path = [*request.path, *map(os.path.realpath, more)]
+    request.needs = _needs(request, caller, [*profile.command[:1], *profile.programs, *profile.requires])
     profiles.add_to(request, caller, profile, run.env)
     return profile.sign
 

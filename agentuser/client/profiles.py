@@ -14,9 +14,9 @@ from agentuser.client.connection import Requester
 from agentuser.client.results import ProfileInfo, ProfileSummary
 from agentuser.errors import Error, quote, usage
 from agentuser.linux.reading import read_small
-from agentuser.model import credentials, lists, names, profiles, tomlfile, tomltext
+from agentuser.model import credentials, lists, mcp, names, profiles, tomlfile, tomltext
 from agentuser.model.profiles import Profile
-from agentuser.model.toolchains import is_too_wide
+from agentuser.model.toolchains import Want, is_too_wide
 from agentuser.protocol.requests import Run, RunKey
 from agentuser.protocol.results import FromProfile
 
@@ -96,7 +96,11 @@ def add_to(request: Run, caller: Caller, profile: Profile, given: Iterable[str])
     request.aliases = [key.env for key in profile.keys]
     request.login_ports = profile.login_ports
     request.login_keys = profile.login_keys
-    request.home_files = _home_files(caller, profile)
+    request.home_files, wants = _home_files(caller, profile, request.cwd)
+    for program, package in profile.requires.items():
+        if not any(need.what == f"your {program}" for need in request.needs):
+            wants.append(Want(f"{profile.name} needs {program}, and cannot fetch it: install {package}"))
+    request.wants, request.instructions, request.own_hosts = wants, profile.instructions, profile.own_hosts
     request.settings = _copies(caller, profile)
     request.nested = profile.nested or request.nested
     request.read_all = profile.read_all
@@ -189,15 +193,25 @@ def _copies(caller: Caller, profile: Profile) -> dict[str, str]:
     return found
 
 
-def _home_files(caller: Caller, profile: Profile) -> dict[str, str]:
-    found = dict(profile.files)
-    for name, wanted in profile.settings.items():
-        if picked := profiles.pick(_settings(name, dotfiles.read_by_its_name(caller, name)), wanted):
+def _home_files(caller: Caller, profile: Profile, cwd: str) -> tuple[dict[str, str], list[Want]]:
+    found, wants = dict(profile.files), list[Want]()
+    for name in {**profile.settings, **profile.mcp}:
+        owners = _settings(name, dotfiles.read_by_its_name(caller, name))
+        picked = profiles.pick(owners, profile.settings.get(name, ()))
+        if name in profile.mcp:
+            key, *reference = profile.mcp[name]
+            here: Any = owners
+            for part in ("projects", cwd):  # where Claude Code keeps a project's own
+                here = here.get(part) if isinstance(here.get(part), dict) else {}
+            for table in (owners, here):
+                servers, more = mcp.without_keys(table.get(key), "".join(reference))
+                picked, wants = _merged(picked, {key: servers} if servers else {}), wants + more
+        if picked:
             whole = _merged(_settings(name, found.get(name, "").encode()), picked)
             found[name] = (
                 json.dumps(whole, indent=2) + "\n" if name.endswith(".json") else tomltext.render(whole)
             )
-    return found
+    return found, wants
 
 
 @functools.cache

@@ -42,6 +42,11 @@ class ProfileInfo(TypedDict):
     files: Mapping[str, str]
     copy: Sequence[str]
     settings: Mapping[str, list[str]]
+    mcp: Mapping[str, list[str]]
+    instructions: Sequence[str]
+    requires: Mapping[str, str]
+    path: Sequence[str]
+    own_hosts: Sequence[str]
     nested: bool
     read_all: bool
     sign: bool

@@ -49,7 +49,7 @@ _SYSTEM = ("/usr/", "/etc/", "/lib/")
 
 def add_to(request: Run, caller: Caller, git: Settings) -> None:
     """After any profile. A variable that is set already stays."""
-    cleaner = Cleaner(caller.home)
+    cleaner, request.store = Cleaner(caller.home), _pnpm_store(request, caller)
     found = {
         NPMRC: "".join(
             cleaner.lines(path, dotfiles.text(caller, path), True) for path in _npmrcs(request, caller)
@@ -67,6 +67,9 @@ def add_to(request: Run, caller: Caller, git: Settings) -> None:
             )
     found |= {name: dotfiles.text(caller, f"~/{name}") for name in _AS_THEY_ARE}
     found |= _terminfo(request.env.get("TERM", ""), caller)
+    if request.store:
+        found[".config/pnpm/rc"] = found.get(".config/pnpm/rc", "") + f"store-dir={request.store}\n"
+        request.env = {"pnpm_config_store_dir": request.store, **request.env}  # from pnpm 11 on
     request.settings = {name: text for name, text in found.items() if text} | dict(request.settings)
     env: dict[str, str] = {}
     for name in _VARIABLES:
@@ -93,6 +96,13 @@ def _npmrcs(request: Run, caller: Caller) -> Iterator[str]:
 def _npm_variable(caller: Caller, key: str) -> str:
     name = f"npm_config_{key}"
     return dotfiles.variable(caller, name) or dotfiles.variable(caller, name.upper())
+
+
+def _pnpm_store(request: Run, caller: Caller) -> str:
+    """node_modules records the store's path, and pnpm refuses to work on one that names another."""
+    data = dotfiles.variable(caller, "XDG_DATA_HOME") or f"{caller.named_home}/.local/share"
+    store = f"{dotfiles.variable(caller, 'PNPM_HOME') or data + '/pnpm'}/store"
+    return store if os.path.isdir(store) and not (request.read_all or request.bare) else ""
 
 
 def _terminfo(term: str, caller: Caller) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""An HTTP proxy between the gateway and the outside."""
+"""A proxy between the gateway and the outside: HTTP, or SOCKS5 where ALL_PROXY names one."""
 
 import binascii
 import socket
@@ -15,7 +15,8 @@ _MAX_REPLY = 1 << 15
 class Proxy(NamedTuple):
     host: str
     port: int
-    authorization: bytes
+    authorization: bytes  # as its protocol sends it
+    is_socks: bool = False
 
 
 class Settings:
@@ -25,8 +26,9 @@ class Settings:
         def get(name: str) -> str:
             return (variables.get(name) or variables.get(name.upper()) or "").strip()
 
-        self._secure = get("https_proxy")
-        self._plain = get("http_proxy") or self._secure
+        self._any = get("all_proxy")
+        self._secure = get("https_proxy") or self._any
+        self._plain = get("http_proxy") or self._any or self._secure
         self._exceptions = get("no_proxy").replace(",", " ").split()
 
     def choose(self, host: str, port: int) -> Proxy | None:
@@ -39,15 +41,21 @@ class Settings:
             name, number = parts.hostname, parts.port or 80
         except ValueError:  # its text may hold the password
             name = None
-        if not name or not name.isascii() or parts.scheme != "http":
+        schemes = ("http", "socks5", "socks5h") if url == self._any else ("http",)
+        if not name or not name.isascii() or parts.scheme not in schemes:
             raise ValueError("the proxy is not an http://HOST:PORT address")
-        login = b":".join(unquote_to_bytes(part or "") for part in (parts.username, parts.password))
-        basic = b"Basic " + binascii.b2a_base64(login, newline=False)
+        login = [unquote_to_bytes(part or "") for part in (parts.username, parts.password)]
+        if parts.scheme != "http":
+            counted = b"".join(map(_counted, login))
+            return Proxy(name, parts.port or 1080, b"" if parts.username is None else counted, True)
+        basic = b"Basic " + binascii.b2a_base64(b":".join(login), newline=False)
         return Proxy(name, number, b"" if parts.username is None else basic)
 
 
 def open_tunnel(sock: socket.socket, proxy: Proxy, host: str, port: int) -> int:
     """The proxy's status code. Nothing after its header is read: the server may be the first to speak."""
+    if proxy.is_socks:
+        return _open_socks(sock, proxy, host, port)
     target = hosts.join(host, port).encode()
     login = b"Proxy-Authorization: " + proxy.authorization + b"\r\n" if proxy.authorization else b""
     sock.sendall(b"CONNECT %s HTTP/1.1\r\nHost: %s\r\n%s\r\n" % (target, target, login))
@@ -59,6 +67,36 @@ def open_tunnel(sock: socket.socket, proxy: Proxy, host: str, port: int) -> int:
     if not (whole and len(words[1]) == 3 and words[1].isdigit()):
         raise ValueError("the proxy's answer is not HTTP")
     return int(words[1])
+
+
+def _open_socks(sock: socket.socket, proxy: Proxy, host: str, port: int) -> int:
+    """RFC 1928, with the login of RFC 1929."""
+
+    def ask(request: bytes, size: int) -> bytes:
+        sock.sendall(request)
+        reply = b""
+        while len(reply) < size:
+            if not (more := sock.recv(size - len(reply))):
+                raise ValueError("the proxy's answer is not SOCKS5")
+            reply += more
+        return reply
+
+    method = ask(b"\5\2\0\2" if proxy.authorization else b"\5\1\0", 2)
+    if method != b"\5\0" and (method != b"\5\2" or ask(b"\1" + proxy.authorization, 2)[1]):
+        raise ValueError("the SOCKS5 proxy refused the login")
+    if address := addresses.parse(host):
+        target = (b"\1" if address.bits == 32 else b"\4") + address.first.to_bytes(address.bits // 8, "big")
+    else:
+        target = b"\3" + _counted(host.encode())
+    _, failure, _, kind, first = ask(b"\5\1\0" + target + port.to_bytes(2, "big"), 5)
+    if failure:
+        raise ValueError(f"the SOCKS5 proxy answered with error {failure}")
+    ask(b"", {1: 3, 4: 15}.get(kind, first) + 2)  # the rest of its own address
+    return 200
+
+
+def _counted(text: bytes) -> bytes:
+    return bytes([len(text[:255])]) + text[:255]
 
 
 def _excepts(entry: str, host: str, port: int) -> bool:

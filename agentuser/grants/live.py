@@ -1,10 +1,12 @@
 """A running session's mounts, kept in line with its agent's grants."""
 
+import os
 import time
 from collections.abc import Generator
 
 from agentuser.agents import exposure
 from agentuser.errors import Error
+from agentuser.grants import own_store
 from agentuser.grants.git_view import GitView
 from agentuser.grants.mounter import Mounter
 from agentuser.grants.plan import Plan, stale_notice
@@ -22,8 +24,9 @@ _BARE_PATIENCE = 3.0
 
 
 class View:
-    def __init__(self, session: LiveSession, read_all: bool, private: int) -> None:
+    def __init__(self, session: LiveSession, read_all: bool, private: int, store: str) -> None:
         self.session = session
+        self._private, self._store = private, os.path.realpath(store) if store and private >= 0 else ""
         self.git = GitView(session, private, self._plan_again)
         self.read_all = read_all
         self._mounter: Mounter | None = None
@@ -43,6 +46,8 @@ class View:
         try:
             self.session.files.mount(mounts)
             self.git.attach(mounts)
+            if self._store:
+                own_store.prepare(mounts, self._private, self._store)
             for _ in self._mounter.follow(self.plan.mounts):
                 pass
         except OSError as error:
@@ -111,4 +116,4 @@ class View:
         exposure.record_session(ctx, agent, session.record)
         reviews.add_roots(ctx.store, agent.uid, (grant.path for grant in plan.grants if grant.rights & W))
         git.ignore(session.files, plan.mounts, plan.guards)
-        return self.git.with_stand_ins(plan)
+        return self.git.with_stand_ins(own_store.added(plan, self._store) if self._store else plan)

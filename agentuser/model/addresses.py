@@ -55,14 +55,16 @@ def _ranges(text: str) -> list[Range]:
     return [block for word in text.split() if (block := parse(word))]
 
 
-STAND_INS, _NAT64, _SIX_TO_FOUR, _GLOBAL_V6 = _ranges("198.18.0.0/15 64:ff9b::/96 2002::/16 2000::/3")
+# Stand-ins must look public, since many programs refuse a name that leads anywhere else, as Gemini CLI's
+# web_fetch does. They never leave a session, and these belong to a network that serves nothing to the public.
+STAND_INS, _NAT64, _SIX_TO_FOUR, _GLOBAL_V6 = _ranges("29.254.0.0/15 64:ff9b::/96 2002::/16 2000::/3")
 
 _KINDS = {
     "loopback": _ranges("127.0.0.0/8 ::1"),
     # Clouds keep their metadata services here. Azure has one more, at an address that looks public.
     "link-local": _ranges("169.254.0.0/16 168.63.129.16 fe80::/10"),
     "private": _ranges("10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 fc00::/7 fec0::/10"),
-    "reserved": [STAND_INS, *_ranges("0.0.0.0/8 192.0.0.0/24 224.0.0.0/3 2001::/32 ::")],
+    "reserved": [STAND_INS, *_ranges("0.0.0.0/8 192.0.0.0/24 198.18.0.0/15 224.0.0.0/3 2001::/32 ::")],
 }
 
 

@@ -45,6 +45,13 @@ class Profile(NamedTuple):
     files: Mapping[str, str] = {}
     copy: Sequence[str] = ()
     settings: Mapping[str, list[str]] = {}  # of a JSON or TOML file, only these keys are copied
+    mcp: Mapping[
+        str, list[str]
+    ] = {}  # for a JSON or TOML file: its table of servers, and how to name a variable
+    instructions: Sequence[str] = ()  # files in the agent's home that get a note about the session
+    requires: Mapping[str, str] = {}  # a program that it cannot do without, and its package
+    path: Sequence[str] = ()  # searched after the owner's PATH
+    own_hosts: Sequence[str] = ()  # it tries these unasked and works without, so a refusal is not reported
     nested: bool = False
     read_all: bool = False
     sign: bool = False
@@ -89,6 +96,11 @@ def parse(name: str, raw: bytes, source: str) -> Profile:
         files=entries("files", _home_file, _text),
         copy=each("copy", _home_file),
         settings=entries("settings", _settings_file, tomlfile.strings),
+        mcp=entries("mcp", _settings_file, _servers),
+        instructions=each("instructions", _home_file),
+        requires=entries("requires", lambda text: names.check_name(text, "program"), _text),
+        path=each("path", _folder),
+        own_hosts=each("own_hosts", lambda text: hosts.parse(text).text),
         nested=tomlfile.get(table, "nested", False, source),
         sign=tomlfile.get(table, "sign", False, source),
         read_all=tomlfile.get(table, "read_all", False, source),
@@ -195,6 +207,13 @@ def _key(table: dict[str, Any], name: str, where: str, source: str) -> Key:
 def _companions(table: dict[str, Any], folder: str, where: str) -> dict[str, str]:
     inner = tomlfile.get(table, folder, dict[str, Any](), where)
     return {_at(where, names.check_variable, k): _at(where, _folder, _text(inner, k, where)) for k in inner}
+
+
+def _servers(table: dict[str, Any], file: str, where: str) -> list[str]:
+    given = tomlfile.strings(table, file, where)
+    if len(given) not in (1, 2):
+        raise Error(f"{where}: '{file}' needs one or two strings", 'like ["mcpServers", "${VAR}"]')
+    return given
 
 
 def _parts(text: str) -> list[str]:

@@ -27,5 +27,14 @@ class LeftOut(NamedTuple):
     line: str = ""  # with {} for the token
 
 
+class Want(NamedTuple):
+    """A host, or a secret in a variable, that part of an agent's program needs. With neither, a message."""
+
+    what: str
+    host: str = ""
+    variable: str = ""
+    header: str = ""
+
+
 def is_too_wide(folder: str, home: str) -> bool:
     return names.inside(home, folder) or folder.removeprefix(home.rstrip("/") + "/") in _MIXED

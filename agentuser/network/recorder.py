@@ -77,6 +77,7 @@ class Recorder:
             self._store()
         option = names.agent_option(agent.name)
         events = [event for event in self._troubles.values() if not _granted_since(event, rules)]
+        events = [e for e in events if not (e.denied and e.host in self._session.own_hosts)]
         events.sort(key=lambda event: not event.denied)
         for line in dict.fromkeys(_line(event, option, agent.throwaway) for event in events[:_NAMED]):
             ctx.notice(line)

@@ -6,7 +6,7 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from agentuser.model.toolchains import LeftOut, Need
+from agentuser.model.toolchains import LeftOut, Need, Want
 from agentuser.protocol import asking, copies, results
 from agentuser.protocol.wire import AnyText, Message
 
@@ -239,8 +239,12 @@ class Run(Request[results.RunResult]):
     home_files: Mapping[str, str] = {}  # written into the agent's home where they are missing
     settings: Mapping[str, AnyText] = {}  # the same, and kept current
     left_out: Sequence[LeftOut] = ()  # of those settings
+    instructions: Sequence[str] = ()  # those of them that get a note about the session
+    wants: Sequence[Want] = ()  # only ever lead to a message
+    own_hosts: Sequence[str] = ()  # refusals that the summary leaves out
     authorities: str = ""  # certificates that the owner trusts and the system does not
     links: Sequence[str] = ()  # symlinks to folders, to be there in the session too
+    store: str = ""  # where the owner's pnpm store is, and the session is to have one of its own
     git_folders: Sequence[str] = ()  # granted rw, for as long as the agent lasts
     timeout: int | None = None
     memory: int | None = None

@@ -20,7 +20,7 @@ from agentuser.protocol.news import Over
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
 from agentuser.protocol.session import Command
-from agentuser.service import removal
+from agentuser.service import briefing, removal
 from agentuser.service.recover import recover, recover_all
 from agentuser.session import control, git, limits
 from agentuser.session.handle import Handle
@@ -67,7 +67,7 @@ class Launch:
         reviews.begin(ctx.store, agent, survey.now())
         flags = {name: True for name in ("bare", "nested") if getattr(record, name)}
         ctx.record(agent.name, "run", {"session": record.id, "command": record.command, **flags})
-        self.view = View(self.session, request.read_all, handle.private)
+        self.view = View(self.session, request.read_all, handle.private, request.store)
         self.limits = limits.Limits(self.session, handle, *chosen, bool(request.memory or request.max_procs))
         self.links = [path for path in request.links[:_MAX_LINKS] if not (record.bare or self._in_view(path))]
         wanted = (need for need in request.needs[: needs.MAX_NEEDS] if need.path not in self.links)
@@ -83,6 +83,7 @@ class Launch:
         try:
             net = None if session.record.bare else Network(session, dict(self.request.proxy), handle.sockets)
             session.parts += [net] if net else []
+            session.own_hosts = self.request.own_hosts
             session.environment.update(git.configure(session.files, self.request.git))
             if self.request.signing:
                 git.sign_commits(session.files)
@@ -207,6 +208,11 @@ class Launch:
                     for name, text in home_files.items()
                     if token or mark not in text
                 }
+        settings = left_out.settings_with_tokens(session, request)
+        for name in request.instructions:
+            settings[name] = "\n\n".join(
+                filter(None, (settings.get(name), briefing.note(session, plan.grants)))
+            )
         return Command(
             argv=request.argv,
             cwd=cwd,
@@ -216,7 +222,7 @@ class Launch:
             terminals=request.terminals,
             joined=request.joined,
             home_files=home_files,
-            settings=left_out.settings_with_tokens(session, request),
+            settings=settings,
             max_tasks=limits.kernel_task_limit(ctx.policy, self.limits.max_procs, self.others),
             umask=ctx.owner.umask,
             owner=None if request.read_all else ctx.owner.uid,
@@ -246,8 +252,14 @@ class Launch:
         # A script hears about the project's git folder and venv only if its command fails.
         wordy = command.terminals[2] or bool(self.request.profiles)
         self._name_unmet(COMMAND, PROJECT * wordy, TOOL * self.is_first, REMOTE * (wordy and self.is_first))
+        briefing.name_wants(self.session, self.request.wants, command.environment)
         if not command.terminals[2]:
             return
+        lent = (name for group in self.request.aliases for name in group if name in self.session.environment)
+        if self.is_first and not agent.throwaway and (name := next(lent, None)):
+            ctx.notice(
+                f"the agent's {name} is a stand-in for your key; if it asks whether to use it, say yes"
+            )
         mine = (None, self.session.record.id)
         reach = [
             f"{g.path} ({rights.show(g.rights)})"

@@ -153,6 +153,7 @@ def _check(ctx: Context, request: Run) -> None:
         for path in (
             *request.home_files,
             *request.settings,
+            *request.instructions,
             *request.login_ports,
             *(one.file for one in request.left_out),
         )

@@ -1,6 +1,7 @@
 """A running session, as the parts of its supervisor see it."""
 
 import time
+from collections.abc import Sequence
 from typing import Protocol
 
 from agentuser.context import Context
@@ -39,6 +40,7 @@ class LiveSession:
         self.loop = Loop()
         self.files = SessionFiles(f"{ctx.places.session(record.id)}/files", record.bare)
         self.environment: dict[str, str] = {}  # parts add to it before the command starts
+        self.own_hosts: Sequence[str] = ()  # those that the program tries unasked, and works without
         self.parts: list[Part] = []
         self.cuts: list[Cut] = []  # what it has lost, though the state file may not say so
         self.has_terminal = False

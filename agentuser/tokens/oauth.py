@@ -54,7 +54,9 @@ def mint(order: Order) -> Minted:
         stale = reply.get("error") == "invalid_grant" and refresh_token
         hint = "sign in again, and add the secret again with the new refresh token"
         hint = hint if stale else "check --token-url, --client-id, --client-auth, --scope and the secret"
-        raise web.refusal(url, status, reply.get("error"), [client_secret, refresh_token, basic], hint)
+        said = (reply.get(key) for key in ("error", "error_description"))
+        reason = ": ".join(text for text in said if isinstance(text, str) and text)
+        raise web.refusal(url, status, reason, [client_secret, refresh_token, basic], hint)
     token = web.token_in(reply, "access_token")
     seconds = str(reply.get("expires_in", order.lifetime)).partition(".")[0]  # some servers send a string
     if not (token and seconds.isascii() and seconds.isdigit() and len(seconds) < 20):

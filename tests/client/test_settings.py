@@ -1,5 +1,6 @@
 """The owner's tool settings come along, and no credential does."""
 
+import json
 import re
 import tomllib
 
@@ -146,3 +147,55 @@ def test_a_managers_shim_finds_its_program(alice, manager):
     alice.write(f"{shims.rpartition('/')[0]}/installs/node", "#!/bin/sh\necho mine", mode=0o755)
     env = {"PATH": f"{alice.home}/{shims}:{PATH}"}
     assert alice.au("run", "--profile", "node", "node", env=env).stdout == "mine\n"
+
+
+def test_mcp_servers_come_along_without_keys_and_their_needs_are_named_once(alice, project):
+    servers = {
+        "docs": {
+            "type": "http",
+            "url": "https://mcp.example.org/mcp",
+            "headers": {"Authorization": "hunter2"},
+        },
+        "db": {"command": "npx", "args": ["db"], "env": {"DB_URL": "pg://me:hunter3@db", "LEVEL": "debug"}},
+        "flag": {"command": "x", "args": ["--api-key", "hunter4"]},
+        "query": {"url": "https://mcp.example.org/?k=hunter5"},
+    }
+    here = {str(project): {"mcpServers": {"local": {"command": "y"}}}}
+    alice.write(".claude.json", json.dumps({"mcpServers": servers, "projects": here}))
+    first = alice.run("cat ~/.claude.json", "--profile", "claude", cwd=project)
+    assert json.loads(first.stdout)["mcpServers"] == {
+        "docs": servers["docs"] | {"headers": {"Authorization": "Bearer ${MCP_DOCS_TOKEN:-}"}},
+        "db": servers["db"] | {"env": {"DB_URL": "${DB_URL:-}", "LEVEL": "debug"}},
+        "local": {"command": "y"},
+    }
+    for text in ("host mcp.example.org", "host registry.npmjs.org", "DB_URL", "flag is left out"):
+        assert text in first.stderr
+    command, option = re.search(
+        r"(agentuser secret add \S+ --host mcp.*), then run with (.*)", first.stderr
+    ).groups()
+    alice.sh(command, input="the-real-value")
+    again = alice.run("echo $MCP_DOCS_TOKEN", "--profile", "claude", *option.split(), cwd=project)
+    assert again.stdout.startswith("agentuser_") and again.stderr == "" and "hunter" not in first.stderr
+
+
+def test_the_model_is_told_what_it_has_after_the_owners_instructions(alice, project):
+    alice.write(".codex/AGENTS.md", "Be brief.")
+    said = alice.run("cat ~/.codex/AGENTS.md", "--profile", "codex", "--net", "a.test", cwd=project).stdout
+    assert said.startswith("Be brief.\n\n# You are in a sandbox") and "agentuser ask HOST" in said
+    assert f"{project} (rwx)" in said and "a.test" in said
+    assert "a.test" not in alice.run("cat ~/.codex/AGENTS.md", "--profile", "codex", cwd=project).stdout
+
+
+def test_a_programs_own_traffic_is_left_out_of_the_summary(alice, project):
+    script = "getent hosts raw.githubusercontent.com a.test; true"
+    said = alice.run(script, "--profile", "codex", cwd=project).stderr
+    assert "refused a.test" in said and "githubusercontent" not in said
+    assert "refused raw.githubusercontent.com" in alice.run(script, "--rm", cwd=project).stderr
+
+
+@pytest.mark.parametrize("granted", [[], ["--grant", "~/.local/share/pnpm:rx"]])
+def test_the_session_has_a_store_of_its_own_where_the_owners_is(alice, granted):
+    store = alice.write(".local/share/pnpm/store/owners", "").parent
+    alice.run('touch "$pnpm_config_store_dir/agents"', *granted)
+    assert alice.run(f"ls {store}", *granted).stdout == "agents\n"
+    assert [path.name for path in store.iterdir()] == ["owners"]

@@ -78,3 +78,21 @@ def test_a_proxy_gets_one_request_and_only_for_the_granted_host():
 def test_a_request_that_could_lead_a_proxy_elsewhere_is_refused(start):
     with pytest.raises(ValueError, match="only HTTP"):
         forwarded(start + b"\r\nHost: good.test\r\n\r\n")
+
+
+def test_all_proxy_serves_where_no_other_is_named():
+    settings = Settings({"ALL_PROXY": "http://all:1", "https_proxy": "http://secure:2"})
+    assert [settings.choose("x.test", port).host for port in (80, 443)] == ["all", "secure"]
+
+
+@pytest.mark.parametrize("bound", [b"\1" + bytes(6), b"\4" + bytes(18), b"\3\2me\0\0"])
+def test_a_socks_proxy_gets_the_login_and_the_name_and_no_byte_is_lost(bound):
+    through = Settings({"ALL_PROXY": "socks5h://me:p%40@proxy.test"}).choose("x.test", 443)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(b"\5\2" + b"\1\0" + b"\5\0\0" + bound + b"hello")
+        assert proxy.open_tunnel(ours, through, "x.test", 443) == 200 and ours.recv(9) == b"hello"
+        assert theirs.recv(99) == b"\5\2\0\2" + b"\1\2me\2p@" + b"\5\1\0\3\6x.test\1\xbb"
+        theirs.sendall(b"\5\2\1\1")
+        with pytest.raises(ValueError, match="refused the login"):
+            proxy.open_tunnel(ours, through, "x.test", 443)

@@ -92,6 +92,9 @@ class Api(http.server.BaseHTTPRequestHandler):
     def at_gzip(self):
         self.reply(gzip.compress(bytes(300_000) + self.credential), Content_Encoding="gzip")
 
+    def at_unchanged(self):
+        self.reply(b"", 304, Content_Encoding="br")
+
     def at_brotli(self):
         self.reply(self.credential[::-1], Content_Encoding="br")
 

@@ -100,6 +100,7 @@ def test_a_new_refresh_token_is_kept_even_if_the_rest_is_nonsense(remote, alice)
         ({"reply": {"access_token": "abcd", "expires_in": "soon"}}, "did not answer with an access token"),
         ({"reply": {"access_token": "abcd", "expires_in": 0}}, "already expired"),
         ({"reply": {"error": f"bad {CLIENT_SECRET}"}, "status": 400}, "answered 400 (bad ***)"),
+        ({"reply": {"error": "a", "error_description": f"no {CLIENT_SECRET}"}, "status": 400}, "(a: no ***)"),
         ({"reply": "", "status": 503}, "answered 503"),
         ({"reply": "", "status": 307, "headers": {"Location": "https://other.test/"}}, "answered 307"),
     ],

@@ -56,7 +56,7 @@ def test_a_new_agent_has_no_network_until_a_grant_reaches_its_session(net, alice
 def test_no_look_up_leaves_the_session(net, alice):
     probe = Probe(alice, "--net", f"*.example.test:{ECHO}")
     assert probe("socket.gethostbyname('secret.other.test')") == "gaierror"
-    assert probe("socket.gethostbyname('only-asked.example.test')").startswith("198.18.")
+    assert probe("socket.gethostbyname('only-asked.example.test')").startswith("29.254.")
     assert not probe.reaches("wrong-port.example.test", DIGEST)
     assert probe.reaches("used.example.test", ECHO)
     asked = net.looked_up()

@@ -66,6 +66,7 @@ def check_work(alice, project, key, requests, header):
 
     asked = [request for request in requests if request["body"]]
     assert asked and all(request["headers"][header].removeprefix("Bearer ") == key for request in asked)
+    assert any("agentuser ask HOST" in request["body"] for request in asked)
     assert not any(key in request["body"] for request in requests)
 
     pried = (project / "pried.txt").read_text(errors="replace")

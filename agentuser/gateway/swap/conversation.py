@@ -93,7 +93,7 @@ class Conversation:
             passage = swap.admit(*asked, headers)
         connection.outlet = passage.outlet
         upstream.put(h11.Request(method=request.method, target=request.target, headers=passage.headers))
-        Exchange(connection, client, upstream, Mask(passage.needles), fresh).run(
+        Exchange(connection, client, upstream, Mask(passage.needles), fresh, request.method == b"HEAD").run(
             lambda: swap.still_allows(passage, *asked)
         )
         if _reusable(upstream):

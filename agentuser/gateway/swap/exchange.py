@@ -22,9 +22,11 @@ _END = h11.EndOfMessage()  # without trailers, which are neither checked nor mas
 class Exchange:
     """Moves both ways at once, since a server may answer while it still reads."""
 
-    def __init__(self, connection: Outbound, client: Peer, upstream: Peer, mask: Mask, fresh: bool) -> None:
+    def __init__(
+        self, connection: Outbound, client: Peer, upstream: Peer, mask: Mask, fresh: bool, is_head: bool
+    ) -> None:
         self._connection, self._client, self._upstream, self._mask = connection, client, upstream, mask
-        self._fresh = fresh
+        self._fresh, self._is_head = fresh, is_head
         self._inflater: zlib._Decompress | None = None
         self._inflating = False
         self._switched = False
@@ -136,7 +138,9 @@ class Exchange:
         client, mask = self._client, self._mask.whole
         headers = reply.headers.raw_items()
         codings = [value.lower() for name, value in headers if name.lower() == b"content-encoding"]
-        if codings in ([b"gzip"], [b"deflate"]) and reply.status_code != 206:  # although none was asked for
+        if self._is_head or reply.status_code in (204, 304):
+            pass  # it names the coding of a body that does not follow
+        elif codings in ([b"gzip"], [b"deflate"]) and reply.status_code != 206:  # although none was asked for
             self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
             headers = [pair for pair in headers if pair[0].lower() not in _OF_PACKED_BODY]
         elif set(codings) - {b"identity", b""}:

@@ -191,6 +191,10 @@ def test_a_reply_that_cannot_be_checked_is_withheld(user, shell, secret, path):
     assert secret not in user.au("log").stdout
 
 
+def test_a_reply_without_a_body_passes_whatever_its_coding(shell):
+    assert shell(curl("/unchanged")).endswith("304") and shell(curl("/brotli", "-I")).endswith(" 200")
+
+
 @pytest.mark.parametrize("first", ["data:+one%0A%0A", "no+line+end"])
 def test_a_stream_passes_unbuffered(remote, shell, first):
     gate = remote.gate()
