@@ -30,6 +30,7 @@ from agentuser.client.results import (
 )
 from agentuser.client.tokens import TokenMethods
 from agentuser.errors import Error, usage
+from agentuser.linux.memory import memory_file
 from agentuser.model import names, units
 from agentuser.model import rights as letters
 from agentuser.model.names import DEFAULT_AGENT
@@ -269,7 +270,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         rest = {key: value for key, value in options.items() if key not in ("input", "capture_output", "cwd")}
         run = launch.Run(command, agent, rm, cwd=os.fspath(cwd) if cwd else None, **rest)  # type: ignore[arg-type]
         with ExitStack() as stack:
-            memory = [stack.enter_context(open(os.memfd_create("stream"), "w+b", 0)) for _ in range(3)]
+            memory = [stack.enter_context(open(memory_file("stream"), "w+b", 0)) for _ in range(3)]
             memory[0].write(given or b"")
             memory[0].seek(0)
             stdin = 0 if given is None else memory[0].fileno()

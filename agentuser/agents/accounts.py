@@ -1,9 +1,13 @@
 """Making agents, and ending their processes. To make one, the caller holds the lock of its name."""
 
+import grp
 import time
 
+from agentuser import layout
 from agentuser.context import Context
+from agentuser.errors import quote
 from agentuser.model import lifetimes, names
+from agentuser.model.owner import Owner
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import AddAccount, EndProcesses, RemoveAccount, ReserveUid
 from agentuser.session import control
@@ -47,7 +51,19 @@ def _make(ctx: Context, name: str, ttl: int | None, profiles: str, throwaway: bo
         agents.delete(ctx.store, uid)
         raise
     agents.mark_live(ctx.store, uid, user)
+    if ctx.by_root and ctx.owner.uid and not throwaway and not _is_member(ctx.owner):
+        ctx.notice(
+            f"{ctx.owner.name} is not in the group {layout.GROUP}, so only root can use {name}",
+            f"sudo agentuser setup --user {quote(ctx.owner.name)}",
+        )
     return agent._replace(user=user, state="live")
+
+
+def _is_member(owner: Owner) -> bool:
+    try:
+        return grp.getgrnam(layout.GROUP).gr_gid in (owner.gid, *owner.groups)
+    except KeyError:
+        return False
 
 
 def end_processes(ctx: Context, agent: Agent, reason: str) -> tuple[list[int], int]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from agentuser import __version__, layout
-from agentuser.client import spawn
+from agentuser.client import causes, spawn
 from agentuser.errors import Error, quote
 from agentuser.protocol import wire
 from agentuser.protocol.news import News, Notice, Partial, Progress, Result
@@ -49,11 +49,16 @@ class Connection:
 
     def step(self) -> News:
         """The next message. Notices and progress go to the callbacks as well; a failure is raised."""
-        news = self.channel.receive(News)
+        try:
+            news = self.channel.receive(News)
+        except Error as error:
+            raise causes.explained(error) from None
         if news is None:
             raise _why_no_answer(os.pread(self._stderr, 4000, 0).decode(errors="replace").strip())
-        if isinstance(news, Notice) and self.on_notice:
-            self.on_notice(news.text, news.hint)
+        if isinstance(news, Notice):
+            news.hint = causes.explained(Error(news.text, news.hint)).hint
+            if self.on_notice:
+                self.on_notice(news.text, news.hint)
         if self.on_progress and (self._is_at_work or isinstance(news, Progress)):
             self._is_at_work = isinstance(news, Progress)
             self.on_progress(news.done if isinstance(news, Progress) else 0)
@@ -125,11 +130,13 @@ def _own_name() -> str:
 
 def _why_no_answer(stderr: str) -> Error:
     if os.geteuid() != 0 and "sudo" in stderr:
-        if "no new privileges" in stderr or os.environ.get("AGENTUSER_TOKENS"):
+        if os.environ.get("AGENTUSER_TOKENS") or os.path.exists(f"{layout.RUN_DIR}/tokens"):
             return Error(
                 "agentuser cannot be used from inside a session or sandbox",
                 "run it outside, as the owner; only `agentuser ask` works here",
             )
+        if confined := causes.without_new_privileges():
+            return confined
         try:
             user, group = pwd.getpwuid(os.getuid()).pw_name, grp.getgrnam(layout.GROUP)
         except KeyError:
@@ -144,8 +151,10 @@ def _why_no_answer(stderr: str) -> Error:
                 f"{user} is not in the group {layout.GROUP}",
                 f"ask an admin to run: sudo agentuser setup --user {quote(user)}",
             )
+        # Under sudo-rs, a later rule with a password outranks ours until setup has seen it.
+        fix = "setup" if "authentication is required" in stderr or layout.SUDOERS in stderr else "doctor"
         return Error(
-            f"sudo did not start the monitor: {stderr}", "ask an admin to run: sudo agentuser doctor"
+            f"sudo did not start the monitor: {stderr}", f"ask an admin to run: sudo agentuser {fix}"
         )
     detail = f": {stderr.splitlines()[-1]}" if stderr else ""
     return Error(f"the service ended early{detail}", "run `agentuser gc` to finish or undo its work")

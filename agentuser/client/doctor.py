@@ -5,18 +5,21 @@ import os
 import re
 import shutil
 import socket
+import subprocess
 import tempfile
 import threading
 from pathlib import Path
 
 from agentuser import __version__, layout
-from agentuser.client import everyone, launch
+from agentuser.client import causes, everyone, launch
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Requester
 from agentuser.client.results import DoctorResult
 from agentuser.errors import Error, quote
-from agentuser.model import acl, health
-from agentuser.model.health import FAIL, OK, SETUP, SKIP, Caution
+from agentuser.linux import inodes
+from agentuser.linux.memory import memory_file
+from agentuser.model import acl, filesystems, health
+from agentuser.model.health import FAIL, OK, SETUP, SKIP, WARN, Caution
 from agentuser.protocol.requests import Inspect
 
 _PACKAGES = {"useradd": "passwd (shadow-utils on Fedora)", "userdel": "passwd", "nft": "nftables"}
@@ -54,9 +57,24 @@ def examine(client: Requester) -> DoctorResult:
 
 def _inspect(client: Requester) -> list[health.Finding]:
     checks = client._ask(Inspect())["checks"]
+    for check in checks:
+        if check["name"] == "pam" and causes.uses_sssd():  # root, a local account, passes in any case
+            check["fix" if check["fix"] else "detail"] += f"; {causes.SSSD_HINT}"
+        elif check["name"] == "sudoers" and check["status"] == OK and (said := _sudos_complaint()):
+            check.update(health.finding("sudoers", WARN, said, SETUP))
     if not everyone.is_visible(client):
         return checks
     return [everyone.leftovers(client, check) if check["name"] == "leftovers" else check for check in checks]
+
+
+def _sudos_complaint() -> str:
+    """visudo may be the classic one while sudo is sudo-rs, which knows fewer settings."""
+    for name in ("sudo", "sudo-rs"):
+        if program := shutil.which(name, path=layout.SYSTEM_PATH):
+            done = subprocess.run([program, "-n", "-l"], stdin=subprocess.DEVNULL, capture_output=True)
+            if layout.SUDOERS.encode() in done.stderr:
+                return f"{name} does not understand all of {layout.SUDOERS}"
+    return ""
 
 
 def _kernel() -> str:
@@ -107,6 +125,8 @@ def _schedule() -> str:
 def _acls(caller: Caller) -> str:
     places = [place for place in (caller.home, os.path.realpath("/proc/self/cwd")) if os.path.isdir(place)]
     for place in places:
+        if filesystems.ignores_acls(kind := filesystems.kind_at(place, inodes.mount_table())):
+            raise Caution(f"{place} is on {kind}, which ignores POSIX ACLs", filesystems.DRAFT_HINT)
         try:
             os.getxattr(place, acl.ACCESS)
         except OSError as error:
@@ -122,7 +142,7 @@ def _session(client: Requester, run: launch.Run) -> str:
     """What a throwaway agent's command printed. Raises unless it succeeds."""
     said: list[tuple[str, str]] = []
     quiet = Requester(client.owner, on_notice=lambda *notice: said.append(notice))
-    with open(os.devnull) as nothing, open(os.memfd_create("output"), "r+", errors="replace") as output:
+    with open(os.devnull) as nothing, open(memory_file("output"), "r+", errors="replace") as output:
         fds = (nothing.fileno(), output.fileno(), output.fileno())
         code = launch.launch(quiet, run._replace(rm=True, timeout="60s"), fds)["code"]
         output.seek(0)

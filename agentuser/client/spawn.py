@@ -6,6 +6,7 @@ import sys
 
 from agentuser import layout
 from agentuser.errors import Error, quote
+from agentuser.linux.memory import memory_file
 
 Started = tuple[int, int, int]  # its pid, our end of the socket pair that is its stdin, and what it printed
 
@@ -80,7 +81,7 @@ def _fits_environment(name: str) -> bool:
 def _spawn(environment: dict[str, str]) -> Started:
     argv = _command()
     ours, theirs = _socket.socketpair()
-    printed = os.memfd_create("monitor-output")
+    printed = memory_file("monitor-output")
     actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((theirs.fileno(), 0), (printed, 1), (printed, 2))]
     try:
         # In a session of its own, the monitor gets none of the terminal's signals.
@@ -95,8 +96,16 @@ def _spawn(environment: dict[str, str]) -> Started:
 
 def _command() -> list[str]:
     if os.geteuid() == 0:
-        # Root runs the code that it already runs, so it needs no setup.
-        return layout.python_command("monitor.main")
+        if all(hasattr(os, call) for call in ("memfd_create", "pidfd_open", "copy_file_range")):
+            return layout.python_command(
+                "monitor.main"
+            )  # the code that root runs already, so it needs no setup
+        if os.path.exists(layout.MONITOR):
+            return [layout.MONITOR]
+        raise Error(
+            "this Python lacks system calls that the monitor needs",
+            "run `agentuser setup`, which uses the system's",
+        )
     for folder in layout.SYSTEM_PATH.split(":"):
         if os.path.exists(f"{folder}/sudo") and os.path.exists(layout.MONITOR):
             return [f"{folder}/sudo", "-n", layout.MONITOR]

@@ -76,7 +76,7 @@ class Copies:
             raise Error(f"cannot make a draft of {cwd}: it is denied to {self.name}", "cd to the project")
         if around is None or not around.rights & rights.W or not os.path.lexists(f"{around.path}/.git"):
             try:
-                target = granting.check(ctx, cwd, rights.RWX)
+                target = granting.check(ctx, cwd, rights.RWX, for_copy=True)
             except Error as error:
                 raise Error(error.message.replace("grant", "make a draft of", 1), error.hint) from None
             own = granting.draft(ctx, agent.uid if agent else 0, target, rights.RWX)

@@ -26,7 +26,9 @@ class Gate:
         held = grants.in_force(ctx.store, agent.uid, time.time()) if agent else []
         self._limits = [view.plain_grant(path)._replace(rights=bits) for path, bits in limits.items()]
         self._limits += [one for one in held if one.path != row.root and names.inside(one.path, row.root)]
-        grant = granting.draft(ctx, row.agent, granting.check(ctx, row.root, rights.RWX), rights.RWX)
+        grant = granting.draft(
+            ctx, row.agent, granting.check(ctx, row.root, rights.RWX, for_copy=True), rights.RWX
+        )
         if (around := rules.nearest(held, row.root)) and around.path == row.root:
             grant = grant._replace(include_private=around.include_private, unprotect=around.unprotect)
         self._grant, self._lists = grant, granting.trees(ctx).lists()

@@ -11,7 +11,7 @@ from agentuser.errors import Error, quote, usage
 from agentuser.grants import acls, opening
 from agentuser.grants.apply_rules import secret_places
 from agentuser.linux import descriptors, inodes
-from agentuser.model import acl, names, rights
+from agentuser.model import acl, filesystems, names, rights
 from agentuser.model.lists import Lists
 from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
@@ -53,12 +53,14 @@ def resolve(path: str, verb: str) -> str:
     except (OSError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or "Too many levels of symbolic links"
         own = "you can pass on only the access that you have"
+        if filesystems.kind_at(path, inodes.mount_table()).startswith("fuse"):
+            own = "FUSE admits no other user; mount it with -o allow_other, then use `agentuser run --draft`"
         hint = own if isinstance(error, PermissionError) else "check the path, or make it first"
         raise Error(f"cannot {verb} {path}: {reason.lower()}; nothing was changed", hint) from None
 
 
 def grantable(
-    path: str, wanted: int, owner: Owner, policy: Policy, lists: Lists, include_private: bool
+    path: str, wanted: int, owner: Owner, policy: Policy, lists: Lists, include_private: bool, for_copy: bool
 ) -> Target:
     real = resolve(path, "grant")
 
@@ -98,7 +100,7 @@ def grantable(
         if secret and not include_private:
             again = f"agentuser grant {quote(real)} {rights.show(wanted)} --include-private"
             raise refuse("it holds secrets", f"prefer a token; if you mean it: {again}")
-        if obstacle := _obstacle(fd, real, found, wanted, owner):
+        if obstacle := _obstacle(fd, real, found, wanted, owner, for_copy):
             raise refuse(*obstacle)
         return Target(real, inodes.lasting_identity(fd), _all_private(fd, found) if is_folder else False)
     finally:
@@ -126,7 +128,9 @@ def check_route(path: str, writable: list[str]) -> None:
     raise Error(f"cannot grant {path}: too many levels of symbolic links", "name the real path")
 
 
-def _obstacle(fd: int, path: str, found: os.stat_result, wanted: int, owner: Owner) -> tuple[str, str] | None:
+def _obstacle(
+    fd: int, path: str, found: os.stat_result, wanted: int, owner: Owner, for_copy: bool
+) -> tuple[str, str] | None:
     """Why no ACL can be written there. What all may read needs none, unless it is another user's."""
     needed = R | X if stat.S_ISDIR(found.st_mode) else R
     open_to_all = not wanted & W and found.st_mode & needed == needed
@@ -143,13 +147,8 @@ def _obstacle(fd: int, path: str, found: os.stat_result, wanted: int, owner: Own
         return None
     if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
         return "its filesystem is read-only", "remount it, or move the project"
-    try:
-        os.getxattr(descriptors.link_to(fd), acl.ACCESS)
-    except OSError as error:
-        if error.errno != errno.ENODATA:
-            table = inodes.mount_table()
-            kind = table[max((point for point in table if names.inside(path, point)), key=len)]
-            return f"{kind} has no POSIX ACLs", "move the project to ext4, XFS, Btrfs or tmpfs"
+    if not for_copy and (fault := _without_acls(fd, path, open_to_all)):
+        return fault, filesystems.DRAFT_HINT
     if found.st_mode & stat.S_ISGID and owner.uid and found.st_gid not in owner.groups:
         return (
             "it is setgid for a group that you are not in, and an ACL would clear that",
@@ -160,6 +159,20 @@ def _obstacle(fd: int, path: str, found: os.stat_result, wanted: int, owner: Own
     if not os.access(descriptors.link_to(fd), needed, effective_ids=True):
         return "you cannot read it yourself", f"chmod u+rX {quote(path)}"
     return None
+
+
+def _without_acls(fd: int, path: str, open_to_all: bool) -> str:
+    kind = filesystems.kind_at(path, inodes.mount_table())
+    try:
+        os.getxattr(descriptors.link_to(fd), acl.ACCESS)
+    except OSError as error:
+        if error.errno != errno.ENODATA:
+            return f"{kind} has no POSIX ACLs"
+    return (
+        f"{kind} stores POSIX ACLs but ignores them"
+        if filesystems.ignores_acls(kind) and not open_to_all
+        else ""
+    )
 
 
 def _user_name(uid: int) -> str:

@@ -28,14 +28,17 @@ def trees(ctx: Context, proposed: Iterable[Grant] = ()) -> Trees:
     return Trees(ctx, proposed)
 
 
-def check(ctx: Context, path: str, rights: int, include_private: bool = False) -> "Target":
+def check(
+    ctx: Context, path: str, rights: int, include_private: bool = False, for_copy: bool = False
+) -> "Target":
+    """A draft is a copy, and so needs no ACLs where the project is."""
     from agentuser.grants import checks  # most launches grant nothing
 
     name_lists.check(ctx)
     found = trees(ctx)
     lists = found.lists()
     checks.check_route(path, [row.path for row in found.rows if row.rights & W])
-    return checks.grantable(path, rights, ctx.owner, ctx.policy, lists, include_private)
+    return checks.grantable(path, rights, ctx.owner, ctx.policy, lists, include_private, for_copy)
 
 
 def draft(ctx: Context, agent: int, target: "Target", rights: int, ttl: int | None = None) -> Grant:

@@ -27,6 +27,7 @@ _POINTER = "release.pth"
 _POINTED = re.compile(r"/(lib/release-[0-9a-f]+)'")
 _PROBE = """
 import ctypes, json, os, sqlite3, ssl, sys, sysconfig, tomllib, venv
+os.memfd_create, os.pidfd_open, os.copy_file_range
 print(json.dumps([os.__file__, sysconfig.get_config_var("EXT_SUFFIX"),
                   os.path.relpath(sysconfig.get_path("purelib", "venv", {"base": "/"}), "/")]))
 """
@@ -123,7 +124,7 @@ def _system_python() -> Python:
             continue
         try:
             library, *facts = json.loads(run(program, "-I", "-S", "-c", _PROBE))
-        except Error:  # older than 3.11, or built without a module that we need
+        except Error:  # older than 3.11, or built without a module or a system call that we need
             continue
         if not _weak_point(Path(library).parent):
             usable.append(Python(program, *facts))
@@ -190,8 +191,9 @@ def _build(python: Python, files: Files, site: str) -> None:
     shutil.rmtree(_STAGING, ignore_errors=True)
     _STAGING.mkdir(0o700, parents=True)
     run(python.program, "-I", "-m", "venv", "--without-pip", str(_STAGING))
-    for activate in _STAGING.glob("bin/[aA]ctivate*"):
-        activate.unlink()
+    for path in list(_STAGING.rglob("*")):  # the activate scripts, and from Python 3.13 on a .gitignore
+        if path.is_file() and not path.is_symlink() and path.name != "pyvenv.cfg":
+            path.unlink()
     for name, source in files.items():
         target = _STAGING / name
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -38,6 +38,12 @@ _SUDO_DEFAULTS = (
     "!authenticate",
 )
 
+# The rule names the script, never the interpreter: sudo matches by inode, and Python would take its
+# packages from wherever the caller put a link to it. "" forbids arguments.
+_SUDO_RULE = f'%{layout.GROUP} ALL = (root) NOPASSWD:NOSETENV: {layout.MONITOR} ""\n'
+_LAST_SUDOERS = os.path.dirname(layout.SUDOERS) + "/zzz-agentuser"  # where sudo-rs has no !authenticate
+_RS_VISUDOS = ("visudo-rs", "/usr/lib/cargo/bin/visudo")
+
 _CRON = "/etc/cron.d/agentuser"
 _CRON_TEXT = f"""{_HEADER}\
 @reboot root {layout.LAUNCHER} gc >/dev/null
@@ -132,6 +138,10 @@ def install(users: Sequence[str], dry_run: bool = False) -> Report:
             report.write(layout.GITCONFIG, _GITCONFIG_TEXT)
         _add_members(report, accounts)
         report.write(layout.SUDOERS, sudoers, 0o440)
+        if "!authenticate" in sudoers:
+            report.remove(_LAST_SUDOERS)
+        else:
+            report.write(_LAST_SUDOERS, _HEADER + _SUDO_RULE, 0o440)
         _schedule_gc(report)
     return report
 
@@ -141,6 +151,7 @@ def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -
     with _changing_the_host(dry_run) as report:
         # First, so that no member can make an agent that would be left behind.
         report.remove(layout.SUDOERS)
+        report.remove(_LAST_SUDOERS)
         if os.path.exists(layout.LEDGER) or os.path.exists(layout.FORMAT_1_STATE):
             report.changes += destroy_agents(dry_run)
         _remove_timer(report)
@@ -241,26 +252,31 @@ def _sudoers_text() -> str:
             f"run visudo and add the line: @includedir {folder}",
         )
 
-    def checked(settings: Sequence[str]) -> str:
-        # The rule names the script, never the interpreter: sudo matches by inode, and Python
-        # would take its packages from wherever the caller put a link to it. "" forbids arguments.
-        text = _HEADER + "".join(f"Defaults!{layout.MONITOR} {setting}\n" for setting in settings)
-        text += f'%{layout.GROUP} ALL = (root) NOPASSWD:NOSETENV: {layout.MONITOR} ""\n'
+    def checked(visudo: str, settings: Sequence[str]) -> str:
+        text = (
+            _HEADER + "".join(f"Defaults!{layout.MONITOR} {setting}\n" for setting in settings) + _SUDO_RULE
+        )
         with tempfile.NamedTemporaryFile("w") as draft:
             draft.write(text)
             draft.flush()
-            run("visudo", "-c", "-f", draft.name, hint="upgrade sudo; nothing was changed")
+            run(visudo, "-c", "-f", draft.name, hint="upgrade sudo; nothing was changed")
         return text
 
-    try:
-        return checked(_SUDO_DEFAULTS)
-    except Error:
-        known: list[str] = []
-        for setting in _SUDO_DEFAULTS:
-            with contextlib.suppress(Error):
-                checked([setting])
-                known.append(setting)
-        return checked(known)
+    def known(visudo: str, settings: Sequence[str]) -> Sequence[str]:
+        try:
+            checked(visudo, settings)
+        except Error:
+            return [one for one in settings if len(settings) > 1 and known(visudo, [one])]
+        return settings
+
+    settings = known("visudo", _SUDO_DEFAULTS)
+    for other in filter(find, _RS_VISUDOS):
+        # With both installed, the file suits both, unless it must undo a setting that only the classic has.
+        files = [main, *(path for path in Path(folder).glob("*") if str(path) != layout.SUDOERS)]
+        hosts = "".join(path.read_text("latin-1") for path in files if path.is_file())
+        is_set = re.search(r"(?m)^Defaults[^#\n]*[ \t,](requiretty|log_input|log_output)", hosts)
+        settings = settings if is_set else known(other, settings)
+    return checked("visudo", settings)
 
 
 def _systemd_runs() -> bool:

@@ -22,16 +22,11 @@ def path_of(owner: int) -> str:
 
 
 def record(call: Call, asked: op.Record) -> op.Number:
-    name, action, detail, result = texts = (
-        asked.name,
-        asked.action,
-        asked.detail,
-        asked.result or op.UNFINISHED,
-    )
+    texts = asked.name, asked.action, asked.detail, asked.result or op.UNFINISHED
     require(sum(map(len, texts)) < _MAX_TEXT, "so long a record")
     line = op.AuditLine(asked.finishes or time.time_ns() // 1000, time.time(), call.caller.actor, *texts)
     if asked.result:
-        to_syslog(call, f"agent={name} action={action} detail={detail} result={result}")
+        to_syslog(call, **dict(zip(("agent", "action", "detail", "result"), texts, strict=True)))
     # What has only begun is on disk before the host is changed, so that a crash leaves a record too.
     append(call.owner.uid, [line], sync=not asked.result)
     return op.Number(line.id)
@@ -54,9 +49,15 @@ def append(owner: int, lines: list[op.AuditLine], sync: bool) -> None:
         raise Error(f"cannot write the state file {path}: {error.strerror}", ledger.FULL_DISK) from None
 
 
-def to_syslog(call: Call, text: str) -> None:
+def to_syslog(call: Call, **given: object) -> None:
+    """A line for people, and the same as JSON, with the mark by which rsyslog and syslog-ng know that."""
+    fields = {"actor": call.caller.actor, "owner": call.owner.uid, **given}
     syslog.openlog("agentuser", syslog.LOG_PID, syslog.LOG_AUTHPRIV)
-    syslog.syslog(printable(f"actor={call.caller.actor} owner={call.owner.uid} {text}"))
+    syslog.syslog(printable(" ".join(f"{name}={value}" for name, value in fields.items())))
+    syslog.syslog(
+        "@cee:"
+        + json.dumps({**fields, "owner_name": call.owner.name, "by_root": call.caller.mandate.by_root})
+    )
 
 
 def open_log(call: Call, _: op.OpenAuditLog) -> Done:

@@ -90,7 +90,7 @@ def _answer(call: Call, channel: Channel, handlers: Handlers, operation: Message
     try:
         reply = handlers[type(operation)](call, operation)
         if isinstance(operation, _LOGGED):
-            audit.to_syslog(call, f"operation={type(operation).__name__} uid={operation.agent}")
+            audit.to_syslog(call, operation=type(operation).__name__, uid=operation.agent)
     except Exception as error:
         reply = wire.failure(errors.explain(error))
     channel.tell(reply, call.given)

@@ -87,6 +87,8 @@ class Launch:
             session.environment.update(git.configure(session.files, self.request.git))
             if self.request.signing:
                 git.sign_commits(session.files)
+            if not self.request.read_all:
+                session.files.hide_hosts_passwords()
             self.view.git.prepare()
             others: list[Part] = [
                 Tokens(session, net, run_keys, self.request.authorities),

@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 
 from agentuser import layout
 from agentuser.linux.credentials import AsService
+from agentuser.linux.reading import read_small
+from agentuser.session import environment
 from agentuser.session.mounts import Mounts
 
 
@@ -77,6 +79,14 @@ class SessionFiles:
         """Show `content` in place of a system file. Takes effect only before the session starts."""
         self._overlays[system_file] = name
         self.write(name, content)
+
+    def hide_hosts_passwords(self) -> None:
+        """pam_env's files are open to all."""
+        for path in environment.HOSTS_FILES:
+            with suppress(OSError):
+                text = os.fsdecode(read_small(path) or b"")
+                if "@" in text and (kept := environment.cleaned(text)) != text:
+                    self.overlay(path, os.path.basename(path), os.fsencode(kept))
 
     def remove(self, name: str) -> None:
         try:

@@ -26,6 +26,7 @@ from agentuser.protocol.session import (
 )
 from agentuser.protocol.wire import Channel
 from agentuser.session.catcher import Catcher
+from agentuser.session.environment import stays_out
 from agentuser.session.home import fill, keep_current
 
 
@@ -50,6 +51,7 @@ def main(to_service: int, home: str, from_pam: dict[str, str]) -> int:
     process.close_other_fds([channel.fileno()])
     if channel.receive(Signal) is None:  # the caller sets up the terminal first
         return 125
+    from_pam = {name: value for name, value in from_pam.items() if not stays_out(name, value)}
     _supervise(spec, channel, home, {**spec.defaults, **from_pam, **spec.environment})
     return 0
 

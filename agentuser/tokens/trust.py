@@ -19,13 +19,12 @@ class Roots:
 
     def __init__(self, files: SessionFiles, environment: dict[str, str], owners: str) -> None:
         self._files, self._owners = files, owners.encode(errors="replace")
-        self._system = next((os.path.realpath(p) for p in CA_BUNDLES if os.path.exists(p)), None)
-        self._added = ""
+        self._environment, self._added = environment, ""
+        self._system = next((os.path.realpath(p) for p in CA_BUNDLES if _has_content(p)), None)
+        self._from_openssl = b"" if self._system else _openssls_roots()
         if self._system:
             files.overlay(self._system, _BUNDLE, b"")
         self._write()
-        environment.update(dict.fromkeys(_EXTRA_VARIABLES, f"{files.inside}/{_EXTRA}"))
-        environment.update(dict.fromkeys(_BUNDLE_VARIABLES, f"{files.inside}/{_BUNDLE}"))
 
     def add(self, certificates: str) -> None:
         if certificates != self._added:
@@ -33,12 +32,38 @@ class Roots:
             self._write()
 
     def _write(self) -> None:
-        with open(self._system or os.devnull, "rb") as file:
-            system = file.read()
+        system = _content(self._system) if self._system else self._from_openssl
         more = self._owners + self._added.encode(errors="replace")
         # Claude Code warns of an empty file, and one of the system's own changes nothing.
         self._files.write(_EXTRA, more or b"".join(system.partition(b"-----END CERTIFICATE-----\n")[:2]))
         self._files.write(_BUNDLE, system + b"\n" * bool(more) + more)
+        if system or more:  # an empty bundle would take away the roots that a program brings along
+            self._environment.update(dict.fromkeys(_EXTRA_VARIABLES, f"{self._files.inside}/{_EXTRA}"))
+            self._environment.update(dict.fromkeys(_BUNDLE_VARIABLES, f"{self._files.inside}/{_BUNDLE}"))
+
+
+def _has_content(path: str) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) > 0
+
+
+def _content(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _openssls_roots() -> bytes:
+    """Its own file, or else all in its folder, where each is named by its hash."""
+    import ssl  # 16 ms, which few hosts need
+
+    paths = ssl.get_default_verify_paths()
+    if found := _content(paths.openssl_cafile):
+        return found
+    folder = paths.openssl_capath
+    hashed = sorted(name for name in os.listdir(folder) if name[8:] == ".0") if os.path.isdir(folder) else []
+    return b"\n".join(_content(f"{folder}/{name}") for name in hashed)
 
 
 def git_config(held: list[tuple[Token, Secret]], folder: str) -> str:

@@ -239,3 +239,32 @@ def test_the_collection_keeps_step_with_the_program():
     module = (COLLECTION / "plugins/modules/secret.py").read_text()
     for name, kind in issuers.KINDS.items():
         assert all(f'"{word}"' in module for word in (name, *kind.required, *kind.optional))
+
+
+def test_the_role_mends_removes_and_shows_what_it_does(tmp_path, fresh_host):
+    control = Controller(tmp_path, "distribution")
+    builder, carol = add_builder(fresh_host, member=False), fresh_host.add_user("carol", member=False)
+    use_wheelhouse(fresh_host)
+    control.attach("one", fresh_host)
+    source = copy_checkout(fresh_host)
+
+    def play(*args, check=True, **more):
+        given = {"wheel": "", "source": source, "secrets": [], **more}
+        given["agents"] = [{"name": "ci", "owner": "builder", "paths": {"~/app": "rwx"}}]
+        variables = json.dumps({f"agentuser_{name}": value for name, value in given.items()})
+        return control.play(documented_playbook(), "--diff", "-e", variables, *args, check=check)
+
+    play(members=["builder", carol.name])
+    builder.au("create", "extra")
+    builder.sh("setfacl -b app/main.py")
+    said = play(config={}, members_exclusive=True, agents_exclusive=True).output
+    assert "(drift on disk)" in said and "builder's extra" in said
+    assert [agent["name"] for agent in builder.json("list")["agents"]] == ["ci"]
+    assert layout.GROUP not in carol.sh("id -Gn").stdout and not fresh_host.path(layout.CONFIG).exists()
+
+    fresh_host.root.sh(f"rm -r {layout.INSTALL}/lib/*/site-packages/agentuser/cli")
+    stuck = play(source="", check=False).output
+    assert "does not start" in stuck and "Traceback" not in stuck
+    assert play("--check").changed["one"] and play().changed["one"]
+    assert "builder's ci" in play("--check", state="absent").output
+    assert builder.run("echo hi", "-a", "ci").stdout == "hi\n"

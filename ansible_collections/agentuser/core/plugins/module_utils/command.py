@@ -62,7 +62,7 @@ class Agentuser:
             expand_user_and_vars=False,
         )
         if code:
-            failure = json.loads(out) if out.startswith("{") else {"error": err, "hint": ""}
+            failure = json.loads(out) if out.startswith("{") else _crash(err)
             self.module.fail_json(msg=failure["error"], hint=failure["hint"], rc=code)
         return dict(json.loads(out))
 
@@ -99,3 +99,10 @@ class Agentuser:
 def find(items: Optional[Iterable[Fields]], key: str, value: object) -> Optional[Fields]:
     """The item with that value, leaving aside those that last for one run."""
     return next((item for item in items or () if item[key] == value and not item.get("session")), None)
+
+
+def _crash(stderr: str) -> Fields:
+    if "Traceback" not in stderr:
+        return {"error": stderr, "hint": ""}
+    reason = stderr.strip().splitlines()[-1]
+    return {"error": f"agentuser does not start: {reason}", "hint": "install it again, as the role does"}

@@ -21,12 +21,16 @@ argument_specs:
         description: A Python 3.11 or later on the host.
         default: /usr/bin/python3
       agentuser_members:
-        description: Users to add to the group C(agentuser). Other members are left in it.
+        description: Users to add to the group C(agentuser).
         type: list
         elements: str
         default: []
+      agentuser_members_exclusive:
+        description: Remove all other members from the group. Their agents stay.
+        type: bool
+        default: false
       agentuser_config:
-        description: Host policy, written to C(/etc/agentuser/config.toml). If empty, that file is left alone.
+        description: Host policy, written to C(/etc/agentuser/config.toml). If empty, one that the role wrote is removed.
         type: dict
         default: {}
       agentuser_secrets:
@@ -37,7 +41,11 @@ argument_specs:
       agentuser_agents:
         description:
           - Each item has C(name), optionally C(owner) and C(state), and the keys of an agent in a policy file.
-          - A listed agent gets exactly that. Agents that are not listed are left alone.
+          - A listed agent gets exactly that.
         type: list
         elements: dict
         default: []
+      agentuser_agents_exclusive:
+        description: Destroy every owner's agents that are not listed, but for throwaway ones.
+        type: bool
+        default: false

@@ -1,8 +1,14 @@
 ---
-- name: Destroy every agent and uninstall
+- name: Destroy every agent
+  ansible.builtin.include_tasks: destroy.yml
+  vars:
+    agentuser_kept: []
+  when: agentuser_installed.stat.exists and not agentuser_awaits_repair
+
+- name: Uninstall, with the stored secrets
   ansible.builtin.command:
     argv: "{{ [agentuser_command, 'setup', '--remove'] + (['--dry-run'] if ansible_check_mode else []) }}"
-  when: agentuser_installed.stat.exists
+  when: agentuser_installed.stat.exists and not agentuser_awaits_repair
   check_mode: false
   changed_when: true
 
@@ -10,7 +16,7 @@
   ansible.builtin.file:
     path: "{{ item }}"
     state: absent
-  loop: "{{ [agentuser_origin_file] + (['/etc/agentuser/config.toml'] if agentuser_config else []) }}"
+  loop: "{{ [agentuser_origin_file] + ([agentuser_policy_file] if agentuser_own_policy.rc == 0 else []) }}"
 
 - name: Remove the settings folder if it is empty
   ansible.builtin.command:

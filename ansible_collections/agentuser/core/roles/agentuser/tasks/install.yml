@@ -18,7 +18,7 @@
     # Hashed, because a URL can hold a password.
     agentuser_origin: "sha1:{{ agentuser_local_wheel.stat.checksum | default(agentuser_source | hash('sha1')) }}"
   when: >-
-    not agentuser_installed.stat.exists
+    not agentuser_works
     or agentuser_recorded.stat.checksum | default("") != agentuser_origin | hash("sha1")
   block:
     # Not in /tmp, which hardened hosts mount noexec.

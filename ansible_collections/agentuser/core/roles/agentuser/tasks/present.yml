@@ -1,10 +1,4 @@
 ---
-- name: Require something to install
-  ansible.builtin.assert:
-    that: agentuser_installed.stat.exists or (agentuser_wheel ~ agentuser_source) | length > 0
-    fail_msg: agentuser is not installed on this host; set agentuser_wheel or agentuser_source
-    quiet: true
-
 - name: Find the package manager
   ansible.builtin.setup:
     gather_subset: ["!all", "!min", pkg_mgr]
@@ -44,11 +38,35 @@
       {{ [agentuser_command, 'setup', '--json', '--user=root'] + (['--dry-run'] if ansible_check_mode else [])
          + agentuser_members | map('regex_replace', '^', '--user=') | list }}
   register: agentuser_setup
-  when: agentuser_installed.stat.exists or not ansible_check_mode
+  when: agentuser_works or not ansible_check_mode
   check_mode: false
   changed_when: agentuser_setup.rc != 0 or (agentuser_setup.stdout | from_json).changed
   # In check mode, a member's account may be yet to come.
   failed_when: agentuser_setup.rc != 0 and not (ansible_check_mode and "there is no user" in agentuser_setup.stderr)
+
+- name: Remove other members
+  when: agentuser_members_exclusive
+  block:
+    - name: Read the group
+      ansible.builtin.command:
+        argv: [getent, group, agentuser]
+      register: agentuser_group
+      check_mode: false
+      changed_when: false
+      failed_when: false
+
+    - name: Take them out of the group
+      ansible.builtin.command:
+        argv: "{{ ['true'] if ansible_check_mode else ['gpasswd', '--delete', item, 'agentuser'] }}"
+      loop: "{{ agentuser_group.stdout.split(':')[-1].split(',') | select | difference(agentuser_members) | sort }}"
+      check_mode: false
+      changed_when: true
+
+- name: Remove the host policy that the role wrote
+  ansible.builtin.file:
+    path: "{{ agentuser_policy_file }}"
+    state: absent
+  when: agentuser_config | length == 0 and agentuser_own_policy.rc == 0
 
 - name: Write the host policy
   when: agentuser_config | length > 0
@@ -62,11 +80,11 @@
     - name: Write config.toml
       ansible.builtin.copy:
         content: |
-          # Written by the Ansible role agentuser.core.agentuser.
+          {{ agentuser_policy_mark }}
           {% for key, value in agentuser_config | dictsort %}
           {{ key }} = {{ value | to_json(ensure_ascii=false) }}
           {% endfor %}
-        dest: /etc/agentuser/config.toml
+        dest: "{{ agentuser_policy_file }}"
         mode: "0644"
         # A policy that cannot be read would stop every command on the host.
         validate: |
@@ -95,6 +113,13 @@
   loop: "{{ range(agentuser_secrets | length) | list }}"
   loop_control:
     label: "{{ agentuser_secrets[item].name }}"
+  when: not agentuser_awaits_repair
+
+- name: Destroy the agents that are not listed
+  ansible.builtin.include_tasks: destroy.yml
+  vars:
+    agentuser_kept: "{{ agentuser_agents }}"
+  when: agentuser_agents_exclusive and (agentuser_works or not ansible_check_mode)
 
 - name: Make the agents match
   agentuser.core.agent:
@@ -105,3 +130,4 @@
   loop: "{{ agentuser_agents }}"
   loop_control:
     label: "{{ item.name }}"
+  when: not agentuser_awaits_repair

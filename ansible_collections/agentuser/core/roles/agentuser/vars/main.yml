@@ -5,3 +5,7 @@ agentuser_origin_file: /var/cache/agentuser-origin
 agentuser_packages:
   apt: [acl, ca-certificates, iproute2, libpam-modules, libseccomp2, nftables, passwd, python3-venv, sudo]
   dnf: [acl, ca-certificates, iproute, libseccomp, nftables, pam, python3, shadow-utils, sudo, util-linux]
+agentuser_policy_file: /etc/agentuser/config.toml
+agentuser_policy_mark: "# Written by the Ansible role agentuser.core.agentuser."
+agentuser_works: "{{ agentuser_trial.rc | default(1) == 0 }}"
+agentuser_awaits_repair: "{{ ansible_check_mode and agentuser_installed.stat.exists and not agentuser_works }}"

@@ -1,0 +1,15 @@
+"""What of the host's own environment stays out of a session."""
+
+HOSTS_FILES = ("/etc/environment", "/etc/security/pam_env.conf")  # which pam_env reads
+
+
+def stays_out(name: str, value: str) -> bool:
+    """A session has no use for a proxy, and a URL with a login may hold a password."""
+    places = [part.partition("/")[0] for part in value.split("://")[1:]]
+    has_login = any(":" in place.rpartition("@")[0] for place in places)
+    return has_login or name.lower().endswith("_proxy") or ("proxy" in value.lower() and "@" in value)
+
+
+def cleaned(text: str) -> str:
+    """One of HOSTS_FILES without its logins, in comments too."""
+    return "".join(line for line in text.splitlines(keepends=True) if not stays_out("", line))
