@@ -46,6 +46,10 @@ def grant(
         bool,
         typer.Option("--traverse", help="Let it through closed folders above, for use outside a session."),
     ] = False,
+    no_inherit: Annotated[
+        bool,
+        typer.Option("--no-inherit", help="Put no default ACL on your folders: they override your umask."),
+    ] = False,
     sensitive: Annotated[
         bool, typer.Option("--sensitive", help="Mark it: a way to send data out then needs consent.")
     ] = False,
@@ -63,6 +67,7 @@ def grant(
         include_private=include_private,
         unprotect=unprotect or (),
         traverse=traverse,
+        no_inherit=no_inherit,
         sensitive=sensitive,
         accept_exposure=accept_exposure,
         dry_run=dry_run,

@@ -68,15 +68,19 @@ class Acls:
             return parent.default  # the folder was made during the grant
         return targets.strip_default(current, self.job.agents, self.job.owner.uid)
 
-    def plan(self, node: Node, current: Acl, baseline: Acl, wants: Entries) -> tuple[Acl, bool]:
+    def plan(
+        self, node: Node, current: Acl, baseline: Acl, wants: Entries, exactly: bool = False
+    ) -> tuple[Acl, bool]:
         """The ACL that the inode is to have, and whether the journal must hear of it."""
         target = _access(baseline, wants, node.is_folder)
-        if target == current or targets.fits(current, target, wants, self.job.agents):
+        if target == current or (not exactly and targets.fits(current, target, wants, self.job.agents)):
             return current, False
         return target, self.derive(target) != baseline or self._journalled(node)
 
-    def set_access(self, node: Node, current: Acl, baseline: Acl, wants: Entries) -> None:
-        target, journalled = self.plan(node, current, baseline, wants)
+    def set_access(
+        self, node: Node, current: Acl, baseline: Acl, wants: Entries, exactly: bool = False
+    ) -> None:
+        target, journalled = self.plan(node, current, baseline, wants, exactly)
         if target != current:
             self._change(node, False, baseline, target, journalled)
 
@@ -104,7 +108,9 @@ class Acls:
 
     def set_default(self, node: Node, parent: Place, place: Place) -> None:
         owner = self.job.owner.uid
-        place.left_default = target = _default(place.default, place.wants, owner, place.umask)
+        heirs = {s.grant.agent for s in place.scopes if place.in_git or s.grant.id in self.job.inheriting}
+        wants = tuple(want for want in place.wants if want[0] in heirs) if heirs else ()
+        place.left_default = target = _default(place.default, wants, owner, place.umask)
         if target != place.found_default:
             derivable = targets.strip_default(target, self.job.agents, owner) == place.default
             misleading = parent.default not in (None, place.default) and target == parent.left_default
@@ -130,6 +136,16 @@ class Acls:
             return False
         self.tally.written += 1
         return True
+
+    def is_changeable(self, node: Node) -> bool:
+        owner = self.job.owner
+        if node.stat.st_uid != owner.uid:
+            self.tally.skipped["not_yours"] += 1
+        elif loses_setgid(node, self.job) and not node.is_folder:  # root writes a folder's
+            self.tally.skipped["setgid"] += 1
+        else:
+            return True
+        return False
 
     def _failed(self, path: str, code: int | None) -> None:
         if code in NO_ROOM and self.job.subject:

@@ -1,19 +1,23 @@
 """Bringing one inode in line with the grants."""
 
 import os
-import stat
+from collections.abc import Iterable
 
-from agentuser.grants import acls, handback, protect, walker
+from agentuser.grants import acls, handback, protect, verdict, withhold
 from agentuser.grants.fast_path import Plans
+from agentuser.grants.folders import Folders
 from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.grants.journal import Originals
 from agentuser.grants.links import Links
 from agentuser.linux import inodes
-from agentuser.model import acl, guards, names, rules, targets
+from agentuser.model import acl, budget, guards, names, rules, targets
 from agentuser.model.acl import Acl, Entries
+from agentuser.model.lists import MAX_SEARCHED
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import R, W, X
 from agentuser.model.rules import Facts, Scope
+
+_BUSY_TIME = 1.0  # seconds more, after which even a file that keeps changing gets its entries
 
 
 class Applier:
@@ -30,65 +34,137 @@ class Applier:
             self.grants_at.setdefault(grant.path, []).append(grant)
         in_force = {grant.id for grant in job.grants}
         self.leaving = [grant for grant in job.former if grant.id not in in_force]
+        self.judge = verdict.Judge(self.protection, self.acls)
+        self.folders = Folders(self.acls, self.protection, self.leaving)
+        self._last_look = min((g.scanned for g in job.former if g.rights & W and g.scanned), default=0.0)
         self._made = {guard for guard in job.known if guard.kind == guards.MADE}
 
     def entry(self, node: Node, parent: Place, plans: Plans | None = None) -> Place | None:
         """A folder comes back as the place to go on in. `plans` learns what holds for files like this."""
         needed: list[tuple[int, str]] = []
-        place = self._apply_rules(node, parent, plans, needed)
-        # Only now, since on overlayfs an inode's first change gives it a new identity.
-        self.tally.guards.update(
-            Guard(agent, node.path, kind, inodes.identity(node.fd)) for agent, kind in needed
-        )
+        place = None
+        if node.is_folder:
+            place = self._folder(node, parent, needed)
+        else:
+            self._file(node, parent, plans, needed)
+        if needed:  # only now, since on overlayfs an inode's first change gives it a new identity
+            identity = inodes.identity(node.fd)
+            self.tally.guard(Guard(agent, node.path, kind, identity) for agent, kind in needed)
         return place
 
-    def _apply_rules(
-        self, node: Node, parent: Place, plans: Plans | None, needed: list[tuple[int, str]]
-    ) -> Place | None:
+    def _folder(self, node: Node, parent: Place, needed: list[tuple[int, str]]) -> Place | None:
         """Adds to `needed` each agent and kind of guard that the inode needs."""
+        job, maker = self.job, node.stat.st_uid if node.stat.st_uid in self.job.agents else None
+        taking = maker is not None and not job.hurried and self._is_done_with(maker, node.path)
+        too_deep = parent.depth >= budget.MAX_DEPTH or len(node.path) > budget.MAX_PATH or parent.too_deep
+        if maker is not None and not taking:
+            if too_deep:
+                self.tally.too_deep.add(maker)
+                return None
+            if handback.is_private(node, parent, job.owner.uid):
+                self.tally.private.add(node.path)
+                return None
+        current = acls.read(node.fd, node.stat.st_mode)
+        if taking:
+            baseline = handback.baseline_for(self.acls, node, parent, current)[0]
+        else:
+            baseline = self.acls.baseline(node, current)
+        protected = self.protection.applies(node, parent)
+        mounted = protected and not self.protection.is_replaceable(node, parent)
+        if too_deep:
+            scopes = tuple(Scope(scope.grant, 0, rules.TOO_DEEP) for scope in parent.scopes)
+            self.tally.skipped["too_deep"] += not parent.too_deep
+        else:
+            scopes = self._decide(node, parent, current, baseline, Facts(protected=mounted), needed)
+        self._count(node, scopes)
+        place = self.folders.place(node, parent, scopes, self.wants(scopes, node.path), current)
+        place.protected, place.mounted, place.too_deep, place.keeps_path = (
+            protected,
+            mounted,
+            too_deep,
+            too_deep,
+        )
+        self.folders.bring_in_line(node, parent, place, current, baseline, taking)
+        return place
+
+    def _file(self, node: Node, parent: Place, plans: Plans | None, needed: list[tuple[int, str]]) -> None:
         job, maker = self.job, node.stat.st_uid if node.stat.st_uid in self.job.agents else None
         current = acl.from_mode(0o777) if node.is_link else acls.read(node.fd, node.stat.st_mode)
         protected = self.protection.applies(node, parent)
-        if protected and not node.is_folder and self._disarmed(node, parent, current):
-            return None
-        taking = maker is not None and self._is_done_with(maker, node.path)
-        if taking:
-            baseline, gid = handback.baseline_for(self.acls, node, parent, current)
-        else:
-            baseline, gid = self.acls.baseline(node, current), node.stat.st_gid
+        if (protected and self._is_dealt_with(node, parent, current)) or job.hurried:
+            return
+        is_too_new = not protected and self._is_too_new(node)
+        taking = maker is not None and (
+            self._is_done_with(maker, node.path) or (handback.goes_early(node) and not is_too_new)
+        )
+        baseline, gid, exactly = self._baseline(node, parent, current, taking)
         # While the agent runs, what it made stays its own to change and delete.
+        guarded = protected and (taking or maker is None)
+        replaceable = guarded and self.protection.is_replaceable(node, parent)
+        facts = Facts(protected=guarded and not (replaceable and node.name.endswith(protect.INERT)))
         scopes = self._decide(
-            node, parent, current, baseline, protected and (taking or maker is None), needed
+            node, parent, current, baseline, facts._replace(replaceable=replaceable), needed
         )
         wants = self.wants(scopes, node.path)
         if node.is_special:  # its cover alone shuts an agent out
             wants = tuple(want for want in wants if want[1])
-        self._remember(node, parent, scopes, protected and maker is None)
-        if node.is_folder:
-            place = self._place(node, parent, scopes, wants, current)
-            place.protected = protected
-            place.trusted = protected and (parent.trusted or self.protection.was_guarded(node))
-            self._set_folder(node, parent, place, current, baseline, taking)
-            return place
-        if maker is not None and not job.dry_run:
+        self._count(node, scopes)
+        self._remember(node, parent, scopes, baseline if facts.protected else None)
+        if is_too_new and not taking:
+            self.tally.unsettled.add(parent.path)
+        elif maker is not None and not job.dry_run:
             if not taking:
-                if not node.is_link:
+                # Nobody edits the files of installed packages, and root would be asked for each.
+                if not (node.is_link or (parent.vendored and current.other & R and len(wants) == 1)):
                     handback.open_to_owner(self.acls, node, current, wants)
             elif (shared := self.links.complete(node, scopes, wants, True)) is not None:
                 handback.note_risks(self.acls, node, parent)
                 handback.take(self.acls, node, baseline, gid, shared)
-        elif not node.is_link and self.is_changeable(node):
+        elif not node.is_link and self.acls.is_changeable(node):
             notable = baseline != current or bool(current.other & W)
             if (shared := self.links.complete(node, scopes, wants, notable)) is not None:
+                # An inherited ACL passes for the owner's fresh work, so a session does not keep one long.
+                is_git_lock = parent.in_git and node.name.endswith(".lock")
+                exactly = exactly or protected or bool(job.running and not is_git_lock)
                 original = self._keep_original(node, parent, baseline, wants)
-                target, journalled = self.acls.plan(node, current, baseline, shared)
-                self.acls.set_access(node, current, baseline, shared)
+                target, journalled = self.acls.plan(node, current, baseline, shared, exactly)
+                self.acls.set_access(node, current, baseline, shared, exactly)
                 if plans is not None and node.is_file and node.stat.st_nlink == 1:
                     ordinary = not (needed or original or journalled or self.acls.derive(current) != baseline)
-                    if ordinary:
+                    if ordinary and not is_git_lock and self._narrowed(node, parent, current) is None:
                         key = (node.stat.st_mode, gid, b"" if current.mask is None else acl.encode(current))
                         plans[key] = b"" if target == current else acl.encode(target)
-        return None
+
+    def _baseline(self, node: Node, parent: Place, current: Acl, taking: bool) -> tuple[Acl, int, bool]:
+        """With the file's group, and whether its ACL must be written even if it gives the same rights."""
+        if taking:
+            return *handback.baseline_for(self.acls, node, parent, current), True
+        if withhold.is_withheld(node.stat, current):  # it has passed, or has another name now
+            mode = withhold.intended_mode(node.stat, current)
+            return acl.inherit(parent.default, parent.umask, mode), node.stat.st_gid, True
+        narrowed = self._narrowed(node, parent, current)
+        if narrowed and inodes.born(node.fd)[1] / 1e9 >= self._last_look:
+            return narrowed, node.stat.st_gid, True
+        return self.acls.baseline(node, current), node.stat.st_gid, False
+
+    def _narrowed(self, node: Node, parent: Place, current: Acl) -> Acl | None:
+        """A program that saves through a temporary file copies the mode, mask and all, but not the ACL."""
+        if not (parent.writers and node.is_file and current.mask is None):
+            return None
+        original = parent.originals.get(node.name)
+        before = (
+            acl.decode(original[1]) if original else acl.inherit(None, parent.umask, current.user * 0o111)
+        )
+        if not targets.is_widened(current.mode, before):
+            return None
+        return current._replace(group=before.group & before.group_bits)
+
+    def _is_too_new(self, node: Node) -> bool:
+        """Its maker may chmod it next, and a write of its ACL at that moment would undo that."""
+        until = self.job.focus.until if self.job.focus else 0.0
+        return (
+            bool(until) and node.stat.st_ctime > until and inodes.born(node.fd)[1] / 1e9 > until - _BUSY_TIME
+        )
 
     def leave(self, place: Place, _: Place | None) -> None:
         """git trusts a folder that the owner owns, so a folder is taken only after all that is in it."""
@@ -103,19 +179,7 @@ class Applier:
         return tuple(sorted(rights.items()))
 
     def guard(self, scopes: tuple[Scope, ...], path: str, kind: str, identity: str) -> None:
-        self.tally.guards.update(
-            Guard(scope.grant.agent, path, kind, identity) for scope in scopes if scope.rights
-        )
-
-    def is_changeable(self, node: Node) -> bool:
-        owner = self.job.owner
-        if node.stat.st_uid != owner.uid:
-            self.tally.skipped["not_yours"] += 1
-        elif acls.loses_setgid(node, self.job):
-            self.tally.skipped["setgid"] += 1
-        else:
-            return True
-        return False
+        self.tally.guard(Guard(scope.grant.agent, path, kind, identity) for scope in scopes if scope.rights)
 
     def _is_done_with(self, agent: int, path: str) -> bool:
         if agent not in self.job.running:
@@ -123,19 +187,14 @@ class Applier:
         grant = rules.nearest((grant for grant in self.job.grants if grant.agent == agent), path)
         return grant is None or not grant.rights & W
 
-    def _disarmed(self, node: Node, parent: Place, current: Acl) -> bool:
-        grant = self.protection.planter(node, parent, targets.holders(current, self.job.agents, W))
-        if grant is None or self.job.dry_run:
+    def _is_dealt_with(self, node: Node, parent: Place, current: Acl) -> bool:
+        if self.job.dry_run or not (suspects := self.protection.suspects(node, parent, current)):
             return False
-        try:
-            follow_ups = self.protection.disarm(node, parent, grant)
-        except OSError as error:
-            if error.errno not in walker.GONE:
-                protect.seal(node, self.job)
-                self.tally.skipped["unwritable"] += 1
-            return True
-        parent.pending += follow_ups
-        return bool(follow_ups)
+        rights = {scope.grant.agent: scope.rights for scope in parent.scopes}
+        rights |= {grant.agent: grant.rights for grant in self.grants_at.get(node.path, ())}
+        is_live = not all(self._is_done_with(agent, node.path) for agent in suspects)
+        case = verdict.Case(node, parent, current, tuple(sorted(rights.items())), suspects, is_live)
+        return self.judge.deals_with(case)
 
     def _decide(
         self,
@@ -143,9 +202,10 @@ class Applier:
         parent: Place,
         current: Acl,
         baseline: Acl,
-        protected: bool,
+        facts: Facts,
         needed: list[tuple[int, str]],
     ) -> tuple[Scope, ...]:
+        """`facts` say how it is protected. The others are found here."""
         inherited = {scope.grant.agent: scope for scope in parent.scopes}
         for grant in self.grants_at.get(node.path, ()):
             if grant.agent in inherited:
@@ -153,14 +213,7 @@ class Applier:
             inherited[grant.agent] = rules.enter(grant)
         if not inherited:
             return ()
-        secret = not node.is_link and (
-            node.path in self.secrets
-            or (
-                not parent.vendored
-                and self.job.lists.may_match(node.name)
-                and self.job.lists.is_secret(node.path, node.is_folder)
-            )
-        )
+        secret = self._is_secret(node, parent, inherited.values(), needed)
         readers = targets.holders(current, self.job.agents, R) - parent.distrusted
         readers -= {grant.agent for grant in self.leaving if grant.path == node.path}
         makers = {node.stat.st_uid}
@@ -170,7 +223,14 @@ class Applier:
                 agent for agent in readers if Guard(agent, node.path, guards.MADE, identity) in self._made
             }
         facts = Facts(
-            not baseline.mode & 0o077, secret, protected, node.is_special, readers, frozenset(makers)
+            not baseline.mode & 0o077,
+            secret,
+            facts.protected,
+            node.is_special,
+            facts.replaceable,
+            readers,
+            frozenset(makers),
+            node.is_file and not (node.stat.st_size or facts.protected) and node.name.endswith("lock"),
         )
         scopes = []
         for agent in sorted(inherited):
@@ -180,20 +240,42 @@ class Applier:
                 needed.append((agent, kind))
         return tuple(scopes)
 
-    def _remember(self, node: Node, parent: Place, scopes: tuple[Scope, ...], owners_protected: bool) -> None:
+    def _is_secret(
+        self, node: Node, parent: Place, scopes: Iterable[Scope], needed: list[tuple[int, str]]
+    ) -> bool:
+        lists = self.job.lists
+        if node.is_link or node.path in self.secrets:
+            return not node.is_link
+        if parent.vendored or not lists.may_match(node.name):
+            return False
+        if lists.is_secret(node.path, node.is_folder):
+            return True
+        if not (node.is_file and lists.may_hold_token(node.path)):
+            return False
+        needed += [(scope.grant.agent, guards.SEARCHED) for scope in scopes if scope.rights]
+        return lists.holds_token(node.path, withhold.read(node, self.job.monitor, MAX_SEARCHED) or b"")
+
+    def _count(self, node: Node, scopes: tuple[Scope, ...]) -> None:
         if (scope := self.subject(scopes)) and scope.rights and not node.is_link:
             self.tally.opened += 1
             self.tally.executables += node.is_file and not scope.reason and node.stat.st_mode >> 6 & X
+
+    def _remember(self, node: Node, parent: Place, scopes: tuple[Scope, ...], protected: Acl | None) -> None:
+        """`protected` is the baseline of a protected file that is the owner's."""
         writing = tuple(scope for scope in scopes if scope.rights and scope.grant.rights & W)
-        if not writing or node.is_folder:
+        if protected and any(scope.grant.rights & W for scope in scopes):
+            is_watched = any(scope.reason == guards.WATCHED for scope in scopes)
+            self.protection.remember(node, parent, protected.mode, is_watched)
+        if not writing:
             return
-        if node.name.endswith(protect.SUFFIX):
+        if node.name.endswith(withhold.SUFFIX):
             self.guard(writing, node.path, guards.DISARMED, "")
-        elif owners_protected:
+        elif protected:
             self.protection.follow(node, parent, [scope.grant.agent for scope in writing])
         elif (
             not parent.vendored
             and self.job.lists.may_match(node.name)
+            and len(node.path) <= budget.MAX_STORED_PATH
             and self.job.lists.build.match(node.path)
         ):
             self.guard(writing, node.path, guards.BUILD, "")
@@ -212,48 +294,12 @@ class Applier:
     def _keep_original(self, node: Node, parent: Place, baseline: Acl, wants: Entries) -> bool:
         original = None
         usual = node.stat.st_gid == parent.new_gid and targets.usual(baseline, parent.default, parent.umask)
+        usual = usual or len(node.path) > budget.MAX_STORED_PATH
         if node.is_file and not usual and any(rights & W for _, rights in wants):
             original = (node.stat.st_gid, acl.encode(baseline))
         if original != parent.originals.get(node.name) and not self.job.dry_run:
             self.originals.set(parent.path, node.name, original)
         return original is not None
-
-    def _place(
-        self, node: Node, parent: Place, scopes: tuple[Scope, ...], wants: Entries, current: Acl
-    ) -> Place:
-        place = Place(node.fd, node.path, node.stat)
-        place.scopes, place.wants = scopes, wants
-        place.umask = 0 if any(scope.rights for scope in scopes) else parent.umask
-        for scope in scopes:
-            place.umask |= scope.grant.umask if scope.rights else 0
-        place.writers = targets.holders(current, self.job.agents, W)
-        gone = [g for g in self.leaving if g.path == node.path and (g.include_private or g.private_tree)]
-        place.distrusted = parent.distrusted | {grant.agent for grant in gone}
-        place.changed = max(parent.changed, node.stat.st_ctime)
-        place.vendored = parent.vendored or node.name in self.job.lists.vendored
-        place.found_default = place.left_default = acls.read_default(node.fd)
-        return place
-
-    def _set_folder(
-        self, node: Node, parent: Place, place: Place, current: Acl, baseline: Acl, taking: bool
-    ) -> None:
-        agents_own = node.stat.st_uid in self.job.agents
-        place.setgid = parent.setgid if agents_own else bool(node.stat.st_mode & stat.S_ISGID)
-        place.new_gid = (
-            parent.new_gid if agents_own else node.stat.st_gid if place.setgid else self.job.owner.gid
-        )
-        place.default = (
-            parent.default if agents_own else self.acls.default_baseline(node, parent, place.found_default)
-        )
-        if agents_own:
-            if not self.job.dry_run:
-                place.baseline = baseline if taking else None
-                handback.open_to_owner(self.acls, node, current, place.wants)
-                self.acls.set_default(node, parent, place)
-        # On a setgid folder that is skipped, inherited entries must still be removable.
-        elif self.is_changeable(node) or (node.stat.st_uid == self.job.owner.uid and baseline != current):
-            self.acls.set_access(node, current, baseline, place.wants)
-            self.acls.set_default(node, parent, place)
 
 
 def secret_places(home: str, relative: list[str]) -> frozenset[str]:

@@ -31,7 +31,13 @@ class Outcome(NamedTuple):
 
 
 def apply(
-    folder: int, names: list[str], plans: Plans, owner: int, journalled: Collection[int], dry_run: bool
+    folder: int,
+    names: list[str],
+    plans: Plans,
+    owner: int,
+    journalled: Collection[int],
+    dry_run: bool,
+    until: float,
 ) -> Outcome:
     others, raw = [], b""
     written = executables = 0
@@ -54,6 +60,9 @@ def apply(
                 others.append(name)
                 continue
             if plan:
+                if until and os.fstat(fd).st_ctime > until:
+                    others.append(name)
+                    continue
                 if not dry_run:
                     os.setxattr(fd, acl.ACCESS, plan)
                 written += 1
@@ -66,7 +75,7 @@ def apply(
 
 
 class Worker(Generic[T]):
-    """A second process for the fast path. It shares the owner's lock, so no walk can overtake it."""
+    """A second process for the fast path. It shares the tree's lock, so no walk can overtake it."""
 
     def __init__(self, work: Callable[[int, list[str], Plans], Outcome]) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

@@ -6,6 +6,7 @@ Only root can change an inode that is the agent's, so the monitor does that.
 import os
 import stat
 
+from agentuser.grants import survey
 from agentuser.grants.acls import Acls
 from agentuser.grants.job import Node, Place
 from agentuser.model import acl, guards, names, rules, targets
@@ -29,6 +30,19 @@ def open_to_owner(writer: Acls, node: Node, current: Acl, wants: Entries) -> Non
             node.fd, node.path, Change(mode=stat.S_IMODE(node.stat.st_mode) & (stat.S_ISGID | 0o777))
         )
     writer.write(node, False, acl.add(baseline, entries), Acl(baseline.user, 0, baseline.other))
+
+
+def is_private(node: Node, parent: Place, owner: int) -> bool:
+    """Whether an agent's folder is to stay as it is until handback, as postgres and gpg insist.
+
+    No mode keeps root's programs out, and under umask 077 this mode says nothing.
+    """
+    return node.is_folder and not node.stat.st_mode & 0o077 and owner != 0 and parent.umask & 0o077 != 0o077
+
+
+def goes_early(node: Node) -> bool:
+    """An ACL would show an agent's 0600 file as 0660, and ssh refuses such a key of its caller's."""
+    return node.is_file and not node.stat.st_mode & 0o077 and node.stat.st_nlink == 1
 
 
 def baseline_for(writer: Acls, node: Node, parent: Place, current: Acl) -> tuple[Acl, int]:
@@ -67,6 +81,8 @@ def note_risks(writer: Acls, node: Node, parent: Place) -> None:
 
 
 def leads_inside(path: str, folder: str) -> bool:
+    if len(path) > survey.MAX_PATH:
+        return False
     try:
         return names.inside(os.path.realpath(path), folder)
     except (OSError, RecursionError, ValueError):

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import acls, name_lists, opening, walker
+from agentuser.grants import acls, name_lists, opening, walker, withhold
 from agentuser.grants.journal import Baselines
 from agentuser.linux import descriptors, process
 from agentuser.linux.interception import UTIME_NOW, UTIME_OMIT
@@ -99,6 +99,8 @@ class _Court:
             )
         if not (is_folder or stat.S_ISREG(found.st_mode)):
             return False
+        if withhold.is_withheld(found, current := acls.read(fd, found.st_mode)):
+            return bool(current.allows(self._agent) & W) and _change_withheld(fd, found, current, grant, wish)
         inode = _Inode(ctx, fd, found)
         if not inode.is_open_to(grant) or (
             not inode.baseline.user & W and self._is_guarded(grant, path, is_folder)
@@ -203,6 +205,16 @@ class _Inode:
 
     def _derive(self, value: Acl) -> Acl:
         return acl.strip(value, self._agents, self._owner.uid)
+
+
+def _change_withheld(fd: int, found: os.stat_result, current: Acl, grant: Grant, wish: Wish) -> bool:
+    """It stays withheld. Of a mode, only the x bit is noted for later."""
+    if wish.times:
+        return _set_times(fd, found, wish)
+    mode = wish.mode if wish.acl is None else acl.decode(bytes.fromhex(wish.acl)).mode
+    if mode is not None:
+        withhold.set_executable(fd, current, grant, bool(mode & stat.S_IXUSR))
+    return True
 
 
 def _set_times(fd: int, found: os.stat_result, wish: Wish) -> bool:

@@ -1,5 +1,6 @@
 """The one way to open a user's path. All of this runs with the owner's credentials."""
 
+import errno
 import functools
 import os
 import stat
@@ -29,6 +30,15 @@ def lstat(path: str) -> os.stat_result | None:
         return os.fstat(fd)
     finally:
         os.close(fd)
+
+
+def is_gone(path: str) -> bool:
+    """False for what is only out of reach."""
+    try:
+        os.close(open_path(path))
+    except OSError as error:
+        return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+    return False
 
 
 def identity(path: str) -> str:

@@ -14,7 +14,7 @@ from agentuser.model import names
 from agentuser.model.records import Grant
 from agentuser.protocol.results import Pending
 from agentuser.session import control
-from agentuser.store import agents, grants, reviews
+from agentuser.store import agents, grants, reviews, versions
 
 
 def disk_of(path: str) -> str:
@@ -87,6 +87,11 @@ def describe(ctx: Context, agent: int | None = None) -> list[Pending]:
             name = name_of(ctx, row)
             reason = f"handing back the files of {name} in {row.path} is pending"
             found.append({"agent": name, "path": row.path, "reason": reason, "hint": "run `agentuser gc`"})
+    for stuck in versions.stuck(store):
+        if agent in (None, stuck.agent):
+            (reason, hint), holder = stuck.explained, agents.by_uid(store, stuck.agent)
+            name = holder.name if holder else f"uid {stuck.agent}"
+            found.append({"agent": name, "path": stuck.path, "reason": reason, "hint": hint})
     return found
 
 

@@ -1,39 +1,60 @@
-"""Files that run as the owner: recognising them, and disarming those that an agent put there."""
+"""Files that run as the owner: recognising them, and telling whether an agent may have put one in place.
+
+Each file of the owner's that an agent could write and rename has that agent's entry. So one without it, at
+a protected path, is the owner's own work. All others are judged by their content, in `verdict.py`.
+"""
 
 import os
-import stat
+from functools import cached_property
 
-from agentuser.grants import handback, opening
+from agentuser.grants import acls, handback, opening, trust, withhold
 from agentuser.grants.job import Job, Node, Place, Tally
-from agentuser.linux import descriptors, inodes
-from agentuser.model import gitconfig, guards, names, rules, tomlfile
-from agentuser.model.records import Grant, Guard
-from agentuser.protocol.operations import Change, ChangeInodes, GiveFile, OpenFile
+from agentuser.linux import inodes
+from agentuser.model import budget, gitconfig, guards, names, rules, tomlfile
+from agentuser.model.acl import Acl
+from agentuser.model.records import Guard
+from agentuser.model.rights import W
+from agentuser.store import versions
+from agentuser.store.versions import Kept
 
-SUFFIX = ".disarmed"
+INERT = (withhold.SUFFIX, ".sample")
 
-_INERT = (SUFFIX, ".sample")
-_SAVE_TIME = 5.0  # the longest that an editor or git is taken to need between writing a file and renaming it
+_MAX_KEPT = 16 << 20  # bytes, from one walk
+
+
+def has_entry(folder: int, name: str) -> bool:
+    return os.access(name, os.F_OK, dir_fd=folder, effective_ids=True, follow_symlinks=False)
 
 
 def is_git_folder(fd: int, name: str) -> bool:
     """By the signs that git goes by, whatever its name. The folder that a worktree shares needs no HEAD."""
-
-    def has(entry: str) -> bool:
-        return os.access(entry, os.F_OK, dir_fd=fd, effective_ids=True, follow_symlinks=False)
-
-    return name.lower() == ".git" or (has("refs") and has("objects")) or (has("commondir") and has("HEAD"))
+    return (
+        name.lower() == ".git"
+        or (has_entry(fd, "refs") and has_entry(fd, "objects"))
+        or (has_entry(fd, "commondir") and has_entry(fd, "HEAD"))
+    )
 
 
 class Protection:
     def __init__(self, job: Job, tally: Tally) -> None:
         self.job = job
         self.tally = tally
+        self.record = trust.Record(job.store, job.repositories)
         self.named = {guard.path for guard in job.known if guard.kind == guards.NAMED}
         guarded = [guard for guard in job.known if guard.kind == guards.PROTECTED]
-        self._paths = {guard.path for guard in guarded}
-        self._identities = {guard.identity for guard in guarded}
+        self._mounted_paths = {guard.path for guard in guarded}
+        self._mounted = {guard.identity for guard in guarded}
+        self._git_folders = {guard.path for guard in job.known if guard.kind == guards.GIT}
         self._global_hooks: list[str] | None = None
+        self._room = _MAX_KEPT
+
+    @cached_property
+    def _kept_at(self) -> dict[str, str]:
+        return {file.identity: file.path for file in versions.kept_files(self.job.store)}
+
+    @cached_property
+    def _made(self) -> set[int]:
+        return versions.made_inodes(self.job.store)
 
     def applies(self, node: Node, parent: Place) -> bool:
         name, lists = node.name.lower(), self.job.lists
@@ -47,97 +68,101 @@ class Protection:
             return False
         return lists.protected.match(node.path) or (node.is_link and lists.leading.match(node.path))
 
-    def was_guarded(self, node: Node) -> bool:
-        return inodes.identity(node.fd) in self._identities
-
-    def planter(self, node: Node, parent: Place, writers: frozenset[int]) -> Grant | None:
-        """The grant of the agent that put a protected name here, if one did."""
-        maker = node.stat.st_uid
-        suspects = {maker} if maker in self.job.agents else parent.writers & self.job.started.keys()
-        for agent in suspects:
-            grant = rules.nearest((grant for grant in self.job.former if grant.agent == agent), node.path)
-            if agent == maker:
-                if grant is None:  # its grant is long gone, or was somewhere else
-                    return self.job.former[0]._replace(agent=agent, path=self.job.root)
-                if not any(names.inside(node.path, path) for path in rules.unprotected(grant)):
-                    return grant
-            elif (
-                grant and rules.protects(grant, node.path) and self._moved_here(node, parent, grant, writers)
-            ):
-                return grant
-        return None
-
-    def _moved_here(self, node: Node, parent: Place, grant: Grant, writers: frozenset[int]) -> bool:
-        """An agent can also edit one of the owner's files and rename it, or a folder above it.
-
-        Such a file is older than the last look at the tree, which found it under another name.
-        """
-        born, started = inodes.born(node.fd)[1] / 1e9, self.job.started[grant.agent]
-        if not born or grant.state == "adding" or parent.trusted or self.was_guarded(node):
+    def is_replaceable(self, node: Node, parent: Place) -> bool:
+        """Whether a protected inode must not be a mount point, since git or `rm -r` has to remove it."""
+        if parent.mounted:
             return False
-        if any(names.inside(node.path, path) for path in self.named):
-            return False  # the setting that points here may be newer than the file
-        if born >= started:
-            return node.path not in self._paths and born < grant.scanned - _SAVE_TIME
-        touched = node.stat.st_ctime >= started and grant.agent in writers
-        return parent.changed >= started and (born < grant.scanned or touched)
+        if parent.made or node.stat.st_uid in self.job.running or self.was_made(node):
+            return True
+        if not node.is_folder and (node.name.endswith(INERT) or self._ties_a_worktree(node, parent)):
+            return True
+        can_pass = node.is_folder or (node.is_file and node.stat.st_size <= trust.MAX_SIZE)
+        return can_pass and self.record.is_tracked(node.path)
 
-    def disarm(self, node: Node, parent: Place, grant: Grant) -> list[str]:
-        """Rename it out of harm's way unless it is harmless; the names that then need a look."""
-        if node.name.endswith(_INERT):
-            return []
-        harmless, replacement = self._judge(node, parent, grant)
-        if harmless:
-            return []
-        name = _free_name(node.name, parent.fd)
-        os.rename(node.name, name, src_dir_fd=parent.fd, dst_dir_fd=parent.fd)
-        self.tally.find(grant.agent, node.path, guards.DISARMED, f"{parent.path}/{name}")
-        if replacement is None:
-            return [name]
-        fd = os.open(node.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent.fd)
-        try:
-            os.write(fd, replacement.encode())
-            if node.stat.st_uid in self.job.running:  # so that it can go on using, or delete, its repository
-                self.job.monitor.ask(GiveFile(node.stat.st_uid), fd)
-        finally:
-            os.close(fd)
-        return [name, node.name]
+    def _ties_a_worktree(self, node: Node, parent: Place) -> bool:
+        """To a repository in the same tree. `git worktree remove` deletes both ends."""
+        if node.name == "commondir":
+            return parent.is_git and names.parent(parent.path).endswith("/worktrees")
+        if node.name != ".git" or not node.is_file:
+            return False
+        text = os.fsdecode(withhold.read(node, self.job.monitor, budget.MAX_STORED_PATH) or b"").strip()
+        own = os.path.normpath(os.path.join(parent.path, text.removeprefix("gitdir: ")))
+        return names.parent(own).endswith("/worktrees") and names.inside(own, self.job.root)
 
-    def _judge(self, node: Node, parent: Place, grant: Grant) -> tuple[bool, str | None]:
-        """Whether it is harmless as it stands, and what can take its place if not. git needs these files."""
-
-        def within(relative: str) -> bool:
-            return handback.leads_inside(os.path.join(parent.path, relative), grant.path)
-
-        if not node.is_file or parent.protected:
-            return False, None
-        of_worktree = (
-            parent.is_git and node.name == "commondir" and names.parent(parent.path).endswith("/worktrees")
+    def was_made(self, node: Node) -> bool:
+        """Whether it is a repository or worktree, or the `.git` file of one, that an agent made."""
+        return versions.inode_key(node.stat.st_ino) in self._made and versions.is_made(
+            self.job.store, inodes.identity(node.fd)
         )
-        if (
-            (of_worktree or node.name == ".git")
-            and not node.stat.st_size
-            and node.stat.st_uid in self.job.running
-        ):
-            return True, None  # git is writing it just now, and it is looked at again when that is done
-        if node.name == ".git":
-            text = self._read(node).removesuffix("\n")
-            return text.startswith("gitdir: ") and text.isprintable() and within(text[8:]), None
-        if of_worktree:
-            return self._read(node) == "../..\n", None
-        if parent.is_git and node.name in ("config", "config.worktree"):
-            kept = gitconfig.harmless(self._read(node), within)
-            return kept is None, kept
-        return False, None
 
-    def _read(self, node: Node) -> str:
-        """Too large a file reads as nonsense, which is never harmless."""
-        if node.stat.st_uid in self.job.agents:
-            with open(self.job.monitor.open(OpenFile(), node.fd)[0], "rb") as file:
-                raw: bytes | None = file.read(tomlfile.MAX_SIZE + 1)
-        else:
-            raw = opening.read_small(descriptors.link_to(node.fd))
-        return "\0" if raw is None or len(raw) > tomlfile.MAX_SIZE else raw.decode(errors="replace")
+    def note_made(self, fd: int) -> None:
+        """Before the inode changes hands, which is all that showed who made it."""
+        if not self.job.dry_run:
+            versions.add_made(self.job.store, inodes.identity(fd))
+            self._made.add(versions.inode_key(os.fstat(fd).st_ino))
+
+    def suspects(self, node: Node, parent: Place, current: Acl) -> set[int]:
+        """The agents that may have put this protected file here."""
+        job, maker = self.job, node.stat.st_uid
+        if node.name.endswith(INERT):
+            return set()
+        if maker in job.agents:
+            return set() if self._is_exempt(maker, node.path) else {maker}
+        entries = {uid: rights for uid, rights in current.users if uid in job.agents}
+        if withhold.is_withheld(node.stat, current):
+            writers = {uid for uid, rights in entries.items() if rights & W} or {job.former[0].agent}
+            return {uid for uid in writers if not self._is_exempt(uid, node.path)}
+        if any(names.inside(node.path, path) for path in job.newly_named):
+            return set()  # the owner has only just pointed a setting here
+        return {
+            agent
+            for agent in job.started.keys() & (entries.keys() | parent.writers)
+            if not self._is_exempt(agent, node.path) and self._may_have_moved(node, parent, current, agent)
+        }
+
+    def _is_exempt(self, agent: int, path: str) -> bool:
+        mine = [grant for grant in self.job.former if grant.agent == agent]
+        nearest = rules.nearest(mine, path)
+        same = (grant for grant in mine if nearest and grant.path == nearest.path)
+        return any(names.inside(path, exempt) for grant in same for exempt in rules.unprotected(grant))
+
+    def _may_have_moved(self, node: Node, parent: Place, current: Acl, agent: int) -> bool:
+        """An agent can also edit one of the owner's files, and rename it or a folder above it."""
+        owner, entries = self.job.owner.uid, dict(current.users)
+        is_new = inodes.born(node.fd)[1] / 1e9 >= self.job.started[agent]
+        if entries.get(agent, 0) & W:
+            # Under a default ACL the owner's new files have the entry too, with the owner's own beside it.
+            is_expected = parent.path not in self._git_folders or node.path in self._mounted_paths
+            return not (is_new and owner in entries and parent.found_default and is_expected)
+        identity = inodes.identity(node.fd)
+        if agent not in parent.writers or identity in self._mounted:
+            return False
+        if identity in self._kept_at:
+            return self._kept_at[identity] != node.path
+        takes_entries = node.is_file and node.stat.st_uid == owner and node.stat.st_nlink == 1
+        if not takes_entries or acls.loses_setgid(node, self.job):
+            return not is_new
+        return agent in entries and not current.user & W
+
+    def remember(self, node: Node, parent: Place, mode: int, is_watched: bool) -> None:
+        """Note one of the owner's own versions."""
+        job, tally = self.job, self.tally
+        if len(node.path) > budget.MAX_STORED_PATH or len(tally.versions) >= budget.MAX_GUARDS:
+            return
+        if node.is_link:
+            target = os.readlink(b"", dir_fd=node.fd)
+            tally.versions.append((node.path, trust.digest(target, kind=b"link")))
+            return
+        is_old = job.focus and not parent.deep and node.stat.st_ctime < job.focus.since - 2
+        if not node.is_file or node.name.endswith(INERT) or (is_old and not is_watched):
+            return
+        content = withhold.read(node, job.monitor, trust.MAX_SIZE)
+        if content is not None and len(content) <= trust.MAX_SIZE:
+            tally.versions.append((node.path, trust.digest(content)))
+            if is_watched:
+                self._room -= len(content)
+                kept = content if self._room > 0 else None
+                tally.kept.append(Kept(node.path, inodes.identity(node.fd), not parent.made, mode, kept))
 
     def follow(self, node: Node, parent: Place, agents: list[int]) -> None:
         """Protect, too, whatever one of the owner's protected symlinks or git settings points at."""
@@ -145,7 +170,9 @@ class Protection:
         if node.is_link:
             pointed.append(node.path)
         elif node.is_file and parent.is_git and node.name.startswith("config"):
-            text = self._read(node)
+            if node.name.endswith(INERT):
+                return
+            text = (withhold.read(node, self.job.monitor, tomlfile.MAX_SIZE) or b"").decode(errors="replace")
             trees = [os.path.join(parent.path, path) for path in gitconfig.values(text, "core", "worktree")]
             top = trees[-1] if trees else parent.path.removesuffix("/.git")
             hooks = gitconfig.values(text, "core", "hookspath") or self._hooks_for_all()
@@ -157,7 +184,7 @@ class Protection:
                 handback.leads_inside(path, self.job.root)
                 and (real := os.path.realpath(path)) != self.job.root
             ):
-                self.tally.guards.update(Guard(agent, real, guards.NAMED, "") for agent in agents)
+                self.tally.guard(Guard(agent, real, guards.NAMED, "") for agent in agents)
 
     def _expand(self, path: str) -> str:
         return self.job.owner.home + path[1:] if path.startswith("~/") else path
@@ -172,17 +199,3 @@ class Protection:
                     continue
                 self._global_hooks += gitconfig.values(text, "core", "hookspath")
         return self._global_hooks
-
-
-def seal(node: Node, job: Job) -> None:
-    """The last resort for an agent's file that could not be renamed: nobody reads or runs it."""
-    if node.stat.st_uid in job.agents and stat.S_ISREG(node.stat.st_mode):
-        job.monitor.ask(ChangeInodes([Change(mode=0)]), node.fd)
-
-
-def _free_name(name: str, folder: int) -> str:
-    stem = os.fsdecode(os.fsencode(name)[:200])
-    candidate = stem + SUFFIX
-    while os.access(candidate, os.F_OK, dir_fd=folder, effective_ids=True, follow_symlinks=False):
-        candidate = f"{stem}.{os.urandom(3).hex()}{SUFFIX}"
-    return candidate

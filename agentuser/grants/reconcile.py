@@ -4,12 +4,12 @@ import copy
 import os
 import stat
 
-from agentuser.grants import acls, fast_path, opening, protect, survey, walker
+from agentuser.grants import acls, fast_path, index, opening, survey, walker
 from agentuser.grants.apply_rules import Applier
 from agentuser.grants.fast_path import Outcome, Plans, Worker
 from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.linux import inodes
-from agentuser.model import guards, names, rules
+from agentuser.model import budget, guards, names, rules
 from agentuser.model.rights import W
 
 _WORKER_AFTER = 2000  # files; a smaller tree is done before a fork pays off
@@ -31,7 +31,7 @@ def reconcile(job: Job) -> Tally:
 class _Walk:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.tally = Tally()
+        self.tally = Tally(job)
         self.applier = Applier(job, self.tally)
         self.worker: Worker[Place] | None = None
         self.mounts = frozenset(path for path in inodes.mount_table() if names.inside(path, job.root)) - {
@@ -39,6 +39,7 @@ class _Walk:
         }
         self.plans: dict[object, Plans] = {}
         self.reported = 0
+        self.began, self.index_room = survey.now(), index.MAX_SIZE
         marked = {
             *self.mounts,
             *self.applier.secrets,
@@ -52,7 +53,7 @@ class _Walk:
             self.marked.setdefault(names.parent(path), set()).add(path.rpartition("/")[2])
         self.route: dict[str, set[str]] = {}  # folder to the names in it that lead to the focus
         for path in (*job.focus.folders, *job.focus.deep, *job.focus.alone) if job.focus else ():
-            while len(path) > len(job.root):
+            while len(path) > len(job.root) and names.inside(path, job.root):
                 path, _, name = path.rpartition("/")
                 if name in (route := self.route.setdefault(path, set())):
                     break
@@ -64,6 +65,7 @@ class _Walk:
         fd = opening.open_path(folder or "/")
         above = Place(fd, folder, os.fstat(fd))
         above.umask, above.new_gid, above.deep = job.former[0].umask, job.owner.gid, job.focus is None
+        above.in_git = "/.git/" in job.root
         above.pending.append(name)
         walker.walk(above, self.enter, self.applier.leave)
         self.collect(wait=True)
@@ -71,9 +73,10 @@ class _Walk:
         self.linked_elsewhere()
         self.applier.acls.journal.flush()
         self.applier.originals.flush()
+        self.tally.trim()
 
     def enter(self, parent: Place, name: str, plans: Plans | None = None) -> Place | None:
-        path = f"{parent.path}/{name}"
+        path = self.abridged(parent.path, name) if parent.too_deep else f"{parent.path}/{name}"
         self.tally.seen += 1
         if path in self.mounts:
             self.applier.guard(parent.scopes, path, guards.MOUNT, "")
@@ -91,30 +94,40 @@ class _Walk:
             place = self.applier.entry(node, parent, plans)
             if place is None:
                 return None
+            if self.job.hurried:
+                place.deep = parent.deep or (self.job.focus is not None and path in self.job.focus.deep)
+                return self.go_into(place, parent)
             # A folder whose ACL was wrong has been moved in or reopened, and so has all that it holds.
             place.deep = (
                 parent.deep or place.baseline is not None or self.is_deep(path, self.tally.written > written)
             )
-            return self.go_into(place, name, parent)
+            return self.go_into(place, parent)
         finally:
             os.close(fd)
+
+    def abridged(self, folder: str, name: str) -> str:
+        """Whole paths would take quadratic time. Patterns need the end of one, and grants its start."""
+        over = [grant.path for grant in self.job.former if names.inside(folder, grant.path)]
+        return "/".join([max(over, key=len, default=self.job.root), "...", *folder.rsplit("/", 2)[1:], name])
 
     def is_deep(self, path: str, was_wrong: bool) -> bool:
         focus = self.job.focus
         if focus is None or path in focus.deep:
             return True
+        if focus.indexed is not None and path not in focus.indexed:
+            return True
         return not focus.names_only and (was_wrong or len(path) > survey.MAX_PATH)
 
-    def go_into(self, place: Place, name: str, parent: Place) -> Place | None:
+    def go_into(self, place: Place, parent: Place) -> Place | None:
         focus = self.job.focus
         listed = place.deep or (focus is not None and place.path in focus.folders)
         if parent.listed:
-            listed = (
-                listed
-                or place.protected
-                or name.lower() == ".git"
-                or self.job.lists.leading.match(place.path)
-            )
+            listed = listed or place.protected or self.job.lists.leading.match(place.path)
+        if place.is_git and (place.stat.st_uid == self.job.owner.uid or place.baseline is not None):
+            identity = inodes.identity(place.fd)
+            self.applier.guard(place.scopes, place.path, guards.GIT, identity)
+            if not (place.made or place.too_deep) and len(self.tally.repositories) < budget.MAX_GUARDS:
+                self.tally.repositories[budget.shorten(place.path)] = identity
         if not (listed or place.path in self.route):
             return None
         try:
@@ -122,19 +135,18 @@ class _Walk:
         except OSError as error:
             if error.errno not in walker.GONE:
                 self.tally.skipped["unreadable"] += 1
+                self.stamp(place, parent, place.stat)
             return None
         try:
-            place.is_git = protect.is_git_folder(place.fd, name)
             if (
                 place.is_git
                 and place.baseline is not None
                 and not names.parent(place.path).endswith("/worktrees")
             ):
                 self.tally.find(place.stat.st_uid, place.path, "repository")
-            if place.is_git and place.stat.st_uid == self.job.owner.uid:
-                self.applier.guard(place.scopes, place.path, guards.GIT, inodes.identity(place.fd))
             place.originals = self.applier.originals.of(place.path)
             if listed:
+                self.stamp(place, parent, os.fstat(place.fd))
                 self.examine(place)
             else:
                 place.pending += self.route[place.path]
@@ -142,6 +154,15 @@ class _Walk:
             os.close(place.fd)
             raise
         return place
+
+    def stamp(self, place: Place, parent: Place, found: os.stat_result) -> None:
+        """After our own changes to the folder, and before it is listed."""
+        if self.tally.folders is not None and len(parent.path) <= index.MAX_PATH and not parent.too_deep:
+            is_last = len(place.path) > index.MAX_PATH
+            self.tally.folders[place.path] = index.UNKNOWN if is_last else index.stamp(found, self.began)
+            self.index_room -= len(place.path)
+            if self.index_room < 0:
+                self.tally.folders = None
 
     def examine(self, place: Place) -> None:
         """Ordinary files are done here and now; all else is left pending."""
@@ -158,7 +179,10 @@ class _Walk:
                 name = entry.name
                 if name in marked or may_match(name) or all_special:
                     place.pending.append(name)
-                elif focus and (focus.names_only or _is_old(entry, settled, focus.since)):
+                elif self.job.hurried:
+                    if entry.is_dir(follow_symlinks=False):
+                        place.pending.append(name)
+                elif focus and _is_old(entry, place, settled, focus):
                     pass
                 elif name in place.originals or not entry.is_file(follow_symlinks=False):
                     place.pending.append(name)
@@ -170,14 +194,13 @@ class _Walk:
         self.ordinary(place, batch)
 
     def plans_for(self, place: Place) -> Plans:
-        key = (place.scopes, place.default, place.umask, place.new_gid, place.distrusted)
+        key = (place.scopes, place.default, place.umask, place.new_gid, place.distrusted, place.writers)
         return self.plans.setdefault(key, {})
 
     def on_fast_path(self, folder: int, batch: list[str], plans: Plans) -> Outcome:
         job = self.job
-        return fast_path.apply(
-            folder, batch, plans, job.owner.uid, self.applier.acls.journal.inodes, job.dry_run
-        )
+        journalled, until = self.applier.acls.journal.inodes, job.focus.until if job.focus else 0.0
+        return fast_path.apply(folder, batch, plans, job.owner.uid, journalled, job.dry_run, until)
 
     def ordinary(self, place: Place, batch: list[str]) -> None:
         plans = self.plans_for(place)
@@ -241,12 +264,14 @@ class _Walk:
                     os.close(fd)
 
 
-def _is_old(entry: os.DirEntry[str], settled: set[int], since: float) -> bool:
+def _is_old(entry: os.DirEntry[str], place: Place, settled: set[int], focus: survey.Focus) -> bool:
     try:
+        if focus.indexed is not None and entry.is_dir(follow_symlinks=False):
+            return f"{place.path}/{entry.name}" in focus.indexed
         found = entry.stat(follow_symlinks=False)
     except OSError:
         return True
-    return found.st_uid in settled and found.st_ctime < since and found.st_ctime != int(since)
+    return found.st_uid in settled and not survey.newer(found.st_ctime, focus.since)
 
 
 def _kept_open(place: Place) -> Place:

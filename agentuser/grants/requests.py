@@ -9,7 +9,7 @@ from agentuser.errors import Error, quote, usage
 from agentuser.grants import checks, granting, needs, opening, pending
 from agentuser.grants.job import Tally
 from agentuser.grants.plan import stale_notice
-from agentuser.grants.trees import closed_ancestors
+from agentuser.grants.trees import closed_ancestors, inherits
 from agentuser.model import display, guards, names, rights, rules, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W, X
@@ -18,6 +18,7 @@ from agentuser.store import grants
 
 _NO_AGENT = 0xFFFFFFFE  # stands in, in a dry run, for the uid of an agent that is yet to be made
 _MAX_LISTED = 1000
+_PROTECTED = (guards.PROTECTED, guards.WATCHED)
 _SKIPPED = ("symlinks", "mounts", "hard_links", "not_yours", "setgid", "unreadable", "unwritable")
 
 
@@ -29,6 +30,7 @@ def grant(ctx: Context, request: requests.Grant) -> results.GrantResult:
         include_private=request.include_private,
         unprotect="\0".join(sorted({_relative(part, target.path) for part in request.unprotect})),
         traverse=request.traverse,
+        no_inherit=request.no_inherit,
         sensitive=request.sensitive,
     )
     passed = _passable(ctx, target.path) if request.traverse else []
@@ -56,7 +58,7 @@ def grant(ctx: Context, request: requests.Grant) -> results.GrantResult:
         "handed_back": tally.handed_back,
         "closed": [{"path": guard.path, "reason": guard.kind} for guard in closed[:_MAX_LISTED]],
         "closed_count": len(closed),
-        "protected": [guard.path for guard in mine if guard.kind == guards.PROTECTED][:_MAX_LISTED],
+        "protected": [guard.path for guard in mine if guard.kind in _PROTECTED][:_MAX_LISTED],
         "skipped": {kind: tally.skipped[kind] for kind in _SKIPPED},
     }
 
@@ -209,6 +211,12 @@ def _advise(ctx: Context, agent: str, grant: Grant, tally: Tally, passed: list[s
         count = display.count(tally.executables, "executable file")
         ctx.notice(f"{count} will not run for the agent with rw; rwx would let them run")
     needs.name_git_folders(ctx, agent, grant)
+    if inherits(grant, ctx.owner) and os.path.isdir(grant.path):
+        ctx.notice(
+            f"{agent} can get there without a session, so the folders have default ACLs: "
+            "it gets your new files at once, whatever your umask",
+            "to keep your umask's meaning, grant it again with --no-inherit",
+        )
     if passed:
         ctx.notice(
             f"outside a session, {agent} can pass through {', '.join(reversed(passed))} "

@@ -6,7 +6,7 @@ set. So new names are found by looking at folders alone.
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from agentuser.grants import walker
@@ -15,6 +15,8 @@ from agentuser.linux import descriptors, files, inodes
 
 # Beneath a longer path, a walk takes everything: keeping a path for each level would take quadratic memory.
 MAX_PATH = 4096
+
+MAX_CHANGED = 20_000  # folders; a survey stops noting them here, and a walk must take everything
 
 _CLOCK_REALTIME_COARSE = 5
 _COUNTS_SUBFOLDERS = frozenset({inodes.EXT4_SUPER_MAGIC, inodes.XFS_SUPER_MAGIC, inodes.TMPFS_MAGIC})
@@ -25,9 +27,11 @@ class Focus(NamedTuple):
 
     folders: frozenset[str]
     since: float = 0.0  # the owner's ordinary files that are older than this are skipped
-    names_only: bool = False  # look only at names that the lists know
+    names_only: bool = False  # no folder is walked whole for having had the wrong ACL
     deep: frozenset[str] = frozenset()  # walk all that lies beneath these
     alone: frozenset[str] = frozenset()  # and apply the rules to these, but nothing in them
+    indexed: Container[str] | None = None  # if given, a folder that it lacks is new, and walked whole
+    until: float = 0.0  # if given, what was made since is left alone for now: its maker may chmod it next
 
 
 def now() -> float:
@@ -78,6 +82,8 @@ def changed_folders(
         return folder
 
     def enter(parent: Folder, name: str) -> Folder | None:
+        if len(changed) >= MAX_CHANGED:
+            return None
         if len(parent.path) > MAX_PATH:
             changed.add(parent.path)
             return None

@@ -4,27 +4,30 @@ A tree is changed only under its lock, which `walk` takes. `holding` keeps it fo
 """
 
 import os
+import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from agentuser.context import Context
-from agentuser.grants import name_lists, opening, survey
+from agentuser.grants import index, name_lists, opening, repositories, survey
 from agentuser.grants.survey import Focus
 from agentuser.linux import inodes
-from agentuser.model import guards, names, rules
+from agentuser.model import budget, guards, names, rules
+from agentuser.model.owner import Owner
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
 from agentuser.session import control
-from agentuser.store import agents, grants, reviews
+from agentuser.store import agents, grants, reviews, versions
+from agentuser.store.locks import Lock
 
 if TYPE_CHECKING:
     from agentuser.grants.job import Job, Tally
     from agentuser.model.lists import Lists
 
-MAX_PRIVATE_COVERS = 2000  # for each agent and tree; beyond it, owner-only files have their mode alone
-_CHECKED_AT_LAUNCH = 200
+# A change to one of these moves no folder's ctime, and may yet change what it needs.
+_CHECKED_AT_LAUNCH = frozenset({guards.PRIVATE, guards.PROTECTED, guards.WATCHED, guards.SEARCHED})
 
 
 class Trees:
@@ -36,9 +39,9 @@ class Trees:
         self._proposed = list(proposed)
         self._mounts: list[str] = []
         self._lists: Lists | None = None
-        self._read_state()
+        self.read_state()
 
-    def _read_state(self) -> None:
+    def read_state(self) -> None:
         self.running = frozenset(session.agent for session in control.running(self.ctx))
         self.rows = [*grants.every(self.store), *self._proposed]
         self._stale: set[int] | None = None
@@ -49,7 +52,7 @@ class Trees:
         while True:
             locked = self.root_of(path) or path
             with self.ctx.tree_lock.of(locked):
-                self._read_state()
+                self.read_state()
                 if (root := self.root_of(path)) is None or names.inside(root, locked):
                     yield root
                     return
@@ -102,19 +105,38 @@ class Trees:
         began = survey.now()
         job = self._job(root, focus, subject, dry_run)
         tally = self._run(job)
-        named = {guard.path for guard in job.known if guard.kind == guards.NAMED}
-        if changed := named ^ {guard.path for guard in tally.guards if guard.kind == guards.NAMED}:
-            # Where git settings and symlinks point is known only once they have been read.
-            again = Focus(frozenset(map(names.parent, changed)), deep=frozenset(changed))
-            more = self._run(job._replace(known=list(tally.guards), focus=again))
-            tally.guards = more.guards
-            tally.findings += more.findings
-            tally.written += more.written
-        if not dry_run:
+        before, named = _named(job.known), _named(tally.guards)
+        if before != named:  # where git settings and symlinks point is known only once they have been read
+            self._again(job._replace(newly_named=frozenset(named - before)), tally, before ^ named)
+        if dry_run:
+            return tally
+        if repositories.follow(self.store, job.former, tally.repositories, named, self.lists, self.running):
+            learnt = job._replace(repositories=job.repositories.union(tally.repositories.values()))
+            self._again(
+                learnt, tally, repositories.now_tracked(self.store, tally.guards, learnt.repositories)
+            )
+        self._save(job, tally, began)
+        return tally
+
+    def _again(self, job: "Job", tally: "Tally", paths: set[str]) -> None:
+        """Walk these paths once more, with what the first walk has found."""
+        if paths:
+            focus = Focus(frozenset(map(names.parent, paths)), deep=frozenset(paths))
+            tally.add(self._run(job._replace(known=list(tally.guards), focus=focus)))
+
+    def hurry(self, root: str, focus: Focus, agent: int) -> "Tally":
+        """For the agent's sentry, without the tree's lock: deal with protected files alone."""
+        from agentuser.grants.job import Tally
+        from agentuser.grants.reconcile import reconcile
+
+        self.read_state()
+        if agent not in self.running or self.root_of(root) != root:
+            return Tally()
+        tally = reconcile(self._job(root, focus)._replace(hurried=True, progress=None))
+        if tally.findings or tally.kept:
             with self.store:
-                self._save(job, tally)
-                if focus is None:
-                    self.mark(root, began, checked=True)
+                reviews.add(self.store, tally.findings)
+                versions.keep(self.store, tally.kept)
         return tally
 
     def traverse(self, grant: Grant, dry_run: bool = False) -> int:
@@ -139,29 +161,49 @@ class Trees:
         moment = min((row.checked if checked else row.scanned for row in rows), default=0.0)
         return moment if moment <= time.time() else 0.0
 
-    def hand_back(self, root: str, started: float) -> None:
-        """After an agent's last session: look only at folders whose entries changed."""
-        began, since = survey.now(), min(started, self.last_look(root)) if started <= time.time() else 0.0
-        changed = survey.changed_folders(root, since)
-        if changed:
-            self.walk(root, Focus(frozenset(changed), since))
-            self.mark(root, began, checked=False)
+    def catch_up(self, root: str) -> None:
+        """Go through what has changed since the last walk: before a launch, and after a last session."""
+        began, since, found = survey.now(), self.last_look(root), opening.lstat(root)
+        if (known := index.load(self.store, root)) is None:
+            if found is None or stat.S_ISDIR(found.st_mode) or survey.newer(found.st_ctime, since):
+                self.walk(root)
+            return
+        changed, replaced, gone = index.compare(known, root)
+        every = self._guards(row for row in self.rows if self._holds(root, row.path))
+        inside = [guard for guard in every if names.inside(guard.path, root)]
+        replaced |= repositories.now_tracked(self.store, inside, _repositories(every))
+        alone = {guard.path for guard in inside if _needs_a_look(guard, since)}
+        if not (changed or replaced or alone):
+            return
+        stamps = index.stamps_of(known, root)
+        for path in replaced | gone:
+            stamps.pop(path, None)
+        older = known.began if known.began <= began else 0.0
+        focus = Focus(frozenset(changed), older, False, frozenset(replaced), frozenset(alone), stamps)
+        with self.holding(root) as outermost:
+            tally = self.walk(root, focus if outermost == root else None)
+            if outermost == root:
+                unchanged = {path: stamp for path, stamp in stamps.items() if path not in changed}
+                with self.store:
+                    self._index(root, began, tally, unchanged)
+                    self.mark(root, began, checked=False)
 
     def check_before_launch(self, agent: int) -> None:
-        """Find secrets and protected files that have appeared in the likeliest places, without a walk."""
+        """What was added since the last session gets its entries and its guards before this one starts."""
         mine = [row for row in self.rows if row.agent == agent and row.state == "live" and row.rights]
-        likely = {row.path for row in mine} | {names.parent(g.path) for g in grants.guards(self.store, agent)}
-        changed = []
-        for path in sorted(likely, key=len)[: _CHECKED_AT_LAUNCH + len(mine)]:
-            grant, found = rules.nearest(mine, path), opening.lstat(path)
-            if grant and found and survey.newer(found.st_ctime, grant.scanned):
-                changed.append(path)
-        for root in {self.root_of(path) for path in changed}:
-            if root:
-                self.walk(
-                    root,
-                    Focus(frozenset(path for path in changed if self._holds(root, path)), names_only=True),
-                )
+        self._follow_repositories(grants.guards(self.store, agent))
+        for root in self.roots(mine):
+            self.catch_up(root)
+
+    def hand_back(self, root: str, agent: int) -> None:
+        """A ref that was written in place moves no folder's ctime, so every repository gets a look."""
+        self.catch_up(root)
+        self._follow_repositories([g for g in grants.guards(self.store, agent) if names.inside(g.path, root)])
+
+    def _follow_repositories(self, known: list[Guard]) -> None:
+        folders = {guard.path: guard.identity for guard in known if guard.kind == guards.GIT}
+        if there := {path: same for path, same in folders.items() if opening.identity(path) == same}:
+            repositories.follow(self.store, self.rows, there, _named(known), self.lists, self.running)
 
     def note_edits(self, agent: int, started: float) -> None:
         """Build files that were edited in place, which no look at folders can show."""
@@ -184,7 +226,7 @@ class Trees:
             for path in closed_ancestors(grant.path) if grant.traverse else ():
                 traverse.setdefault(path, set()).add(grant.agent)
         former = [row for row in self.rows if self._holds(root, row.path)]
-        known = [g for agent in {row.agent for row in former} for g in grants.guards(self.store, agent)]
+        known = self._guards(former)
         return Job(
             owner=self.owner,
             store=self.store,
@@ -202,6 +244,9 @@ class Trees:
             agents=frozenset(agents.uids_ever(self.store) | {row.agent for row in former}),
             running=self.running,
             started=reviews.unfinished(self.store),
+            inheriting=frozenset(grant.id for grant in in_force if inherits(grant, self.owner)),
+            repositories=_repositories(known),
+            judging=Lock(self.ctx.places, "judging"),
             focus=focus,
             subject=subject,
             dry_run=dry_run,
@@ -215,18 +260,57 @@ class Trees:
         tally = reconcile(job)
         if job.focus:
             seen = {(guard.agent, guard.path) for guard in tally.guards}
-            for guard in job.known:
+
+            def still_holds(guard: Guard) -> bool:
+                if guard.kind in (guards.NAMED, guards.CROWDED):  # only a whole walk can tell
+                    return guard.kind == guards.NAMED or not opening.is_gone(guard.path)
                 looked_at = names.parent(guard.path) in tally.examined or (guard.agent, guard.path) in seen
-                if guard.kind == guards.NAMED or not looked_at:
-                    tally.guards.add(guard)
+                return not looked_at and not opening.is_gone(guard.path)
+
+            tally.guard(filter(still_holds, job.known))
+            tally.trim()
         return tally
 
-    def _save(self, job: "Job", tally: "Tally") -> None:
-        old, new = set(job.known), _capped(tally.guards)
-        grants.delete_guards(self.store, old - new)
-        grants.add_guards(self.store, new - old)
-        self.remount.update(guard.agent for guard in old ^ new if guard.kind != guards.BUILD)
-        reviews.add(self.store, tally.findings)
+    def _save(self, job: "Job", tally: "Tally", began: float) -> None:
+        old, new = set(job.known), tally.guards
+        self._enforce_limits(job, tally, new - old)
+        with self.store:
+            grants.delete_guards(self.store, old - new)
+            grants.add_guards(self.store, new - old)
+            repositories.save_versions(job, tally)
+            reviews.add(self.store, tally.findings)
+            if job.focus is None:
+                self.mark(job.root, began, checked=True)
+                if job.grants:
+                    self._index(job.root, began, tally, {})
+        self.remount.update(guard.agent for guard in old ^ new if guard.kind not in guards.UNSEEN)
+        for stuck in tally.stuck:
+            self.ctx.notice_once(*stuck.explained)
+
+    def _enforce_limits(self, job: "Job", tally: "Tally", added: set[Guard]) -> None:
+        """A cover does not stop a process that is inside, and the guards beneath it are about to go."""
+        too_deep = (
+            f"more than {budget.MAX_DEPTH:,} levels deep, or with paths over {budget.MAX_PATH >> 10} KiB"
+        )
+        if tally.skipped["too_deep"] and job.subject:
+            self.ctx.notice_once(f"folders in {job.root} that are {too_deep}, stay closed")
+        for agent in tally.too_deep:
+            control.halt(self.ctx, agent, f"it made folders in {job.root} that are {too_deep}")
+        for guard in added:
+            if guard.kind == guards.CROWDED:
+                reason = f"{budget.shorten(guard.path)} is closed: {guards.WHY_CLOSED[guard.kind]}"
+                self.ctx.notice_once(reason, "move some of them out of the grant, then run `agentuser sync`")
+                if guard.agent in self.running and (holder := agents.by_uid(self.store, guard.agent)):
+                    control.stop(self.ctx, holder, reason)
+
+    def _index(self, root: str, began: float, tally: "Tally", unchanged: index.Stamps) -> None:
+        """While an agent is at work, the older index stays: it shows handback every folder used."""
+        writers = {row.agent for row in self.rows if row.rights & W and self._holds(root, row.path)}
+        if not (writers & self.running or tally.skipped["unwritable"]):
+            index.save(self.store, root, began, None if tally.folders is None else unchanged | tally.folders)
+
+    def _guards(self, rows: Iterable[Grant]) -> list[Guard]:
+        return [guard for agent in {row.agent for row in rows} for guard in grants.guards(self.store, agent)]
 
     def _holds(self, root: str, path: str) -> bool:
         return path == root or (names.inside(path, root) and self._mount_of(path) == self._mount_of(root))
@@ -245,12 +329,25 @@ def closed_ancestors(path: str) -> list[str]:
     ]
 
 
-def _capped(found: set[Guard]) -> set[Guard]:
-    private: dict[int, list[Guard]] = {}
-    for guard in found:
-        if guard.kind == guards.PRIVATE:
-            private.setdefault(guard.agent, []).append(guard)
-    extra = (
-        sorted(many, key=lambda g: (len(g.path), g.path))[MAX_PRIVATE_COVERS:] for many in private.values()
-    )
-    return found.difference(*extra)
+def inherits(grant: Grant, owner: Owner) -> bool:
+    """Whether its folders get default ACLs. They override the umask, so they are for jobs alone."""
+    if grant.no_inherit or not grant.rights:
+        return False
+    if grant.traverse or grant.session is not None:
+        return bool(grant.traverse)
+    return not names.inside(grant.path, os.path.realpath(owner.home)) and not closed_ancestors(grant.path)
+
+
+def _named(found: Iterable[Guard]) -> set[str]:
+    return {guard.path for guard in found if guard.kind == guards.NAMED}
+
+
+def _repositories(found: Iterable[Guard]) -> frozenset[str]:
+    return frozenset(guard.identity for guard in found if guard.kind == guards.GIT)
+
+
+def _needs_a_look(guard: Guard, since: float) -> bool:
+    if guard.kind not in _CHECKED_AT_LAUNCH:
+        return guard.kind == guards.WITHHELD
+    found = opening.lstat(guard.path)
+    return found is not None and survey.newer(found.st_ctime, since)

@@ -23,6 +23,8 @@ class Folder:
         self.pending: list[str] = []
         self.path_length = len(path)
 
+    keeps_path = False  # its subfolders' paths are abridged, so its own cannot be had from theirs
+
 
 F = TypeVar("F", bound=Folder)
 
@@ -63,12 +65,12 @@ def walk(
 def _close(folder: Folder) -> None:
     if folder.fd >= 0:
         os.close(folder.fd)
-    folder.fd, folder.path = -1, ""
+    folder.fd, folder.path = -1, folder.path if folder.keeps_path else ""
 
 
 def _reopen(parent: Folder, child: Folder, top: Folder) -> None:
     """Through `..`, or by its path if the child has moved. If it has moved itself, the rest is skipped."""
-    parent.path = child.path[: parent.path_length]
+    parent.path = parent.path or child.path[: parent.path_length]
     for start, route in ((child.fd, ".."), (top.fd, parent.path[top.path_length + 1 :])):
         try:
             fd = open_folder(start, route)

@@ -1,21 +1,24 @@
 """The watcher: a child of the supervisor that does, for a running session, all that needs a lock.
 
-It opens the agent's new files to the owner, guards what appears, and removes what expires.
+It gives new files their entries, guards what appears, and removes what expires. Its sentry tells it where.
 """
 
 import os
 import select
 import signal
 import socket
+import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import granting, survey
-from agentuser.grants.changes import Changes
+from agentuser.grants.walker import Folder
 from agentuser.linux import process
+from agentuser.model import names
 from agentuser.model.records import Agent
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import News, Notice
@@ -24,16 +27,15 @@ from agentuser.protocol.wire import Channel
 from agentuser.session.live import LiveSession
 from agentuser.store import agents, grants
 
+if TYPE_CHECKING:
+    from agentuser.grants.changes import Batch
+
 Recover = Callable[[Context, str, bool], object]
 
 _START_AFTER = 0.15  # most commands are over by then
-_QUIET = 0.5  # lets a burst of changes share one look
-_POLL = 2.0  # between looks, when the kernel has no watches left
+_SETTLE = 0.5  # a new file is left alone for this long
+_BACKLOG = 1.5  # a batch has all that happened this long before it came
 _RESTARTS = 3
-_AT_LIMIT = (
-    "the kernel's limit on file watches is reached, so new files reach you more slowly",
-    "raise fs.inotify.max_user_watches or fs.inotify.max_user_instances",
-)
 
 
 class Watcher:
@@ -95,48 +97,98 @@ def _watch(ctx: Context, agent: Agent, channel: Channel, recover: Recover) -> No
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     process.set_name("agentuser-watch")
+    from agentuser.grants import sentry  # most sessions end before they have a watcher
+    from agentuser.grants.changes import Batch
+
+    link = _start_sentry(ctx, agent, channel)
     os.nice(5)
-    changes = Changes(lambda: ctx.notice(*_AT_LIMIT))
-    while True:
-        began = time.monotonic()
+    events, batch = select.poll(), Batch()
+    for fd in (channel.fileno(), link.fileno()):
+        events.register(fd, select.POLLIN)
+    try:
+        link.send(sentry.WANT_BATCH)
+        while True:
+            wait = _SETTLE if batch else 30.0
+            if deadline := agents.next_deadline(ctx.store, agent.uid):
+                wait = min(wait, max(deadline - time.time(), _SETTLE / 5))
+            ready = dict(events.poll(wait * 1000))
+            if channel.fileno() in ready:
+                if not channel.sock.recv(4096):
+                    return
+                link.send(sentry.GRANTS_CHANGED)
+            heard = sentry.receive(link) if link.fileno() in ready else Batch()
+            if heard is None:
+                return
+            if (deadline := agents.next_deadline(ctx.store, agent.uid)) and deadline <= time.time():
+                with _uninterrupted():
+                    recover(ctx, agent.name, False)
+            if heard.folders or not ready:
+                heard.folders, batch.folders = heard.folders | batch.folders, set()
+            batch.folders |= _look(ctx, agent, heard) if heard else set()
+            if link.fileno() in ready:
+                link.send(sentry.WANT_BATCH)
+    except ConnectionError:
+        pass
+    except (Error, OSError, sqlite3.Error) as error:
+        _report(ctx, error)
+
+
+def _start_sentry(ctx: Context, agent: Agent, channel: Channel) -> socket.socket:
+    from agentuser.grants import reconcile, sentry  # noqa: F401  (both processes walk)
+
+    ours, theirs = socket.socketpair()
+    monitor = Channel.on(ctx.monitor.open(Connect())[0])
+    own = Context(ctx.mandate, Monitor(monitor), channel)
+
+    def stand_guard() -> None:
         try:
-            _look(ctx, agent, changes, recover)
-        except Error as error:
-            ctx.notice(f"the watcher failed: {error.message}", error.hint)
-            return
-        took = time.monotonic() - began
-        wait = max(_POLL, 4 * took) if changes.queue is None else 30.0
-        if deadline := agents.next_deadline(ctx.store, agent.uid):
-            wait = min(wait, max(deadline - time.time(), 0))
-        events = select.poll()
-        for fd in {channel.fileno(), channel.fileno() if changes.queue is None else changes.queue}:
-            events.register(fd, select.POLLIN)
-        if channel.fileno() in dict(events.poll(wait * 1000)) and not channel.sock.recv(4096):
-            return
-        time.sleep(min(max(_QUIET, took), 1.0))
+            sentry.Sentry(own, agent, theirs).run()
+        except ConnectionError:
+            pass
+        except (Error, OSError, sqlite3.Error) as error:
+            _report(own, error)
+
+    process.fork(stand_guard, keep=[theirs.fileno(), monitor.fileno(), channel.fileno()])
+    theirs.close()
+    monitor.close()
+    return ours
 
 
-def _look(ctx: Context, agent: Agent, changes: Changes, recover: Recover) -> None:
-    """The survey needs no lock, so even a large tree holds up no other command."""
-    began, events = survey.now(), changes.events()
-    trees = granting.trees(ctx)
-    work = {}
+def _report(ctx: Context, error: Exception) -> None:
+    failure = ctx.explain(error)
+    ctx.notice(f"the watcher failed: {failure.message}", failure.hint)
+
+
+def _look(ctx: Context, agent: Agent, batch: "Batch") -> set[str]:
+    """Returns the folders that need another look. A survey takes no lock, so it holds up no command."""
+    covered, trees, unsettled = survey.now() - _BACKLOG, granting.trees(ctx), set[str]()
     for root in trees.roots(row for row in trees.rows if row.agent == agent.uid and row.state == "live"):
         since = trees.last_look(root, checked=True)
-        if changed := changes.changed(root, events, since):
-            work[root] = survey.Focus(frozenset(changed), since)
-    deadline = agents.next_deadline(ctx.store, agent.uid)
-    is_due = deadline is not None and deadline <= time.time()
-    if is_due:
-        with _uninterrupted():
-            recover(ctx, agent.name, False)
-    for root, focus in work.items():
+        folders, deep, alone = (
+            {path for path in paths if names.inside(path, root)}
+            for paths in (batch.folders, batch.deep, batch.urgent)
+        )
+        if batch.lost:
+            folders |= (found := _survey(root, since))
+            deep |= {root} if len(found) >= survey.MAX_CHANGED else set()
+        if not (folders or deep or alone):
+            continue
         with trees.holding(root) as outermost, _uninterrupted():
             if outermost == root:
-                trees.walk(root, focus)
-                trees.mark(root, began, checked=True)
+                focus = survey.Focus(frozenset(folders), since, False, frozenset(deep), frozenset(alone))
+                unsettled |= trees.walk(root, focus._replace(until=survey.now() - _SETTLE)).unsettled
+                if folders and not unsettled and covered > since:
+                    trees.mark(root, covered, checked=True)
                 granting.remount(ctx, trees.remount)
                 trees.remount.clear()
+    return unsettled
+
+
+def _survey(root: str, since: float) -> set[str]:
+    def has_changed(_: Folder, entry: os.DirEntry[str]) -> bool:
+        return survey.newer(entry.stat(follow_symlinks=False).st_ctime, since)
+
+    return survey.changed_folders(root, since, on_file=has_changed)
 
 
 @contextmanager

@@ -92,6 +92,8 @@ class _Why:
         limits = []
         if mount.kind == view.READ_ONLY:
             limits.append(self._read_only(mount.path, grant))
+        elif guards.WATCHED in self._kinds(path):
+            limits.append(self._read_only(path, grant))
         return limits + self._on_disk(mount.path)
 
     def _grant(self, path: str, wanted: int, option: str = "") -> str:
@@ -99,7 +101,7 @@ class _Why:
         grant = self.grant if self.grant and self.grant.path == path else None
         options = [
             f"--{n.replace('_', '-')}"
-            for n in ("include_private", "traverse", "sensitive")
+            for n in ("include_private", "traverse", "no_inherit", "sensitive")
             if getattr(grant, n, 0)
         ]
         options += [
@@ -116,7 +118,7 @@ class _Why:
         if not grant.rights:
             return Limit(0, f"{grant.path} is denied", f"agentuser revoke{self.flag} {quote(grant.path)}")
         kind = min(self._kinds(top) & guards.COVERED)
-        fixes = {guards.MOUNT: self._grant(top, grant.rights), guards.SOCKET: ""}
+        fixes = {guards.MOUNT: self._grant(top, grant.rights), guards.SOCKET: "", guards.CROWDED: ""}
         fix = fixes.get(kind, self._grant(top, grant.rights, "--include-private"))
         return Limit(0, f"{top} is closed: {guards.WHY_CLOSED[kind]}", fix)
 

@@ -22,7 +22,8 @@ OUTLETS = (NET, PUBLISH, TOKEN)
 _ENTRIES: dict[str, tuple[str, dict[str, type]]] = {
     PATH: (
         "rights",
-        {"ttl": str, "include_private": bool, "unprotect": list, "traverse": bool, "sensitive": bool},
+        {"ttl": str, "unprotect": list}
+        | dict.fromkeys(("include_private", "traverse", "no_inherit", "sensitive"), bool),
     ),
     NET: ("host", {"ttl": str, "local": bool}),
     TOKEN: ("secret", {"ttl": str, "allow": list, "reveal": bool}),

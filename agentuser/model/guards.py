@@ -5,7 +5,8 @@ PRIVATE = "private"  # owner-only
 SECRET = "secret"  # by name or location
 SOCKET = "socket"  # or a FIFO, or a device
 MOUNT = "mount"  # a bind mount of the grant would show what lies beneath it
-COVERED = frozenset({PRIVATE, SECRET, SOCKET, MOUNT})
+CROWDED = "crowded"  # a folder that would need more guards than the limit
+COVERED = frozenset({PRIVATE, SECRET, SOCKET, MOUNT, CROWDED})
 
 # Read-only in a session:
 PROTECTED = "protected"  # runs as the owner
@@ -15,8 +16,12 @@ READ_ONLY = frozenset({PROTECTED, LINKED})
 # Writable again, inside a protected folder:
 UNPROTECTED = "unprotected"
 
+MOUNTED = COVERED | READ_ONLY | {UNPROTECTED}
+
 # Only remembered:
 WATCHED = "watched"  # runs as the owner, but git must be able to replace it, so its content is judged
+WITHHELD = "withheld"  # an agent's version of a protected file, which the owner's programs cannot read
+SEARCHED = "searched"  # needs a cover if it comes to hold a token or, being owner-only, anything
 GIT = "git"  # a git folder of the owner's
 MADE = "made"  # would be closed, had the agent not made it itself
 BUILD = "build"  # `review` says when it changes
@@ -24,9 +29,12 @@ NAMED = "named"  # a git setting or a protected symlink points here, whether or 
 DISARMED = "disarmed"
 INNER = "inner"  # a grant or deny inside another: when the owner replaces it, its mount must be made anew
 
+UNSEEN = frozenset({WATCHED, WITHHELD, SEARCHED, MADE, BUILD, DISARMED})  # no session's view depends on these
+
 WHY_CLOSED = {
     PRIVATE: "only its owner may read it",
     SECRET: "it holds secrets, by its name or place",
     SOCKET: "it is a socket, FIFO or device",
     MOUNT: "it is another mount",
+    CROWDED: "it holds more secrets and protected files than can be guarded one by one",
 }

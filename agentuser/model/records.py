@@ -46,6 +46,7 @@ class Grant(NamedTuple):
     scanned: float  # every name that was in the tree at this time has been looked at
     checked: float  # and every change of mode made before this time
     disk: str = ""  # the mount that it was on, to tell a missing disk from a deleted folder
+    no_inherit: bool = False  # no default ACLs, even where its agent can get there without a session
 
 
 class Guard(NamedTuple):

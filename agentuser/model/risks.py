@@ -7,6 +7,7 @@ from agentuser.model import display
 # kind: what one is called, and what many are
 KINDS = {
     "disarmed": ("file that would run as you was disarmed", "files that would run as you were disarmed"),
+    "deleted": ("file that runs as you was deleted", "files that run as you were deleted"),
     "repository": ("new git repository", "new git repositories"),
     "symlink": ("symlink leaves the tree", "symlinks leave the tree"),
     "build": ("build or CI file changed", "build or CI files changed"),

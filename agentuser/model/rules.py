@@ -8,6 +8,7 @@ from agentuser.model.records import Grant
 from agentuser.model.rights import W
 
 DENIED = "denied"
+TOO_DEEP = "too deep"
 
 
 class Scope(NamedTuple):
@@ -25,8 +26,10 @@ class Facts(NamedTuple):
     secret: bool = False
     protected: bool = False
     special: bool = False
+    replaceable: bool = False  # though protected, so it gets no mount
     readers: frozenset[int] = frozenset()  # agents whose own entry lets them read it now
     makers: frozenset[int] = frozenset()  # agents that are known to have made it
+    is_lock: bool = False  # an empty file, named as one
 
 
 def enter(grant: Grant) -> Scope:
@@ -46,9 +49,12 @@ def decide(scope: Scope, path: str, facts: Facts) -> tuple[Scope, str]:
         return Scope(grant, 0, guards.SECRET), guards.SECRET
     # An owner-only inode that the agent can already read is one that it made. chmod 600 ends that.
     if closable and facts.owner_only and not grant.private_tree and grant.agent not in facts.readers:
-        return Scope(grant, 0, guards.PRIVATE), guards.PRIVATE
+        # cargo leaves owner-only locks behind. A cover would only keep them from being removed.
+        return Scope(grant, 0, guards.PRIVATE), guards.SEARCHED if facts.is_lock else guards.PRIVATE
     was_protected = scope.reason == guards.PROTECTED
     if facts.protected and protects(grant, path):
+        if facts.replaceable:
+            return Scope(grant, grant.rights & ~W, guards.WATCHED), guards.WATCHED
         return Scope(grant, grant.rights & ~W, guards.PROTECTED), "" if was_protected else guards.PROTECTED
     if was_protected:
         return enter(grant), guards.UNPROTECTED

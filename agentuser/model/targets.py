@@ -12,7 +12,8 @@ def entries(baseline: Acl, wants: Entries, is_folder: bool) -> dict[int, int]:
     result = {}
     for uid, rights in wants:
         right = (rights | X if is_folder and rights else rights) & baseline.user
-        if right != baseline.other or (is_folder and right):
+        # The entry also marks each file that the agent could rename; see grants/protect.py.
+        if right != baseline.other or (is_folder and right) or rights & W:
             result[uid] = right
     return result
 
@@ -57,6 +58,13 @@ def holders(current: Acl, agents: Collection[int], right: int) -> frozenset[int]
 def usual(baseline: Acl, folder_default: Acl | None, umask: int) -> bool:
     """Whether a file made afresh in its folder would get the same permissions."""
     return baseline == acl.inherit(folder_default, umask, baseline.user * 0o111)
+
+
+def is_widened(mode: int, baseline: Acl) -> bool:
+    """Whether this is the mode that `baseline` shows under a writable grant, with the mask for its group."""
+    found = acl.from_mode(mode)
+    masks = {baseline.group_bits | baseline.user & rights for rights in (R | W, RWX)} - {baseline.group_bits}
+    return (found.user, found.other) == (baseline.user, baseline.other) and found.group in masks
 
 
 def handed_back(

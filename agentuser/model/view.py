@@ -41,11 +41,12 @@ def plan(grants: list[Grant], found: Iterable[Guard]) -> dict[str, Mount]:
     by_path = {grant.path: grant for grant in grants}
     kinds: dict[str, set[str]] = {path: set() for path in by_path}
     for guard in found:
-        kinds.setdefault(guard.path, set()).add(guard.kind)
+        if guard.kind in guards.MOUNTED:
+            kinds.setdefault(guard.path, set()).add(guard.kind)
     mounts: dict[str, Mount] = {}
     for path in sorted(kinds, key=len):
         grant, outer = by_path.get(path), enclosing(mounts, path)
-        if grant and grant.rights:
+        if grant and grant.rights and guards.CROWDED not in kinds[path]:
             writable = grant.rights & W and not kinds[path] & guards.READ_ONLY
             mounts[path] = Mount(
                 path, WRITABLE if writable else READ_ONLY, grant.identity, bool(grant.identity)

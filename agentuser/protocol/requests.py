@@ -84,6 +84,7 @@ class Grant(Request[results.GrantResult]):
     include_private: bool = False
     unprotect: Sequence[str] = ()
     traverse: bool = False
+    no_inherit: bool = False
     sensitive: bool = False
     accept_exposure: bool = False
     dry_run: bool = False

@@ -33,6 +33,7 @@ class GrantInfo(TypedDict):
     include_private: bool
     unprotect: list[str]
     traverse: bool
+    no_inherit: bool
     sensitive: bool
     session: int | None
     stale: bool

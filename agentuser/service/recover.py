@@ -17,7 +17,7 @@ from agentuser.model import rights
 from agentuser.model.records import Agent, Grant, SessionRecord
 from agentuser.service import removal
 from agentuser.session import control
-from agentuser.store import agents, format1, grants, reviews, sessions, traffic
+from agentuser.store import agents, format1, grants, reviews, sessions, traffic, versions
 from agentuser.store.locks import Busy, Lock
 from agentuser.tokens import requests as tokens
 
@@ -100,6 +100,10 @@ def _recover_shared(ctx: Context) -> None:
             format1.absorb(ctx.store)
     tokens.recover(ctx)
     traffic.drop_expired(ctx.store)
+    if versions.stuck(ctx.store):
+        from agentuser.grants import disarmed  # only after a full disk
+
+        disarmed.finish_stuck(ctx)
 
 
 def _recover(ctx: Context, agent: Agent, done: list[str]) -> None:
@@ -162,7 +166,7 @@ def _hand_back(ctx: Context, agent: Agent, since: float | None, outdated: bool, 
     if since is not None:
         for root in trees.roots(trees.writable(agent.uid)):
             if root not in walked:
-                trees.hand_back(root, since)
+                trees.hand_back(root, agent.uid)
     granting.remount(ctx, trees.remount)
 
 

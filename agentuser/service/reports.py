@@ -97,6 +97,7 @@ def _grant(grant: Grant, stale: bool) -> results.GrantInfo:
         "include_private": bool(grant.include_private),
         "unprotect": grant.unprotect.split("\0") if grant.unprotect else [],
         "traverse": bool(grant.traverse),
+        "no_inherit": bool(grant.no_inherit),
         "sensitive": bool(grant.sensitive),
         "session": grant.session,
         "stale": stale,

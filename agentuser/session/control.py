@@ -122,6 +122,14 @@ def stop(ctx: Context, agent: Agent, reason: str) -> list[int]:
     return [reply.session for reply in _ask(ctx, running(ctx, agent.uid), Halt(reason))]
 
 
+def halt(ctx: Context, agent: int, reason: str) -> None:
+    """Have the agent's sessions end, without waiting for that."""
+    for session in running(ctx, agent):
+        if channel := _connect(ctx, session.id, _PATIENCE):
+            channel.tell(Halt(reason))
+            channel.close()
+
+
 def _connect(ctx: Context, session: int, patience: float) -> Channel | None:
     """None if its supervisor is gone."""
     sock = socket.socket(socket.AF_UNIX)

@@ -197,6 +197,7 @@ def _create(path: str) -> None:
     os.close(os.open(draft, os.O_CREAT | os.O_EXCL, 0o600))
     try:
         connection = sqlite3.connect(draft, isolation_level=None)
+        connection.execute("PRAGMA auto_vacuum=FULL")  # what a destroyed agent held goes back to the disk
         connection.execute(f"PRAGMA application_id={APPLICATION_ID}")
         _migrate(connection)
         connection.execute("PRAGMA journal_mode=WAL")

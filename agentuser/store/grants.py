@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from agentuser.model.records import Grant, Guard
+from agentuser.store import versions
 from agentuser.store.database import Store, as_text
 
 
@@ -62,7 +63,23 @@ def move(store: Store, grants: Iterable[Grant], old: str, new: str) -> None:
 
 
 def delete(store: Store, grants: Iterable[Grant]) -> None:
-    store.change_many("DELETE FROM grants WHERE id = ?", ((grant.id,) for grant in grants))
+    """With what was known about their trees, unless another grant needs it."""
+    with store:
+        store.change_many("DELETE FROM grants WHERE id = ?", ((grant.id,) for grant in grants))
+        store.change("DELETE FROM folders WHERE root NOT IN (SELECT path FROM grants)")
+        versions.forget_ungranted(store)
+
+
+def folder_index(store: Store, root: str) -> bytes | None:
+    rows = store.raw_rows("SELECT stamps FROM folders WHERE root = ?", root)
+    return rows[0][0] if rows else None
+
+
+def set_folder_index(store: Store, root: str, stamps: bytes | None) -> None:
+    if stamps is None:
+        store.change("DELETE FROM folders WHERE root = ?", root)
+    else:
+        store.change("INSERT OR REPLACE INTO folders VALUES (?, ?)", root, stamps)
 
 
 def guards(store: Store, agent: int) -> list[Guard]:
@@ -72,6 +89,12 @@ def guards(store: Store, agent: int) -> list[Guard]:
 def guard_kinds(store: Store, agent: int, paths: Iterable[str]) -> set[str]:
     sql = "SELECT kind FROM guards WHERE agent = ? AND path = ?"
     return {kind for path in paths for (kind,) in store.rows(sql, agent, path)}
+
+
+def guarded_paths(store: Store, agent: int, kind: str) -> set[str]:
+    return {
+        path for (path,) in store.rows("SELECT path FROM guards WHERE (agent, kind) = (?, ?)", agent, kind)
+    }
 
 
 def add_guards(store: Store, found: Iterable[Guard]) -> None:

@@ -2,8 +2,12 @@
 
 import os
 import subprocess
+from pathlib import Path
+
+import pytest
 
 from agentuser.model import acl
+from agentuser.store.places import Places
 from support import world
 
 LEVELS = 3000
@@ -46,7 +50,7 @@ def test_a_deep_tree_is_granted_handed_back_and_revoked(alice):
     project = world.make_project(alice)
     alice.sh(dig("owners"), cwd=project)
     alice.au("grant", project, "rwx")
-    assert descend(project, "owners")[0] == {(alice.uid, 0o775, True)}
+    assert descend(project, "owners")[0] == {(alice.uid, 0o775, False)}
     assert alice.run(_APPEND % "owners", cwd=project).stdout == "file\n"
 
     alice.run(dig("agents", 0o700), cwd=project)
@@ -70,3 +74,58 @@ def test_a_deep_home_is_emptied_and_removed(alice):
     alice.run(dig("level", 0o700))
     alice.au("destroy", "default")
     assert world.traces(alice) == []
+
+
+def burrow(levels, length, each="", bottom=".envrc"):
+    return f"""python3 -c "
+import os
+for _ in range({levels}):
+    os.mkdir('d' * {length}); os.chdir('d' * {length})
+    for name in '{each}'.split(): open(name, 'w')
+open('{bottom}', 'w')
+" """
+
+
+def state_size(alice):
+    return sum(path.stat().st_size for path in Path(Places(alice.uid).state).parent.glob("state.db*"))
+
+
+@pytest.mark.parametrize(
+    ("levels", "length", "each"),
+    [
+        (1000, 200, "Makefile"),
+        (600, 1, ".env"),
+        pytest.param(7000, 1, ".env", marks=pytest.mark.full),
+        pytest.param(40_000, 200, "", marks=pytest.mark.full),
+    ],
+)
+def test_a_burrow_takes_bounded_state_and_is_handed_back(alice, levels, length, each):
+    project = world.make_project(alice)
+    alice.au("grant", project, "rwx")
+    script = f"echo evil > .envrc; {burrow(levels, length, each)}"
+    done = alice.run(script, "--no-checkpoint", cwd=project, check=False)
+    assert done.returncode == 0 or "levels deep" in done.stderr, done.stderr
+    assert alice.run("cat README.md", "--no-checkpoint", cwd=project).stdout and state_size(alice) < 4 << 20
+    alice.au("destroy", "default")
+    assert state_size(alice) < 2 << 20
+    strays = ["find", project, "(", "!", "-uid", str(alice.uid), "-o", "-name", ".envrc", ")", "-printf", "x"]
+    assert subprocess.run(strays, capture_output=True, check=True).stdout == b""
+    subprocess.run(["rm", "-rf", project], check=True)
+
+
+def test_a_session_that_digs_past_the_limit_is_ended(alice):
+    project = world.make_project(alice)
+    alice.au("grant", project, "rwx")
+    done = alice.run(f"{burrow(400, 200)}; sleep 600", cwd=project, check=False)
+    assert done.returncode == 143 and "levels deep" in done.stderr
+    subprocess.run(["rm", "-rf", project], check=True)
+
+
+def test_a_folder_with_too_many_secrets_is_closed_whole(alice):
+    project = world.make_project(alice)
+    alice.sh("mkdir keys; cd keys; touch plain; seq -f %g.pem 5100 | xargs touch", cwd=project)
+    assert f"{project}/keys is closed" in alice.au("grant", project, "rwx").stderr
+    alice.run("touch new && ! cat keys/plain && ! cat keys/1.pem && ! mv keys x && ! cat .env", cwd=project)
+    alice.sh("rm keys/??*.pem", cwd=project)
+    alice.au("sync")
+    alice.run("cat keys/plain && ! cat keys/1.pem", cwd=project)

@@ -54,7 +54,7 @@ def test_git_sees_no_change_throughout(alice, project, snapshot):
 
 def test_the_same_grant_again_writes_nothing(alice, project):
     alice.au("grant", "proj", "rw")
-    alice.sh("echo new > new && mkdir folder", cwd="proj")
+    alice.sh("git commit -q --allow-empty -m More", cwd="proj")
     stamps = {path: path.lstat().st_ctime_ns for path in project.rglob("*")}
     again = alice.json("grant", "proj", "rw")
     assert (again["changed"], again["written"]) == (False, 0)
@@ -276,7 +276,7 @@ def test_sync_repairs_drift(alice, project, bring):
     alice.write("in/deep/file", "text", 0o640)
     alice.au("grant", "proj", "rw")
     alice.sh(bring, cwd="proj")
-    assert alice.json("why", "proj/in/deep/file")["write"] is False
+    assert not has_acl(project / "in/deep/file")
     assert [alice.json("sync")["changed"] for _ in range(2)] == [True, False]
     assert can(alice, "echo more >> in/deep/file && touch in/deep/new")
     alice.au("revoke", "proj")

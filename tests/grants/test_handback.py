@@ -83,7 +83,7 @@ def test_handback_waits_for_the_agents_last_session(alice, project):
 
 def test_the_watcher_opens_new_files_while_the_agent_runs(alice, project, wait_for):
     shell = Shell(alice, cwd="proj")
-    shell.do("mkdir -p a/b; echo 1 > a/b/f; chmod 600 a/b/f; chmod 700 a/b a; install -m 644 /dev/null g")
+    shell.do("mkdir -p a/b; echo 1 > a/b/f; chmod 600 a/b/f; chmod 711 a; chmod 750 a/b; touch g")
     wait_for(lambda: succeeds(alice, "cat a/b/f && echo 2 >> a/b/f && echo 2 >> g && touch a/b/owners"))
     shell.do("mv a moved && install -m 600 /dev/null moved/b/later")
     wait_for(lambda: succeeds(alice, "cat moved/b/later"))

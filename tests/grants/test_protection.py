@@ -99,17 +99,6 @@ def test_no_route_makes_the_owners_git_run_the_agents_code(alice, project, name)
     assert not runs_something(alice, "git status", "proj/src")
 
 
-def test_the_watcher_disarms_before_the_session_ends(alice, project, wait_for):
-    alice.au("grant", "proj", "rwx")
-    shell = Shell(alice, cwd="proj")
-    shell.do(f"echo evil > .envrc; git init -q sub; git -C sub config core.pager '{RAN}'")
-    wait_for(
-        lambda: (project / ".envrc.disarmed").exists() and (project / "sub/.git/config.disarmed").exists()
-    )
-    assert not (project / ".envrc").exists()
-    wait_for(lambda: shell.can("git -C sub config user.name x && rm -rf sub"))
-
-
 @pytest.mark.parametrize(
     ("prepare", "move", "path"),
     [
@@ -173,9 +162,10 @@ def test_submodules_and_worktrees_are_protected_and_work(alice, project):
     alice.sh("git clone -q --no-hardlinks proj lib")
     alice.sh("git -c protocol.file.allow=always submodule add -q ../lib lib", cwd="proj")
     alice.au("grant", "proj", "rw")
-    assert can(
-        alice, "! (echo >> .git/modules/lib/config) && ! touch .git/modules/lib/hooks/x && ! rm -f lib/.git"
-    )
+    assert can(alice, "! rm -f lib/.git")
+    alice.run("git -C lib config alias.x y; touch .git/modules/lib/hooks/x", cwd="proj")
+    assert "alias" not in (project / ".git/modules/lib/config").read_text()
+    assert not (project / ".git/modules/lib/hooks/x").exists()
     alice.run("git -C lib commit -q --allow-empty -m x && git worktree add -q tree", cwd="proj")
     assert alice.sh("git branch --show-current", cwd="proj/tree").stdout == "tree\n"
     assert not list(project.rglob("*.disarmed"))

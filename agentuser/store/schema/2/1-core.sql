@@ -47,12 +47,16 @@ CREATE TABLE grants (
     sensitive INTEGER NOT NULL,
     scanned REAL NOT NULL,
     checked REAL NOT NULL,
-    disk TEXT NOT NULL DEFAULT ''
+    disk TEXT NOT NULL DEFAULT '',
+    no_inherit INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX grants_by_agent ON grants (agent);
 
 -- The owner's paths.toml, as it last was without a fault.
 CREATE TABLE name_lists (path TEXT NOT NULL, content BLOB NOT NULL);
+
+-- The folders of each outermost grant; see grants/index.py.
+CREATE TABLE folders (root TEXT PRIMARY KEY, stamps BLOB NOT NULL);
 
 CREATE TABLE guards (
     agent INTEGER NOT NULL REFERENCES agents ON DELETE CASCADE,

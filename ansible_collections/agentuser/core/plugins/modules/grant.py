@@ -32,6 +32,12 @@ options:
       - Let the agent's account pass through closed ancestors, for use outside a session (C(become_user)).
     type: bool
     default: false
+  no_inherit:
+    description:
+      - Put no default ACLs on the folders, where the agent's account can reach them without a session.
+      - They override the owner's umask. Without them, new files get their entries at the next session or run.
+    type: bool
+    default: false
   sensitive:
     description: Refuse the agent any way to send what it reads here, unless that exposure is accepted.
     type: bool
@@ -87,7 +93,7 @@ import os
 
 from ansible_collections.agentuser.core.plugins.module_utils.command import ACCESS, Agentuser, find
 
-FLAGS = ("include_private", "traverse", "sensitive")
+FLAGS = ("include_private", "traverse", "no_inherit", "sensitive")
 
 
 def main() -> None:

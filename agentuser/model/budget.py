@@ -1,0 +1,80 @@
+"""Limits on what a tree may cost: an agent chooses how deep it is, and how many guards it needs."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from agentuser.model import guards, names
+from agentuser.model.records import Guard
+
+MAX_DEPTH = 4096  # levels below a grant; what lies deeper is closed
+MAX_PATH = 64 << 10  # likewise, in characters
+MAX_STORED_PATH = 1024  # of a path that is kept for no more than convenience
+MAX_GUARDS = 5000  # by weight, for each agent and tree
+MAX_PRIVATE_COVERS = 2000  # beyond it, owner-only files have their mode alone
+
+_SHALLOW = 24  # levels
+# Without one of these an agent gains nothing, so each kind is just cut off at the limit.
+_DISPENSABLE = frozenset(
+    {guards.PRIVATE, guards.WATCHED, guards.GIT, guards.MADE, guards.BUILD, guards.DISARMED, guards.SEARCHED}
+)
+
+
+def weight(path: str) -> int:
+    """A guard costs state by its length, and a mount for each folder above it."""
+    depth = path.count("/")
+    return max(1, len(path) // 128, depth // 2 if depth > _SHALLOW else 0)
+
+
+def trim(found: Iterable[Guard], root: str, granted: Collection[str]) -> set[Guard]:
+    """Within the limits. Where covers and read-only mounts would exceed them, a folder is closed whole."""
+    pools: dict[tuple[int, str], list[Guard]] = {}
+    for guard in found:
+        pools.setdefault((guard.agent, guard.kind if guard.kind in _DISPENSABLE else ""), []).append(guard)
+    kept: set[Guard] = set()
+    for (agent, kind), pool in pools.items():
+        kept.update(_shortest(pool, kind) if kind else _closing(agent, pool, root, granted))
+    return kept
+
+
+def shorten(path: str) -> str:
+    half = MAX_STORED_PATH // 2
+    return path if len(path) <= MAX_STORED_PATH else f"{path[:half]}...{path[-half:]}"
+
+
+def _shortest(pool: list[Guard], kind: str) -> list[Guard]:
+    pool.sort(key=lambda guard: (len(guard.path), guard.path))
+    room = MAX_GUARDS
+    for count, guard in enumerate(pool):
+        room -= weight(guard.path)
+        if room < 0 or (kind == guards.PRIVATE and count == MAX_PRIVATE_COVERS):
+            return pool[:count]
+    return pool
+
+
+def _closing(agent: int, pool: list[Guard], root: str, granted: Collection[str]) -> list[Guard]:
+    closed = {guard.path for guard in pool if guard.kind == guards.CROWDED}
+    while True:
+        beneath = tuple(f"{path}/" for path in closed)
+        pool = [guard for guard in pool if guard.path not in closed and not guard.path.startswith(beneath)]
+        if sum(weight(guard.path) for guard in pool) <= MAX_GUARDS:
+            break
+        closed.add(_heaviest(pool, root))
+    # A grant inside a closed folder has lost its guards too.
+    tops = {path for path in closed if not path.startswith(beneath)}
+    tops.update(path for path in granted if any(names.inside(path, top) for top in closed))
+    return [*pool, *(Guard(agent, path, guards.CROWDED, "") for path in tops)]
+
+
+def _heaviest(pool: list[Guard], root: str) -> str:
+    """The deepest folder, within reason, that holds at least half of the weight."""
+    folder, total = root, sum(weight(guard.path) for guard in pool)
+    for _ in range(_SHALLOW // 2):
+        shares: Counter[str] = Counter()
+        for guard in pool:
+            if guard.path.startswith(f"{folder}/") and (end := guard.path.find("/", len(folder) + 1)) > 0:
+                shares[guard.path[:end]] += weight(guard.path)
+        # Any sizeable folder is better than the whole grant.
+        if not shares or max(shares.values()) < total // (50 if folder == root else 2):
+            break
+        folder = min(shares, key=lambda path: (-shares[path], path))
+    return folder

@@ -1,0 +1,72 @@
+"""With no default ACLs, each launch finds what the owner has added since the last one."""
+
+import os
+import shutil
+
+import pytest
+
+from support import world
+from support.shell import DEFAULT, can, mode
+
+TOKEN = "ghp_A1b2C3d4E5f6G7h8I9j0K1l2M3n4O5p6Q7r8"
+
+
+def with_defaults(top):
+    found = (path for path in (top, *top.rglob("*")) if DEFAULT in os.listxattr(path, follow_symlinks=False))
+    return {str(path.relative_to(top)).split("/")[0] for path in found}
+
+
+def test_what_is_added_anywhere_is_guarded_before_the_next_session(alice, project):
+    alice.sh("mkdir -p a/b/c old/x/y ../in/x/y; echo fund=false > a/.npmrc; touch old/x/y/f", cwd="proj")
+    alice.sh("echo k > in/x/y/key.p8; (umask 077; echo k > in/x/y/own)")
+    alice.au("grant", "proj", "rw")
+    assert can(alice, "cat a/.npmrc")
+    alice.sh(
+        f"""cd a/b/c; touch prod.tfvars secrets.toml service-account.json lefthook-local.yaml plain
+        echo 'export GH_TOKEN={TOKEN}' > .envrc; (umask 077; echo s > deploy); cd -
+        echo '//registry.npmjs.org/:_authToken={TOKEN}' >> a/.npmrc; mv old ..; mv ../in old""",
+        cwd="proj",
+    )
+    closed = [f"a/b/c/{name}" for name in ("prod.tfvars", "secrets.toml", "service-account.json", ".envrc")]
+    closed += ["a/b/c/deploy", "a/.npmrc", "old/x/y/key.p8", "old/x/y/own"]
+    script = f"for f in {' '.join(closed)}; do cat $f || rm -f $f && echo $f; done 2>/dev/null; true"
+    assert alice.run(script, cwd="proj").stdout == ""
+    assert can(alice, "echo >> a/b/c/plain && touch old/x/y/new && ! (echo >> a/b/c/lefthook-local.yaml)")
+    assert mode(project / "a/b/c/deploy") == 0o600
+    alice.sh("echo fund=false > a/.npmrc; mv a/b a/moved", cwd="proj")
+    assert can(alice, "cat a/.npmrc && ! cat a/moved/c/prod.tfvars && ! rm -f a/moved/c/deploy")
+
+
+def test_an_agents_own_settings_with_a_token_stay_open_to_it(alice, project):
+    alice.au("grant", "proj", "rw")
+    alice.run(f"echo _authToken={TOKEN} > .npmrc; touch .mise.local.toml lefthook-local.yaml", cwd="proj")
+    assert can(alice, "cat .npmrc .mise.local.toml.disarmed lefthook-local.yaml.disarmed")
+
+
+@pytest.fixture
+def public(alice, root):
+    root.sh(f"install -d -o {alice.name} -g {alice.gid} /tmp/{alice.name}.d")
+    yield world.make_project(alice, f"/tmp/{alice.name}.d/proj")
+    shutil.rmtree(f"/tmp/{alice.name}.d")
+
+
+def test_default_acls_are_for_git_and_for_what_needs_no_session(alice, project, public):
+    assert "default ACLs" not in alice.au("grant", "proj", "rw").stderr
+    assert with_defaults(project) == {".git"}
+    for tree, options in ((project, ["--traverse"]), (public, [])):
+        assert "--no-inherit" in alice.au("grant", tree, "rw", *options).stderr
+        assert with_defaults(tree) == {".", ".git", "src"}
+        assert "default ACLs" not in alice.au("grant", tree, "rw", "--no-inherit", *options).stderr
+        assert with_defaults(tree) == {".git"}
+    assert [grant["no_inherit"] for grant in alice.json("show")["grants"]] == [True, True]
+
+
+def test_a_grant_of_the_release_loses_its_default_acls_at_the_next_launch(alice, project, snapshot):
+    """The release left default ACLs everywhere, and no index."""
+    before = snapshot(project)
+    alice.au("grant", "proj", "rw", "--traverse")
+    with world.state_of(alice) as state:
+        state.executescript("UPDATE grants SET traverse = 0; DELETE FROM folders")
+    assert can(alice, "echo >> README.md") and with_defaults(project) == {".git"}
+    alice.au("revoke", "proj")
+    assert snapshot(project) == before
