@@ -31,10 +31,8 @@ def explain(error: BaseException) -> Error:
         return explain_os(error)
     place, trace = "", error.__traceback__
     while trace:
-        place, trace = (
-            f"{trace.tb_frame.f_code.co_filename.rpartition('/')[2]}:{trace.tb_lineno}",
-            trace.tb_next,
-        )
+        place = f"{trace.tb_frame.f_code.co_filename.rpartition('/')[2]}:{trace.tb_lineno}"
+        trace = trace.tb_next
     message = f"internal error at {place}: {type(error).__name__}: {error}"
     return Error(message, "please report it, and run `agentuser gc`")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import leash, memory, network, sessions, walks
+from benchmarks import copies, leash, memory, network, sessions, walks
 from benchmarks.measure import Failed, Line
 from benchmarks.stage import Stage
 from support import in_private_host
@@ -21,6 +21,9 @@ ROWS = {
     "throwaway": sessions.throwaway,
     "walk": walks.walk,
     "million": walks.million,
+    "copies": copies.copies,
+    "copies-memory": copies.memory,
+    "reflinks": copies.reflinks,
     "inside": sessions.inside,
     "tunnel": network.tunnel,
     "swap": network.swap,

@@ -145,7 +145,7 @@ def _destroy_agents(owners):
     clients = {owner: Client(owner=owner) for owner in owners}
     for account in _agents_accounts():
         if (plain := re.fullmatch(r"au-(\w+)-([a-z]+)", account)) and plain[1] in clients:
-            clients[plain[1]].destroy(plain[2])
+            clients[plain[1]].destroy(plain[2], force=True)
     for client in clients.values():
         for agent in client.agents() if _agents_accounts() else ():
-            client.destroy(agent["name"])
+            client.destroy(agent["name"], force=True)

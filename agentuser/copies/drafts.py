@@ -154,7 +154,7 @@ def _make(ctx: Context, shelf: Shelf, row: Draft, standing: Standing) -> Draft:
     inner = [grant for grant in standing.grants if grant.path != root and names.inside(grant.path, root)]
     denied = {grant.path[len(root) + 1 :] for grant in inner if not grant.rights}
     copy = Copier(ctx, shelf, root, Closer(ctx, *standing), closed.covered(root, *standing) | denied)
-    copy.copy(source, tree)
+    known = copy.copy(source, tree)
     with Writer(tree, row.shelf, Meter(ctx.progress)) as writer:
         for path in copy.configs:
             _hide_passwords(tree, path)
@@ -175,7 +175,7 @@ def _make(ctx: Context, shelf: Shelf, row: Draft, standing: Standing) -> Draft:
                 with suppress(Refused):
                     writer.put(path, Entry(mode), version.content, None)
     terms = Terms(max_file_size=ctx.policy.checkpoint_file_size, git_objects=False)
-    base = Scan(ctx, shelf, root, None, terms, False).run(tree)
+    base = Scan(ctx, shelf, root, known, terms, False).run(tree)
     base.save(shelf)
     notes: Notes = {
         "limits": {grant.path: grant.rights for grant in inner if not grant.rights & W},

@@ -19,11 +19,11 @@ def expire(ctx: Context, everything: bool = False) -> list[Checkpoint]:
     rows, now = copies.checkpoints(ctx.store), time.time()
     running = {session.id for session in sessions.every(ctx.store)}
     latest = next((row for row in rows if row.changes and not row.undoes), None)
-    gone, counted, seen, size = [], set[str](), set[str](), 0
+    gone, counted, seen, size = [], set[str](), set[tuple[str, bool]](), 0
     for number, row in enumerate(rows):
         is_idle = row.ended is not None and not row.changes and row.summary == "{}"
         is_due = everything or (row.ended or row.started) + ctx.policy.checkpoint_ttl <= now
-        is_due = is_due or row.session is None or (is_idle and row.root in seen and row is not rows[0])
+        is_due = is_due or row.session is None or (is_idle and (row.root, bool(row.before)) in seen)
         more = {name: _size(ctx, row, name) for name in _files(row) - counted}
         is_over = size + sum(more.values()) > ctx.policy.checkpoint_store_size or number >= _MAX_KEPT
         is_needed = row.session in running or (row.session is None and now < row.started + _SETTING_UP)
@@ -32,7 +32,7 @@ def expire(ctx: Context, everything: bool = False) -> list[Checkpoint]:
         else:
             counted.update(more)
             size += sum(more.values())
-            seen.update([row.root] * bool(row.before or is_idle))
+            seen.update({(row.root, False), (row.root, bool(row.before))})  # an idle one can go for a later
     if gone:
         copies.delete_checkpoints(ctx.store, gone)
     for name in {shelves.name_for(row.root) for row in gone}:

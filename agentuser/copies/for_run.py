@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from agentuser.agents import exposure
 from agentuser.context import Context
-from agentuser.errors import Error
+from agentuser.errors import Error, quote
 from agentuser.grants import granting, opening
-from agentuser.model import display, names, rights, risks, rules, view
+from agentuser.model import display, guards, names, rights, risks, rules, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.protocol.copies import Branch
 from agentuser.protocol.requests import Run
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from agentuser.copies.checkpoints import Standing
 
 _MANY_DELETED = 10
+_NAMED = 3
 
 
 class Copies:
@@ -129,7 +130,11 @@ class Copies:
         findings += [risk for one in summaries for risk in one.get("risks", ())]
         if findings and agent.uid not in reviews.unfinished(ctx.store):
             found = Counter(kind for _, kind, _ in findings)
-            ctx.notice(f"{risks.summary(found)}; see: agentuser review -a {agent.name}")
+            withheld = sorted(path for path, kind, _ in findings if kind == guards.DISARMED)[:_NAMED]
+            take = f"; once you have read it: agentuser accept {' '.join(map(quote, withheld))}" * bool(
+                withheld
+            )
+            ctx.notice(f"{risks.summary(found)}; see: agentuser review -a {agent.name}{take}")
         deleted = sum(one.get("deleted", 0) for one in summaries)
         losses = [f"deleted {display.count(deleted, 'file')}"] * (deleted >= _MANY_DELETED)
         losses += _lost_commits([branch for one in summaries for branch in one.get("branches", ())])

@@ -14,6 +14,7 @@ from agentuser.store import agents
 MAX_DEPTH = 200
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+CTIME_BITS = (1 << 64) - 1  # of a stamp
 
 _NO_ACL = (errno.ENODATA, errno.EOPNOTSUPP)
 
@@ -58,6 +59,11 @@ class Permissions:
         return self._agents
 
 
+def stamp_of(found: os.stat_result) -> int:
+    """For an inode that is known to stay as it is until the clock ticks. That may take a whole second."""
+    return found.st_ino << 64 | found.st_ctime_ns if found.st_ctime_ns % 10**9 else 0
+
+
 def open_by_force(folder: int, name: str, flags: int) -> int:
     """One of the owner's own inodes, whatever its mode. A folder stays open to the owner."""
     handle = os.open(name, os.O_PATH | os.O_NOFOLLOW | flags & os.O_DIRECTORY, dir_fd=folder)
@@ -77,7 +83,7 @@ def open_by_force(folder: int, name: str, flags: int) -> int:
 
 def _attribute(fd: int, name: str) -> bytes:
     try:
-        return os.getxattr(fd, name)
+        return os.getxattr(fd, name) if name in os.listxattr(fd) else b""  # an exception costs more
     except OSError as error:
         if error.errno in _NO_ACL:
             return b""

@@ -92,7 +92,7 @@ def _risks(findings: Sequence[Finding]) -> list[Risk]:
 
 
 def _risk(path: str, kind: str, detail: str) -> Risk:
-    restore = f"mv {quote(detail)} {quote(path)}" if kind == guards.DISARMED else None
+    restore = f"agentuser accept {quote(path)}" if kind == guards.DISARMED else None
     return {"kind": kind, "path": path, "detail": detail or None, "restore": restore}
 
 

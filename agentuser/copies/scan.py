@@ -285,7 +285,7 @@ class Scan:
         if stat.S_ISLNK(mode):
             return mode, 0, found.st_mtime_ns, stamp, -1, os.readlink(name, dir_fd=folder)
         if not stat.S_ISREG(mode):
-            return mode, 0, found.st_mtime_ns, stamp
+            return mode, 0, found.st_mtime_ns, stamp, -1, ""
         fd = self._open(folder, name, FILE)
         try:
             if (opened := os.fstat(fd)).st_ino != found.st_ino:  # replaced just now

@@ -1,5 +1,6 @@
 """What a comparison amounts to: the changes worth showing, the risky ones, and the branches that moved."""
 
+import itertools
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,14 @@ from agentuser.context import Context
 from agentuser.copies import compare, snapshots
 from agentuser.copies.compare import Change, Repositories
 from agentuser.copies.snapshots import Snapshot, join
-from agentuser.grants import git_program, granting
+from agentuser.grants import name_lists
 from agentuser.model import names
 from agentuser.protocol.copies import Branch
 
 MAX_RISKS = 1000  # of each kind
 JUDGED_HERE = ("symlink", "build", "executable")  # handback notes these too, but without comparing
 
+_MAX_TEXT = 256 << 10  # of the risks' paths, which stay in the state file
 _MAX_BRANCHES = 1000
 _MAX_ASKED = 20  # branches for which git is asked what was lost
 
@@ -72,7 +74,10 @@ def of_session(
     found: Summary = {}
     judged = [one for one in findings if one[1] not in JUDGED_HERE and not _in_rebuilt(top, after, one)]
     if risks := judged + (_risks(ctx, top, before, after) if count else []):
-        found["risks"] = risks
+        sizes = itertools.accumulate(
+            len(path) + len(detail) for path, _, detail in sorted(risks, key=_length)
+        )
+        found["risks"] = sorted(risks, key=_length)[: max(sum(size <= _MAX_TEXT for size in sizes), 1)]
     moved = [
         branch
         for git, lost_objects in sorted(touched.items())
@@ -83,6 +88,10 @@ def of_session(
     if deleted:
         found["deleted"] = deleted
     return count, found
+
+
+def _length(risk: tuple[str, str, str]) -> int:
+    return len(risk[0])
 
 
 def _is_routine(before: Snapshot, after: Snapshot, change: Change, inner: str) -> bool:
@@ -100,7 +109,7 @@ def _in_rebuilt(top: str, after: Snapshot, finding: tuple[str, str, str]) -> boo
 
 
 def _risks(ctx: Context, top: str, before: Snapshot, after: Snapshot) -> list[tuple[str, str, str]]:
-    lists = granting.trees(ctx).lists()
+    lists = name_lists.load(ctx)
     found: dict[str, list[tuple[str, str, str]]] = {kind: [] for kind in JUDGED_HERE}
     repositories = Repositories(before, after)
     for change in compare.changes(before, after):
@@ -150,6 +159,8 @@ def _branches(
             if join(git, "objects") in before.folders and join(git, "objects") not in after.folders:
                 lost = None
             elif asks_git and (was not in kept or lost_objects) and (asked := asked + 1) <= _MAX_ASKED:
+                from agentuser.grants import git_program  # most sessions move no branch
+
                 given = f"{was}\n{others}".encode()
                 said = git_program.ask(folder, "rev-list", "--count", "--stdin", given=given, seconds=5)
                 lost = int(said) if said and said.strip().isdigit() else None

@@ -1,18 +1,21 @@
 """What comes only when the owner names it: a withheld file, and a remote or a submodule of the agent's."""
 
+import json
 import os
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.copies import choose
+from agentuser.copies import choose, undo
 from agentuser.copies.drafts import Opened
 from agentuser.copies.snapshots import Snapshot
 from agentuser.errors import quote
-from agentuser.grants import git_changes, opening
-from agentuser.model import git_settings, gitconfig, names
+from agentuser.grants import disarmed, git_changes, opening
+from agentuser.grants.disarmed import Disarmed
+from agentuser.model import git_settings, gitconfig, guards, names
 from agentuser.model.gitconfig import Settings
 from agentuser.protocol import requests
 from agentuser.protocol.copies import AcceptResult
+from agentuser.store import copies
 from agentuser.store.git_changes import Change
 
 _CONFIG = ".git/config"
@@ -27,7 +30,27 @@ def accept(ctx: Context, request: requests.Accept, paths: Sequence[str], result:
         for change in git_changes.waiting(ctx, request.agent)
         if any(choose.overlap(change.config.partition("/.git/")[0], place) for place in places)
     ]
-    return _settle(ctx, near, request, paths, result)
+    named = _settle(ctx, near, request, paths, result)
+    for item in _withheld(ctx, request.agent):
+        if asked := {item.path, item.kept}.intersection(paths) - named:
+            if not request.dry_run:
+                disarmed.restore(ctx, item)
+                undo.reopen(ctx, item.path)
+            named |= {*asked, item.path}
+            result["accepted"].append(item.path)
+        elif not (paths or request.remotes) and choose.overlap(names.parent(item.path), request.cwd):
+            why = f"it would run as you; read {os.path.basename(item.kept)}, and name it to take it"
+            result["held"].append({"path": item.path, "reason": why})
+    return named
+
+
+def _withheld(ctx: Context, agent: str | None) -> list[Disarmed]:
+    """The latest first. A checkpoint remembers those of earlier sessions."""
+    found = disarmed.listed(ctx, agent)
+    for row in copies.checkpoints(ctx.store):
+        noted = json.loads(row.summary).get("risks", ()) if agent in (None, row.name) else ()
+        found += [Disarmed(path, kept) for path, kind, kept in noted if kind == guards.DISARMED]
+    return [item for item in dict.fromkeys(found) if opening.lstat(item.kept)]
 
 
 def accept_from_draft(

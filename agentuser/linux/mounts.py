@@ -28,9 +28,8 @@ def make_private() -> None:
 def clone(fd: int, flags: int, *, recursive: bool = False, ids: int = 0) -> int:
     """A detached, private bind mount of what `fd` names, with `flags` added to the source's own."""
     depth = _AT_RECURSIVE if recursive else 0
-    tree = syscall(
-        "open_tree", SYS_OPEN_TREE, fd, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | AT_EMPTY_PATH | depth
-    )
+    how = _OPEN_TREE_CLONE | os.O_CLOEXEC | AT_EMPTY_PATH | depth
+    tree = syscall("open_tree", SYS_OPEN_TREE, fd, b"", how)
     attributes = struct.pack("QQQQ", flags | _MOUNT_ATTR_IDMAP * bool(ids), 0, _MS_PRIVATE, ids)
     syscall("mount_setattr", SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH | depth, attributes, len(attributes))
     return tree

@@ -87,9 +87,8 @@ def _value(table: dict[str, Any], key: str, source: str) -> Any:
 def _uid_range(value: Any, source: str) -> tuple[int, ...]:
     pair = isinstance(value, list) and len(value) == 2 and all(type(uid) is int for uid in value)
     if not (pair and 1000 <= value[0] < value[1] < 1 << 31):
-        raise Error(
-            f"{source}: 'uid_range' must be a first and a last uid", "like uid_range = [70000, 99999]"
-        )
+        hint = "like uid_range = [70000, 99999]"
+        raise Error(f"{source}: 'uid_range' must be a first and a last uid", hint)
     return tuple(value)
 
 

@@ -96,6 +96,8 @@ def _answer(call: Call, channel: Channel, handlers: Handlers, operation: Message
     channel.tell(reply, call.given)
     for fd in call.given:
         os.close(fd)
+    if isinstance(operation, op.PrepareSession) and operation.with_account:
+        __import__("sh")
 
 
 def _connect(channels: list[Channel], call: Call, _: op.Connect) -> Done:

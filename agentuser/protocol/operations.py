@@ -130,6 +130,8 @@ class GiveFile(Operation[Done]):
 class PrepareSession(Operation[Done]):
     """Start loading PAM on one core, while the service works on another."""
 
+    with_account: bool = False  # and what `AddAccount` needs
+
 
 class StartSession(Operation[Done]):
     """Replies with a channel to the first process, any network's sockets, and the folder for git's copies."""

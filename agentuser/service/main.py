@@ -19,7 +19,7 @@ def main(mandate: Mandate, caller: Channel, to_monitor: Channel) -> None:
     try:
         hello, request = _hear(caller)
         if isinstance(request, Run):
-            monitor.ask(PrepareSession())
+            monitor.ask(PrepareSession(request.rm))
     except Error as error:
         caller.tell(wire.failure(error))
         return

@@ -211,4 +211,4 @@ def test_review_puts_the_risky_part_first(alice, project):
         ("executable", "tool"),
     }
     text = alice.au("review", cwd="proj").stdout
-    assert text.index("to restore: mv") < text.index("out ->") < text.index("written or edited")
+    assert text.index("to restore: agentuser accept") < text.index("out ->") < text.index("written or edited")

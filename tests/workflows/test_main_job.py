@@ -178,7 +178,7 @@ def test_run_imports_neither_typer_nor_sh_and_walks_no_tree(alice, project, root
     alice.au("grant", "proj", "rw")
     trace = "/tmp/launch.trace"
     traced = ["strace", "-f", "-y", "-o", trace, "-e", "trace=openat,getdents64,execve", "-u", alice.name]
-    root.call(*traced, layout.LAUNCHER, "run", "--", "/bin/true", cwd=project)
+    root.call(*traced, layout.LAUNCHER, "run", "--no-checkpoint", "--", "/bin/true", cwd=project)
     with open(trace) as file:
         before, started, _ = file.read().partition('execve("/bin/true"')
     assert started and "/agentuser/service/" in before

@@ -1,0 +1,170 @@
+"""Checkpoints, and `undo`."""
+
+import os
+import subprocess
+import time
+
+from agentuser.api import Client
+from support import snapshot
+from support.copies import contents, relative, stored
+from support.shell import Shell, can, refusal
+
+REWRITE = "git commit -q --amend -m other; git reflog expire --expire=now --all; git gc -q --prune=now"
+
+
+def changed(alice, project, *args):
+    return relative(alice.json("diff", *args, cwd=project)["files"], project, "change")
+
+
+def test_undo_restores_a_project_exactly_and_can_be_undone(alice, project):
+    alice.sh(
+        """echo '*.log' > .gitignore; echo ignored > run.log; echo untracked > notes; echo edit >> src/main.py
+        install -m 750 /dev/null tool; ln -s src/main.py link; mkdir empty; git add notes
+        head -c 300000 /dev/urandom > blob; setfacl -m u:daemon:r notes; chmod 444 README.md""",
+        cwd=project,
+    )
+    first, permissions = contents(project), snapshot(project)
+    script = "rm -rf .git src run.log empty notes link tool; echo x >> blob; echo new > src; mkdir -p tool/in"
+    script += "; mkfifo pipe"
+    said = alice.run(script, "--rm", cwd=project).stderr
+    assert "lost commits of main" in said and "agentuser undo" in said
+    wrecked = contents(project)
+    assert alice.run("ls", "--rm", cwd=project).stderr == ""  # which does not hide the one before
+    assert alice.json("undo", "--dry-run", cwd=project)["changed"] and contents(project) == wrecked
+    done = alice.json("undo", cwd=project)
+    assert (contents(project), snapshot(project), done["skipped"]) == (first, permissions, [])
+    assert not alice.json("undo", cwd=project)["changed"] and contents(project) == first
+    alice.au("undo", "--session", done["undo"])
+    assert contents(project) == wrecked
+
+
+def test_undo_brings_back_rewritten_history_though_the_owner_ran_git_status(alice, project):
+    first = contents(project)
+    alice.au("grant", project, "rwx")
+    said = alice.run(f"echo more >> README.md; git add -A; {REWRITE}", cwd=project).stderr
+    assert "lost commits of main" in said
+    assert [(b["name"], b["lost"]) for b in alice.json("review", cwd=project)["branches"]] == [
+        ("refs/heads/main", None)
+    ]
+    alice.sh("touch src/main.py; git status", cwd=project)
+    assert alice.json("undo", cwd=project)["skipped"] == []
+    assert alice.run("git status -s; echo a >> README.md && git commit -qam works", cwd=project).stderr == ""
+    assert "lost 1 commit of main" in alice.run("git reset -q --hard HEAD~", cwd=project).stderr
+    alice.au("undo", cwd=project)
+    alice.au("undo", "--session", alice.json("checkpoints")["checkpoints"][-3]["session"], cwd=project)
+    alice.au("revoke", project)
+    assert contents(project) == first
+
+
+def test_undo_keeps_what_the_owner_has_done_since(alice, project):
+    alice.run(
+        "echo a >> README.md; echo a > new; echo a >> src/main.py; git add new; git commit -qm a",
+        "--rm",
+        cwd=project,
+    )
+    alice.sh("echo mine >> README.md; git commit -qm mine README.md", cwd=project)
+    done = alice.json("undo", cwd=project)
+    assert {"README.md", ".git/refs/heads/main"} <= relative(done["skipped"], project)
+    assert (project / "README.md").read_text() == "# proj\na\nmine\n" and not (project / "new").exists()
+    assert (project / "src/main.py").read_text() == 'print("hello")\n'
+    assert alice.sh("git fsck 2>&1; git log --format=%s", cwd=project).stdout == "mine\na\nFirst commit\n"
+
+
+def test_undo_by_path_follows_no_symlink_and_waits_for_the_session(alice, project):
+    alice.write("elsewhere/main.py", "mine")
+    shell = Shell(alice, "--rm", cwd=project)
+    shell.do(f"rm -r src; ln -s {alice.home}/elsewhere src; echo more >> README.md")
+    assert "still running" in refusal(alice.au("undo", cwd=project, check=False))
+    assert changed(alice, project) == {"README.md": "modified", "src": "added", "src/main.py": "deleted"}
+    shell.end()
+    alice.au("undo", "src/main.py", cwd=project)
+    assert (project / "src/main.py").read_text() == 'print("hello")\n' and not (project / "src").is_symlink()
+    assert (alice.home / "elsewhere/main.py").read_text() == "mine" and "more" in (
+        project / "README.md"
+    ).read_text()
+    assert relative(alice.json("undo", cwd=project)["restored"], project) == {"README.md"}
+    assert "no session" in refusal(alice.au("undo", cwd="elsewhere", check=False))
+    assert "no checkpoint" in refusal(alice.au("undo", "--session", "999", check=False))
+
+
+def test_what_is_left_out_is_listed_and_untouched_and_a_planted_marker_hides_nothing(
+    alice, project, host_policy
+):
+    host_policy('checkpoint_file_size = "1M"')
+    alice.sh(
+        """mkdir -p node_modules build env docs .git/refs/heads/build; git branch build/x
+        echo DEPENDENCY > node_modules/a; touch env/pyvenv.cfg; echo tracked > build/make.sh; git add build
+        echo TOPSECRET > .env; (umask 077; echo PRIVATE > mine); truncate -s 2M big; echo text > docs/a
+        git update-index --index-version 4""",
+        cwd=project,
+    )
+    alice.au("grant", project, "rwx")
+    alice.run("touch docs/CACHEDIR.TAG; mkdir src/refs src/objects; touch src/HEAD", cwd=project)
+    assert not any(word in stored(alice) for word in (b"DEPENDENCY", b"TOPSECRET", b"PRIVATE"))
+    script = """touch node_modules/b; echo >> big; rm build/make.sh; truncate -s 3M README.md
+        cp -p docs/a /tmp/a; echo TEXT > docs/a; touch -r /tmp/a docs/a
+        echo >> src/main.py; git branch -D build/x"""
+    alice.run(script, cwd=project)
+    found = alice.json("diff", cwd=project)
+    assert relative(found["left_out"], project) == {"node_modules", "env", ".env", "mine", "big", "README.md"}
+    assert relative(found["files"], project) == {"big", "build/make.sh", "README.md", "docs/a", "src/main.py"}
+    done = alice.json("undo", cwd=project)
+    assert relative(done["skipped"], project) == {"big"} and (project / "node_modules/b").exists()
+    assert alice.sh("cat docs/a build/make.sh README.md; git branch", cwd=project).stdout == (
+        "text\ntracked\n# proj\n  build/x\n* main\n"
+    )
+    alice.au("undo", "--session", done["undo"], cwd=project)
+    assert (project / "README.md").stat().st_size == 3 << 20
+
+
+def test_a_grant_on_one_file_is_checkpointed_alone_and_outlasts_the_undo(alice, project):
+    alice.au("grant", "notes.txt", "rw")
+    alice.run(f"echo gone > {alice.home}/notes.txt")
+    assert b"hello" not in stored(alice)
+    alice.au("undo", "notes.txt")
+    assert can(alice, f"grep -q private {alice.home}/notes.txt && echo >> {alice.home}/notes.txt", cwd="")
+
+
+def test_over_the_budget_run_says_so_and_goes_on_unless_a_checkpoint_is_asked_for(
+    alice, project, host_policy
+):
+    host_policy("checkpoint_files = 5")
+    for _ in range(2):
+        assert "there will be no undo" in alice.run("touch a", "--rm", cwd=project).stderr
+    assert "over the budget" in refusal(alice.au("undo", cwd=project, check=False))
+    assert alice.run("rm a", "--rm", "--checkpoint", cwd=project).stderr == ""
+    assert alice.run("touch b", "--rm", "--no-checkpoint", cwd=project).stderr == ""
+    assert relative(alice.json("review", cwd=project)["files"], project) == {"b"}
+    assert "came later" in alice.au("undo", cwd=project).stderr and (project / "a").exists()
+
+
+def test_on_a_full_disk_run_goes_on_unless_a_checkpoint_is_asked_for(alice, project):
+    alice.au("gc")
+    alice.sh("head -c 3000000 /dev/urandom > data", cwd=project)
+    os.mkdir(shelves := f"/var/lib/agentuser/owners/{alice.uid}/checkpoints")
+    options = f"size=1m,mode=700,uid={os.stat(os.path.dirname(shelves)).st_uid}"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "small", shelves], check=True)
+    try:
+        assert "no undo" in alice.run("touch a", "--rm", cwd=project).stderr
+        assert "no space" in refusal(
+            alice.run("touch b", "--rm", "--checkpoint", cwd=project, check=False), 125
+        )
+        assert (project / "a").exists() and not (project / "b").exists() and not os.listdir(shelves)
+    finally:
+        subprocess.run(["umount", shelves], check=True)
+
+
+def test_checkpoints_expire_by_size_and_age(alice, project, host_policy):
+    client = Client(owner=alice.name)
+    for name in ("one", "two"):
+        alice.sh(f"mkdir {name}; head -c 700000 /dev/urandom > {name}/data")
+        alice.run("rm data", "--rm", cwd=name)
+    assert not client.gc()["changed"] and len(client.checkpoints()) == 2
+    host_policy('checkpoint_store_size = "1M"')
+    assert client.gc()["changed"] and [os.path.basename(one["path"]) for one in client.checkpoints()] == [
+        "two"
+    ]
+    assert client.undo(cwd=alice.home / "two", dry_run=True)["count"] == 1
+    host_policy('checkpoint_ttl = "1s"')
+    time.sleep(1)
+    assert client.gc()["changed"] and stored(alice) == b""

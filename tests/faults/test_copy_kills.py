@@ -1,0 +1,64 @@
+"""SIGKILL at every step of `undo` and `accept`: each file is old or new, and a second try finishes."""
+
+import itertools
+
+import psutil
+import pytest
+
+from support.copies import contents
+from support.shell import Shell
+from support.step_hook import CHANGE, STATE
+
+WORK = """sed -i '2i agent' numbers; rm -r src; mkdir -p new/in; echo x > new/in/x; chmod +x README.md
+    git add -A; git commit -qm work"""
+
+
+@pytest.mark.parametrize("command", ["undo", "accept"])
+def test_a_kill_at_any_step_leaves_each_file_old_or_new(alice, client, project, stepped, stride, command):
+    alice.sh("seq 20 > numbers; git add -A; git commit -qm numbers", cwd=project)
+    for number in itertools.count(1, 5 if stride == 1 else 2 * stride):
+        alice.sh(f"cp -a proj {number}")
+        tree = alice.home / str(number)
+        wanted = contents(tree)
+        alice.run(WORK, "--rm", *["--draft"] * (command == "accept"), cwd=tree)
+        if command == "accept":
+            alice.sh(f"echo owner >> numbers; cp -a . ../twin; cd ../twin; {WORK}", cwd=tree)
+            wanted = contents(alice.home / "twin", [".git"])
+            alice.sh("rm -rf twin")
+        skip = [".git"] * (command == "accept")
+        before = contents(tree, skip)
+        with stepped(alice, command, cwd=tree) as run:
+            steps = (step for step in run if step.role == "service" and step.kind in (CHANGE, STATE))
+            is_killed = next(itertools.islice(steps, number, None), None) and run.kill("everything")
+        run.finish()
+        for path, (_, data) in contents(tree, skip).items():
+            assert ".agentuser-" in path or data in [one[path][1] for one in (before, wanted) if path in one]
+        done = getattr(client, command)(cwd=tree)
+        assert contents(tree, skip) == wanted and not done.get("skipped") and not done.get("conflicts"), (
+            number
+        )
+        log = alice.sh(
+            "git fsck --no-dangling; git log -1 --format=%s; git diff --cached --name-only", cwd=tree
+        )
+        assert log.stdout == ("work\n" if command == "accept" else "numbers\n")
+        if not is_killed:
+            break
+    assert number > 10
+
+
+def test_what_a_session_did_outlasts_the_loss_of_all_its_processes(alice, client, project):
+
+    first = contents(project)
+    for options in (["--rm"], ["--rm", "--draft"]):
+        shell = Shell(alice, *options, cwd=project)
+        shell.do("rm -r src")
+        processes = psutil.Process(shell.process.pid).children(recursive=True)
+        for act in (psutil.Process.suspend, psutil.Process.kill):
+            for process in processes:
+                act(process) if process.is_running() else None
+        shell.end()
+        psutil.wait_procs(processes, 30)
+        if "--draft" in options:
+            assert client.accept(cwd=project)["count"] == 2
+        else:
+            assert client.undo(cwd=project)["count"] == 2 and contents(project) == first
