@@ -14,6 +14,8 @@ from agentuser.store.versions import Repository
 MAX_COMMITS = 500  # the latest, of those that are new
 MAX_VERSIONS = 20_000  # from one look
 
+# `accept` puts a draft's commits on agent/NAME, whatever they change.
+_OWNERS_REFS = ("--exclude=agent/*", "--branches", "--exclude=*/agent/*", "--remotes", "HEAD")
 _MAX_TIPS = 20_000
 _MAX_REF_BYTES = 16 << 20
 
@@ -51,7 +53,7 @@ def _blobs(folder: str, known: list[str] | None) -> Iterator[tuple[str, str]]:
     """What new commits bring in. At the first look, all that each branch holds too."""
     from agentuser.grants.git_program import ask
 
-    listing = "rev-list", "--ignore-missing", f"--max-count={MAX_COMMITS}", "--branches", "--remotes", "HEAD"
+    listing = "rev-list", "--ignore-missing", f"--max-count={MAX_COMMITS}", *_OWNERS_REFS
     commits = ask(folder, *listing, "--stdin", given="".join(f"^{tip}\n" for tip in known or ()).encode())
     if commits and known is None:
         branches = (ask(folder, *listing, "--no-walk") or b"").split()

@@ -131,6 +131,14 @@ def test_a_commit_to_a_path_that_the_agent_may_not_write_moves_neither_file_nor_
     assert ((project / path).read_text() == "agent\n") == (before is None)
 
 
+def test_an_accepted_branch_does_not_make_its_protected_files_the_owners(alice, project):
+    alice.sh("echo mine > .envrc; git add .envrc; git commit -qm envrc", cwd=project)
+    draft(alice, "echo agents > .envrc; git commit -qam envrc")
+    accept(alice)
+    assert "disarmed" in alice.run("git switch -q agent/one", "--rm", cwd=project).stderr
+    assert (project / ".envrc").read_text() == "mine\n"
+
+
 def test_a_commit_that_git_would_refuse_from_a_stranger_is_refused(alice, project):
     script = r"""blob=$(echo x | git hash-object -w --stdin)
         inner=$(printf "100644 blob $blob\tconfig\n" | git mktree)
