@@ -16,8 +16,6 @@ CONFIG_DIR = "/etc/agentuser"
 CONFIG = CONFIG_DIR + "/config.toml"
 OWNER_CONFIG_DIR = ".config/agentuser"  # relative to the owner's home
 
-# The system's root certificates: Debian and Arch, Fedora, SUSE, Alpine.
-
 STATE_DIR = "/var/lib/agentuser"
 LEDGER = STATE_DIR + "/ledger.json"
 AUDIT_DIR = STATE_DIR + "/audit"

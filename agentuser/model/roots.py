@@ -1,5 +1,6 @@
 """Where systems keep the certificates that they trust."""
 
+# Debian and Arch, Fedora, SUSE, Alpine.
 CA_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
