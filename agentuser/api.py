@@ -76,6 +76,7 @@ class RunOptions(TypedDict, total=False):
     timeout: str | None
     memory: str | None
     max_procs: int | None
+    cpus: float | None
     bare: bool
     nested: bool
     accept_exposure: bool

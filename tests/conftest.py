@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption("--vm", action="store_true", help="run the booted guest: alone, or beside --full")
 
 
 def pytest_configure(config):
@@ -44,9 +45,16 @@ def pytest_unconfigure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    full, vm = config.getoption("--full"), config.getoption("--vm")
+
+    def is_wanted(item):
+        if item.get_closest_marker("vm"):
+            return vm
+        return full or not (vm or item.get_closest_marker("full"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    # The guest takes longest, so it starts first.
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: not item.get_closest_marker("vm"))
 
 
 @pytest.fixture(scope="session")

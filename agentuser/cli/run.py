@@ -27,6 +27,7 @@ OPTIONS = {
     "--timeout": ("D", False, "End the session after this long, with exit code 124."),
     "--memory": ("SIZE", False, "End the session when it uses more memory than this."),
     "--max-procs": ("N", False, "End the session when it has more processes and threads than this."),
+    "--cpus": ("N", False, "Let it use this many cores' time, such as 2 or 0.5."),
     "--sign": ("", False, "Let its git sign commits with your key, which stays outside."),
     "--no-stdin": ("", False, "Give it an empty stdin, and leave yours unread."),
     "--nested": ("", False, "Let it make namespaces, as bubblewrap and Chromium's sandbox do."),
@@ -65,6 +66,7 @@ def main(arguments: list[str]) -> int:
             timeout=one.get("--timeout"),
             memory=one.get("--memory"),
             max_procs=_number("--max-procs", one["--max-procs"]) if "--max-procs" in given else None,
+            cpus=_cores(one["--cpus"]) if "--cpus" in given else None,
             sign="--sign" in given,
             bare="--bare" in given,
             nested="--nested" in given,
@@ -110,6 +112,13 @@ def _number(option: str, text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10):
         raise usage(f"{option} needs a whole number, not '{text}'")
     return int(text)
+
+
+def _cores(text: str) -> float:
+    digits = text.replace(".", "", 1)
+    if not (digits.isascii() and digits.isdigit() and len(text) < 10):
+        raise usage(f"--cpus needs a number such as 2 or 0.5, not '{text}'")
+    return float(text)
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -21,6 +21,7 @@ from agentuser.linux.memory import memory_file
 from agentuser.model import acl, filesystems, health
 from agentuser.model.health import FAIL, OK, SETUP, SKIP, WARN, Caution
 from agentuser.protocol.requests import Inspect
+from agentuser.protocol.results import RunResult
 
 _PACKAGES = {"useradd": "passwd (shadow-utils on Fedora)", "userdel": "passwd", "nft": "nftables"}
 _OLDEST_KERNEL = (5, 12)  # mount_setattr
@@ -32,7 +33,7 @@ test "$(cat given)" = given || echo 'cannot read its grant'
 
 
 def examine(client: Requester) -> DoctorResult:
-    caller = Caller(client.owner)
+    caller, ended = Caller(client.owner), list[RunResult]()
     checks = health.run(
         {
             "kernel": _kernel,
@@ -51,7 +52,8 @@ def examine(client: Requester) -> DoctorResult:
         checks += [health.finding("helper", OK, f"version {__version__} answers"), *from_service]
         bare = any(check["name"] == "namespaces" and check["status"] == FAIL for check in from_service)
         checks += health.run({} if bare else {"network": lambda: _network(client)})
-        checks += health.run({"run": lambda: _trial(client, caller, bare)})
+        checks += health.run({"run": lambda: _trial(client, caller, bare, ended)})
+        checks += map(_limits, ended)
     return {"ok": all(check["status"] != FAIL for check in checks), "checks": checks}
 
 
@@ -138,19 +140,32 @@ def _acls(caller: Caller) -> str:
     return "work in " + " and ".join(dict.fromkeys(places)) if places else "there is no home to check"
 
 
-def _session(client: Requester, run: launch.Run) -> str:
-    """What a throwaway agent's command printed. Raises unless it succeeds."""
+def _session(client: Requester, run: launch.Run) -> tuple[str, RunResult]:
+    """What a throwaway agent's command printed, and how it ended. Raises unless it succeeds."""
     said: list[tuple[str, str]] = []
     quiet = Requester(client.owner, on_notice=lambda *notice: said.append(notice))
     with open(os.devnull) as nothing, open(memory_file("output"), "r+", errors="replace") as output:
         fds = (nothing.fileno(), output.fileno(), output.fileno())
-        code = launch.launch(quiet, run._replace(rm=True, timeout="60s"), fds)["code"]
+        result = launch.launch(quiet, run._replace(rm=True, timeout="60s"), fds)
         output.seek(0)
         printed = "; ".join(output.read().splitlines())
-    if code:
+    if code := result["code"]:
         message, hint = said[-1] if said else ("", "")
         raise Error(f"a trial session ended with {code}: {printed or message}", hint or "see `agentuser log`")
-    return printed
+    return printed, result
+
+
+def _limits(trial: RunResult) -> health.Finding:
+    """Soft ones are no fault: many a host or unit has no others to offer."""
+    if trial["hard_limits"]:
+        return health.finding("limits", OK, "hard: the kernel holds them, in a cgroup for each session")
+    has_cgroups = os.path.exists("/sys/fs/cgroup/cgroup.controllers")
+    why = (
+        "this unit has limits of its own, or no cgroup can be made"
+        if has_cgroups
+        else "there is no cgroup v2"
+    )
+    return health.finding("limits", OK, f"soft, since {why}")
 
 
 def _network(client: Requester) -> str:
@@ -180,7 +195,7 @@ def _greet(server: socket.socket) -> None:
         pass
 
 
-def _trial(client: Requester, caller: Caller, bare: bool) -> str:
+def _trial(client: Requester, caller: Caller, bare: bool, ended: list[RunResult]) -> str:
     with caller:
         top = Path(tempfile.mkdtemp(prefix="agentuser-doctor-", dir=_scratch(caller)))
     try:
@@ -190,7 +205,9 @@ def _trial(client: Requester, caller: Caller, bare: bool) -> str:
             (project / "given").write_text("given\n")
             (top / "private").touch(0o600)
         run = launch.Run(["/bin/sh", "-c", _TRIAL], cwd=str(project), bare=bare)
-        if wrong := _session(client, run):
+        wrong, result = _session(client, run)
+        ended.append(result)
+        if wrong:
             raise Error(f"a trial agent {wrong}", "please report it, with this output")
         if (project / "new").stat().st_uid != top.stat().st_uid or acl.ACCESS in os.listxattr(project):
             raise Error("a trial agent's file was not handed back, or its grant stayed", "run `agentuser gc`")

@@ -39,11 +39,12 @@ class Run(NamedTuple):
     sign: bool = False
     draft: bool = False
     checkpoint: bool | None = None
+    cpus: float | None = None
 
 
 def launch(client: Requester, run: Run, fds: relay.Fds, connection: Connection | None = None) -> RunResult:
     """The result has the command's exit code. `connection` may be one that is starting already."""
-    connection = connection or Connection(client.owner)
+    connection, is_over = connection or Connection(client.owner), False
     try:
         request = _request(run, client.owner, fds)
         if request.read_all and not client.owner and spawn.acting_for(None):
@@ -54,9 +55,10 @@ def launch(client: Requester, run: Run, fds: relay.Fds, connection: Connection |
             request.git_folders = _offer_git_folder(client, request, fds)
         connection.on_notice, connection.on_progress = client.on_notice, client.on_progress
         connection.send(request)
-        result = relay.Relay(connection, fds).run()
+        result, is_over = relay.Relay(connection, fds).run(), True
     finally:
-        connection.close(wait=False)
+        # systemd kills what is left of a unit when its main process ends.
+        connection.close(wait=is_over and "INVOCATION_ID" in os.environ)
     if "code" not in result:  # the agent has profiles of its own
         agent = None if request.create else request.agent
         return launch(client, run._replace(agent=agent, profiles=[*result["profiles"], *run.profiles]), fds)
@@ -123,6 +125,7 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
         timeout=None if run.timeout is None else units.parse_duration(run.timeout),
         memory=None if run.memory is None else units.parse_size(run.memory),
         max_procs=run.max_procs,
+        cpu_percent=None if run.cpus is None else round(run.cpus * 100),
         bare=run.bare,
         nested=run.nested,
         accept_exposure=run.accept_exposure,

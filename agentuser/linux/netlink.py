@@ -24,11 +24,8 @@ def route_all_to_loopback(family: int) -> None:
     # IPv6 turns any route through `lo` that is not a local one into a rejection.
     scope, kind = (_RT_SCOPE_LINK, _RTN_UNICAST) if family == socket.AF_INET else (0, _RTN_LOCAL)
     header = struct.pack("8BI", family, 0, 0, 0, _RT_TABLE_MAIN, _RTPROT_STATIC, scope, kind, 0)
-    ask(
-        _RTM_NEWROUTE,
-        _NLM_F_ACK | _NLM_F_CREATE,
-        header + _attribute(_RTA_OIF, struct.pack("I", _LOOPBACK_IFINDEX)),
-    )
+    through = _attribute(_RTA_OIF, struct.pack("I", _LOOPBACK_IFINDEX))
+    ask(_RTM_NEWROUTE, _NLM_F_ACK | _NLM_F_CREATE, header + through)
 
 
 def _attribute(kind: int, value: bytes) -> bytes:

@@ -28,6 +28,7 @@ class Policy(NamedTuple):
     timeout: int = 0
     memory: int = 0  # 0 is three quarters of the host's
     max_procs: int = 2048
+    cpus: float = 0
     tmp_size: int = 4 << 30
     checkpoint_files: int = 250_000
     checkpoint_size: int = 2 << 30
@@ -68,6 +69,8 @@ def _value(table: dict[str, Any], key: str, source: str) -> Any:
     default = Policy._field_defaults[key]
     if key == "uid_range":
         return _uid_range(table[key], source)
+    if key == "cpus" and type(table[key]) is float and 0.01 <= table[key] < 1 << 31:
+        return table[key]
     if key.endswith("_paths"):
         return tuple(_path(path, key, source) for path in tomlfile.strings(table, key, source))
     if isinstance(default, tuple):

@@ -1,9 +1,10 @@
 """The checks of `doctor` that need root. They repair nothing."""
 
 import os
+from shlex import quote
 
 from agentuser import layout
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.linux import mounts, process
 from agentuser.monitor import pam_holder, programs, seccomp
 from agentuser.monitor.call import Call

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from agentuser import layout
 from agentuser.errors import Error
 from agentuser.linux import credentials, descriptors, process
-from agentuser.monitor import view
+from agentuser.monitor import cgroup, view
 from agentuser.monitor.children import Caller
 from agentuser.protocol import wire
 from agentuser.protocol.stages import Built, Start
@@ -39,22 +39,19 @@ def main(setting: Setting, monitor: Channel, to_service: int, network: list[int]
     for path in (sys.modules[f"agentuser{name}"].__path__ for name in ("", ".linux", ".protocol")):
         path[:] = [descriptors.link_to(os.open(path[0], os.O_PATH))]  # the view may lack /opt
     try:
-        with open("/proc/self/oom_score_adj", "w") as score:
-            score.write("800")  # when memory runs out, the agent goes before the owner's programs
+        cgroup.write("/proc/self/oom_score_adj", "800")  # short of memory, the host ends the agent first
+        if start.cgroup:
+            cgroup.write(f"{start.cgroup}/cgroup.procs", "0")
         handles = [] if start.bare else view.enter(setting.caller.mandate, start, network[0])
-        credentials.become(
-            start.agent, start.agent, keep=credentials.CAP_DAC_READ_SEARCH if start.read_all else None
-        )
+        kept = credentials.CAP_DAC_READ_SEARCH if start.read_all else None
+        credentials.become(start.agent, start.agent, keep=kept)
         process.die_with_parent()
         process.load_seccomp(setting.syscalls)
         monitor.send(Built(os.getpid()), [os.pidfd_open(os.getpid()), *handles])
     except OSError as error:
         what = f"{error.filename}: " if error.filename else ""
-        monitor.tell(
-            wire.failure(
-                Error(f"cannot set up the session: {what}{error.strerror}", "see `agentuser doctor`")
-            )
-        )
+        message = f"cannot set up the session: {what}{error.strerror}"
+        monitor.tell(wire.failure(Error(message, "see `agentuser doctor`")))
         return 125
     monitor.close()
     if start.bare and os.getppid() != holder:

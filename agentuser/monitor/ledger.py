@@ -58,9 +58,8 @@ class Ledger(Message):
         for uid in range(lowest, last, 2):
             if not any(known(look_up, n) for look_up in (pwd.getpwuid, grp.getgrgid) for n in (uid, uid + 1)):
                 return uid
-        raise Error(
-            f"all uids from {first} to {last} have been used", f"set another uid_range in {layout.CONFIG}"
-        )
+        hint = f"set another uid_range in {layout.CONFIG}"
+        raise Error(f"all uids from {first} to {last} have been used", hint)
 
 
 def known(look_up: Callable[[Any], Any], key: int | str) -> Any:
@@ -83,10 +82,8 @@ def read() -> Ledger:
     except (Error, ValueError, LookupError, TypeError):
         message = f"the state file {layout.LEDGER} is damaged; it was left as it is"
         raise Error(message, "restore it from a backup") from None
-    message = (
-        f"the state file {layout.LEDGER} has format {found}, from a newer agentuser; it was left as it is"
-    )
-    raise Error(message, "upgrade agentuser")
+    message = f"the state file {layout.LEDGER} has format {found}, from a newer agentuser"
+    raise Error(f"{message}; it was left as it is", "upgrade agentuser")
 
 
 @contextmanager
@@ -108,9 +105,8 @@ def changing() -> Iterator[Ledger]:
         try:
             os.makedirs(layout.STATE_DIR, exist_ok=True)
             os.chmod(layout.STATE_DIR, 0o711)
-            with open(
-                os.open(layout.LEDGER + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb"
-            ) as file:
+            draft = os.open(layout.LEDGER + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            with open(draft, "wb") as file:
                 file.write(wire.encode(ledger)[4:] + b"\n")
                 file.flush()
                 os.fsync(file.fileno())

@@ -6,11 +6,12 @@ PAM modules change the process that calls them, and their limits are not meant f
 import os
 import resource
 import select
+import shlex
 import signal
 from collections.abc import Callable
 
 from agentuser import layout
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.linux import process
 from agentuser.monitor import first_process, processes, seccomp
 from agentuser.monitor.children import Caller
@@ -50,7 +51,9 @@ def hold(caller: Caller, monitor: Channel) -> None:
             agents.end()
             owners.end()
     except PamError as error:
-        hint = f"ask an admin to check `chage -l {quote(user)}` and {layout.PAM_FILE}"
+        hint = f"ask an admin to check `chage -l {shlex.quote(user)}` and {layout.PAM_FILE}"
+        if os.path.exists("/run/nologin"):
+            hint = "the host is starting or stopping; give a unit After=systemd-user-sessions.service"
         monitor.tell(wire.failure(Error(f"PAM refused a session for {user}: {error}", hint)))
     except Error as error:
         monitor.tell(wire.failure(error))

@@ -9,7 +9,7 @@ import stat
 from agentuser import layout
 from agentuser.errors import Error
 from agentuser.linux import process, sockets
-from agentuser.monitor import children, pam_holder
+from agentuser.monitor import cgroup, children, pam_holder
 from agentuser.monitor.call import Call, require
 from agentuser.monitor.children import Caller
 from agentuser.monitor.mounts import Mounts
@@ -25,6 +25,7 @@ class Session:
         self._caller, self._service = caller, service
         self._holder: Channel | None = None
         self._agent = self._gateway = 0  # a uid, and a pid
+        self._cgroup = ""
         self._network: Namespace | None = None
         self._mounts: Mounts | None = None
         self._niceness = os.getpriority(os.PRIO_PROCESS, 0)
@@ -41,38 +42,34 @@ class Session:
         theirs.close()
         return Done()
 
-    def start(self, call: Call, asked: op.StartSession) -> Done:
+    def start(self, call: Call, asked: op.StartSession) -> op.Text:
         holder = require(self._holder, "a session that was not prepared")
         require(not (self._agent or self._ending), "a second session")
         user, (lock, folder) = call.account(asked.agent), call.fds
         call.policy.check_session(asked.bare, asked.nested, asked.read_all, call.owner.uid)
+        run_device = os.stat(layout.OWNERS_RUN_DIR).st_dev
         for fd, is_kind in ((lock, stat.S_ISREG), (folder, stat.S_ISDIR)):
             found = call.inode(fd)
             is_services = found.st_uid == self._caller.service_uid and is_kind(found.st_mode)
-            require(
-                is_services and found.st_dev == os.stat(layout.OWNERS_RUN_DIR).st_dev, "a stranger's file"
-            )
+            require(is_services and found.st_dev == run_device, "a stranger's file")
         self._network = None if asked.bare else Namespace(asked.agent + 1)
         self._agent = asked.agent
         os.fchown(folder, -1, asked.agent)
         os.fchmod(folder, 0o2750)  # so that what the service makes there has the agent's group
         ours, theirs = Channel.pair()
-        start = Start(asked.agent, user, asked.bare, asked.nested, asked.read_all)
+        self._cgroup = "" if asked.bare else cgroup.make(asked)  # a bare one must keep a unit's firewall too
+        start = Start(asked.agent, user, asked.bare, asked.nested, asked.read_all, self._cgroup)
         holder.tell(start, [lock, theirs.fileno(), *([self._network.fd] if self._network else [])])
         theirs.close()
-        call.given += [
-            sock.detach() for sock in (ours.sock, *(self._network.sockets if self._network else ()))
-        ]
+        call.given += [one.detach() for one in (ours.sock, *(self._network.sockets if self._network else ()))]
         with contextlib.suppress(OSError):  # on a full disk the session does without
             os.makedirs(private := layout.home_of(user) + ".git", exist_ok=True)
             os.chown(private, call.owner.uid, call.owner.gid)
             call.given.append(os.open(private, os.O_PATH))
-        return Done()
+        return op.Text(self._cgroup)
 
     def await_view(self, call: Call, _: op.AwaitSession) -> op.Number:
-        require(
-            self._agent and not (self._built or self._ending), "to wait for a session that is not starting"
-        )
+        require(self._agent and not (self._built or self._ending), "a session that is not starting")
         stage = (holder := require(self._holder, "a session that was not prepared")).receive(Stage)
         if not isinstance(stage, Built):
             raise Error("the session ended while it was being set up", "see `agentuser doctor`")
@@ -121,6 +118,7 @@ class Session:
             if self._mounts:
                 self._mounts.close()
             self._mounts = None
+            cgroup.remove(self._cgroup)
             os.setpriority(os.PRIO_PROCESS, 0, self._niceness)
         return op.Number(int(self._ended or not self._built))
 

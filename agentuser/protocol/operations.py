@@ -133,14 +133,17 @@ class PrepareSession(Operation[Done]):
     with_account: bool = False  # and what `AddAccount` needs
 
 
-class StartSession(Operation[Done]):
-    """Replies with a channel to the first process, any network's sockets, and the folder for git's copies."""
+class StartSession(Operation[Text]):
+    """Replies with any cgroup, a channel to the first process, the network's sockets, and git's folder."""
 
     FDS = ("the session's lock", "the folder of its files, which the agent is to read")
     agent: int
     bare: bool
     nested: bool
     read_all: bool
+    memory: int = 1 << 60
+    max_procs: int = 1 << 20
+    cpu_percent: int = 0
 
 
 class AwaitSession(Operation[Number]):

@@ -250,6 +250,7 @@ class Run(Request[results.RunResult]):
     timeout: int | None = None
     memory: int | None = None
     max_procs: int | None = None
+    cpu_percent: int | None = None
     bare: bool = False
     nested: bool = False
     read_all: bool = False

@@ -376,6 +376,7 @@ class ExposureResult(Noted):
 class RunResult(Noted, total=False):
     """Only `profiles`, and no session, if the agent has profiles that the caller has yet to apply."""
 
+    hard_limits: bool
     code: int
     agent: str
     session: int

@@ -30,6 +30,7 @@ class Command(Opening):
     home_files: dict[str, str]  # written into the home where they are missing
     settings: dict[str, AnyText]  # the same, and kept current while the agent leaves them alone
     max_tasks: int
+    cores: list[int]  # to start on, if not all
     umask: int
     owner: int | None  # whose files' modes and times the service may change for it
 

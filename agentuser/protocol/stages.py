@@ -11,6 +11,7 @@ class Start(Message):
     bare: bool
     nested: bool
     read_all: bool
+    cgroup: str
 
 
 class Stage(Message):

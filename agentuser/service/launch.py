@@ -49,7 +49,7 @@ class Launch:
         agent: Agent,
         record: SessionRecord,
         handle: Handle,
-        chosen: tuple[int, int, int],
+        chosen: limits.Chosen,
         is_first: bool,
         copies: Copies,
     ) -> None:
@@ -68,7 +68,7 @@ class Launch:
         flags = {name: True for name in ("bare", "nested") if getattr(record, name)}
         ctx.record(agent.name, "run", {"session": record.id, "command": record.command, **flags})
         self.view = View(self.session, request.read_all, handle.private, request.store)
-        self.limits = limits.Limits(self.session, handle, *chosen, bool(request.memory or request.max_procs))
+        self.limits = limits.Limits(self.session, handle, chosen, bool(request.memory or request.max_procs))
         self.links = [path for path in request.links[:_MAX_LINKS] if not (record.bare or self._in_view(path))]
         wanted = (need for need in request.needs[: needs.MAX_NEEDS] if need.path not in self.links)
         self.unmet = [need for need in wanted if not self._in_view(need.path)]
@@ -137,7 +137,12 @@ class Launch:
             self._name_unmet(PROJECT, REMOTE)
         self._end(f"exit {code}" + (f": {reason}" if reason else ""))
         self.has_failed = bool(supervisor.cannot_run)
-        return {"code": code, "agent": self.agent.name, "session": session.record.id}
+        return {
+            "code": code,
+            "agent": self.agent.name,
+            "session": session.record.id,
+            "hard_limits": bool(handle.cgroup),
+        }
 
     def _start_judge(self, to_init: int) -> None:
         from agentuser.grants.judge import Judge  # most commands change no mode of the owner's
@@ -226,6 +231,7 @@ class Launch:
             home_files=home_files,
             settings=settings,
             max_tasks=limits.kernel_task_limit(ctx.policy, self.limits.max_procs, self.others),
+            cores=self.limits.cores(),
             umask=ctx.owner.umask,
             owner=None if request.read_all else ctx.owner.uid,
         )

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 def run(ctx: Context, request: Run) -> RunResult:
     process.set_name("agentuser-run")
-    chosen = limits.choose(ctx.policy, request.timeout, request.memory, request.max_procs)
+    chosen = limits.choose(ctx.policy, request)
     _check(ctx, request)
     name, rm = f"tmp-{os.urandom(3).hex()}" if request.rm else request.agent, request.rm
     name_lists.check(ctx)
@@ -58,7 +58,7 @@ def run(ctx: Context, request: Run) -> RunResult:
 
 
 def _prepare(
-    ctx: Context, request: Run, name: str, chosen: tuple[int, int, int], copies: Copies
+    ctx: Context, request: Run, name: str, chosen: limits.Chosen, copies: Copies
 ) -> tuple[Launch, tokens.RunKeys] | list[str]:
     """Or the agent's profiles that the caller has yet to apply."""
     rm = request.rm
@@ -90,7 +90,7 @@ def _prepare(
         )
         record, handle = record._replace(id=sessions.add(ctx.store, record)), None
         try:
-            handle = Handle(ctx, record, request.read_all)
+            handle = Handle(ctx, record, request.read_all, chosen[1:])
             run_keys = _provide(ctx, request, agent, record, handle, wanted, copies)
             copies.begin(agent, record.id)
             launch = Launch(ctx, request, agent, record, handle, chosen, is_first, copies)

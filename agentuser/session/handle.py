@@ -4,6 +4,7 @@ import fcntl
 import os
 import socket
 import stat
+from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.linux.credentials import AsService
@@ -18,7 +19,7 @@ from agentuser.session.mounts import Mounts
 class Handle:
     """Made early, so that PAM and the view are set up on one core while grants are walked on another."""
 
-    def __init__(self, ctx: Context, record: SessionRecord, read_all: bool) -> None:
+    def __init__(self, ctx: Context, record: SessionRecord, read_all: bool, limits: Sequence[int]) -> None:
         self._monitor = ctx.monitor
         self._folder = folder = ctx.places.session(record.id)
         self.listener = socket.socket(socket.AF_UNIX)
@@ -31,8 +32,9 @@ class Handle:
             os.mkdir(f"{folder}/files", 0o700)
             self._lock = os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)
             files = os.open(f"{folder}/files", os.O_RDONLY)
-        start = StartSession(record.agent, bool(record.bare), bool(record.nested), read_all)
-        init, *sockets = ctx.monitor.open(start, self._lock, files)
+        start = StartSession(record.agent, bool(record.bare), bool(record.nested), read_all, *limits)
+        cgroup, (init, *sockets) = ctx.monitor.ask_for_fds(start, self._lock, files)
+        self.cgroup = cgroup.value  # its path, where the kernel holds the limits
         os.close(files)
         self.init = Channel.on(init)
         # For the agent's own copies of git's config and hooks; -1 on a full disk.

@@ -41,6 +41,8 @@ def main(to_service: int, home: str, from_pam: dict[str, str]) -> int:
     for folder in channel.take_fds():  # the way there may be closed to the agent
         _change_folder(folder)
     os.umask(spec.umask)
+    if spec.cores:
+        os.sched_setaffinity(0, spec.cores)
     limits = resource.getrlimit(resource.RLIMIT_NPROC)
     soft, hard = (spec.max_tasks if old < 0 else min(old, spec.max_tasks) for old in limits)
     resource.setrlimit(resource.RLIMIT_NPROC, (soft, hard))

@@ -2,12 +2,13 @@
 
 import os
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from agentuser.errors import Error
 from agentuser.linux import descriptors
 from agentuser.model import display
 from agentuser.model.policy import Policy
+from agentuser.protocol.requests import Run
 from agentuser.session.handle import Handle
 from agentuser.session.live import LiveSession
 
@@ -16,20 +17,28 @@ if TYPE_CHECKING:
 
 KILLED, TIMED_OUT = 137, 124
 
+_MOST_TASKS = 4_000_000
 _SLACK = 16  # the kernel's limit is this much above ours, so that we see ours crossed and can name it
 
 
-def choose(
-    policy: Policy, timeout: int | None, memory: int | None, max_procs: int | None
-) -> tuple[int, int, int]:
+class Chosen(NamedTuple):
+    timeout: int
+    memory: int
+    max_procs: int
+    cpu_percent: int
+
+
+def choose(policy: Policy, request: Run) -> Chosen:
     """What was asked for, or host policy's defaults."""
-    if any(value is not None and value <= 0 for value in (timeout, memory, max_procs)):
+    asked = request.timeout, request.memory, request.max_procs, request.cpu_percent
+    if any(value is not None and value <= 0 for value in asked):
         raise Error("a limit must be more than zero", "leave it out to get the host's default", 2)
     host_memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return (
-        timeout or policy.timeout,
-        memory or policy.memory or host_memory * 3 // 4,
-        max_procs or policy.max_procs,
+    return Chosen(
+        request.timeout or policy.timeout,
+        request.memory or policy.memory or host_memory * 3 // 4,
+        min(request.max_procs or policy.max_procs, _MOST_TASKS),
+        min(request.cpu_percent or round(policy.cpus * 100), 100 * (os.cpu_count() or 1)),
     )
 
 
@@ -39,14 +48,12 @@ def kernel_task_limit(policy: Policy, max_procs: int, other_sessions: int) -> in
 
 
 class Limits:
-    def __init__(
-        self, session: LiveSession, handle: Handle, timeout: int, memory: int, max_procs: int, closely: bool
-    ) -> None:
+    """The kernel holds them if the session has a cgroup. Otherwise its processes are watched."""
+
+    def __init__(self, session: LiveSession, handle: Handle, chosen: Chosen, closely: bool) -> None:
         self.session = session
         self.handle = handle
-        self.timeout = timeout
-        self.memory = memory
-        self.max_procs = max_procs
+        self.timeout, self.memory, self.max_procs, self.cpu_percent = chosen
         self.interval = 0.1 if closely else 0.5
         self.tmp_is_full = False
         self._spent = 0.0
@@ -57,6 +64,14 @@ class Limits:
         self.session.loop.call_in(self.interval, self.check)
         if self.timeout:
             self.session.loop.call_in(self.timeout, self._time_is_up)
+
+    def cores(self) -> list[int]:
+        """Without a cgroup, the command starts on as many cores as --cpus rounds up to."""
+        if self.handle.cgroup or not self.cpu_percent:
+            return []
+        allowed = sorted(os.sched_getaffinity(0))
+        first = self.session.record.id % len(allowed)
+        return (allowed[first:] + allowed[:first])[: -(-self.cpu_percent // 100)]
 
     def refresh(self) -> None:
         """Limits are fixed for the run."""
@@ -74,10 +89,17 @@ class Limits:
                 crowded = sum(map(str.isdigit, os.listdir(f"{descriptors.link_to(mounts.root)}/proc"))) > 2
             except OSError:
                 pass
-        if crowded:
+        if crowded or self.handle.cgroup:
             self.check()
 
     def check(self) -> None:
+        if self.handle.cgroup:
+            if self._count("memory.events", "oom"):
+                self._over_memory()
+            elif self._count("pids.events", "max"):
+                self._over_tasks()
+            self.session.loop.call_in(self.interval, self.check)
+            return
         if self._usage is None:
             from agentuser.session.usage import Usage  # psutil takes 22 ms, and most commands end sooner
 
@@ -92,14 +114,24 @@ class Limits:
         if found is None:
             self.session.loop.call_in(0, self.check)
         elif found[0] > self.max_procs:
-            reason = f"it went over its limit of {self.max_procs:,} processes and threads"
-            self.session.end(KILLED, reason, "raise it with --max-procs")
+            self._over_tasks()
         elif found[1] > self.memory:
-            reason = f"it went over its memory limit of {display.show_size(self.memory)}"
-            self.session.end(KILLED, reason, "raise it with --memory")
+            self._over_memory()
         else:  # looking at many processes must not take more than a fifth of a core
             self.session.loop.call_in(max(self.interval, 4 * self._spent), self.check)
             self._spent = 0.0
+
+    def _count(self, name: str, event: str) -> int:
+        with open(f"{self.handle.cgroup}/{name}") as lines:
+            return int(dict(map(str.split, lines))[event])
+
+    def _over_tasks(self) -> None:
+        reason = f"it went over its limit of {self.max_procs:,} processes and threads"
+        self.session.end(KILLED, reason, "raise it with --max-procs")
+
+    def _over_memory(self) -> None:
+        reason = f"it went over its memory limit of {display.show_size(self.memory)}"
+        self.session.end(KILLED, reason, "raise it with --memory")
 
     def _time_is_up(self) -> None:
         reason = f"it reached its time limit of {display.show_duration(self.timeout)}"

@@ -107,6 +107,8 @@ class Supervisor:
 
     def _all_gone(self) -> None:
         self._gone = True
+        if self.handle.cgroup and self.code is None:  # out of memory, the kernel ends init too
+            self.limits.check()
 
     def _signal(self, number: int) -> None:
         self._init.sock.setblocking(False)

@@ -5,7 +5,6 @@ import itertools
 import os
 import shutil
 import sqlite3
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,9 +12,9 @@ import pytest
 
 from agentuser import layout
 from support import CHECKOUT, snapshot, wait_for, world
+from support.installs import install_release
 from support.remote import Shell
 
-RELEASE = "20a61c0"
 OWNER = 20000  # alice, in state-1.sql
 VIEWS = ("list",), ("secret", "list"), ("exposure", "-a", "worker"), ("review", "-a", "worker"), ("log",)
 
@@ -25,14 +24,6 @@ def restore(path):
         connection.executescript(Path(__file__).with_name("state-1.sql").read_text())
     os.chmod(path, 0o600)
     return str(path)
-
-
-def install_release(host):
-    git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
-    archive = subprocess.run([*git, "archive", RELEASE], stdout=subprocess.PIPE, check=True).stdout
-    host.root.sh("mkdir -p /srv/release && tar -x -C /srv/release", input=archive)
-    host.root.call(sys.executable, "-B", "-m", "agentuser", "setup", cwd="/srv/release")
-    assert "0.1.0" in host.root.au("--version").stdout
 
 
 def upgrade(host):

@@ -1,9 +1,14 @@
 """The forms in which agentuser reaches a host, built from the working tree."""
 
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 from support import CACHE, CHECKOUT
 
+RELEASE = "20a61c0"
 _SOURCES = ("agentuser", "ansible_collections", "scripts", "pyproject.toml", "README.md", "LICENSE")
 
 
@@ -26,3 +31,21 @@ def copy_checkout(host, to="/srv/agentuser"):
             shutil.copy(CHECKOUT / name, host.path(to))
     host.root.call("chmod", "-R", "a+rX", to)
     return to
+
+
+def build_package(folder):
+    """The Debian package's path."""
+    pip = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{CACHE}/wheelhouse", "PIP_CONFIG_FILE": os.devnull}
+    return Path(
+        subprocess.check_output(
+            [CHECKOUT / "scripts/package", folder], env=os.environ | pip, text=True
+        ).strip()
+    )
+
+
+def install_release(host):
+    git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
+    archive = subprocess.run([*git, "archive", RELEASE], stdout=subprocess.PIPE, check=True).stdout
+    host.root.sh("mkdir -p /srv/release && tar -x -C /srv/release", input=archive)
+    host.root.call(sys.executable, "-B", "-m", "agentuser", "setup", cwd="/srv/release")
+    assert "0.1.0" in host.root.au("--version").stdout

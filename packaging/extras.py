@@ -1,0 +1,57 @@
+"""Write the man page and the shell completions under a folder, from the commands themselves."""
+
+import gzip
+import inspect
+import sys
+from pathlib import Path
+
+import click
+from typer._completion_shared import get_completion_script
+
+from agentuser import __version__
+from agentuser.cli import app
+
+_COMPLETIONS = {
+    "bash": "bash-completion/completions/agentuser",
+    "zsh": "zsh/vendor-completions/_agentuser",
+    "fish": "fish/vendor_completions.d/agentuser.fish",
+}
+
+
+def roff(text: str) -> str:
+    lines = inspect.cleandoc(text).replace("\b\n", "").replace("\\", "\\e").replace("-", "\\-").splitlines()
+    return "\n".join("\\&" + line if line else ".PP" for line in lines)
+
+
+def sections(command: click.Command, context: click.Context) -> list[str]:
+    if isinstance(command, click.Group):
+        inner = ((one, click.Context(one, context, name)) for name, one in command.commands.items())
+        return [line for pair in inner for line in sections(*pair)]
+    usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
+    lines = [".SS " + roff(usage), roff(command.help or "")]
+    for names, text in filter(None, (parameter.get_help_record(context) for parameter in command.params)):
+        lines += [".TP", ".B " + roff(names), roff(text)]
+    return lines
+
+
+def main(share: Path) -> None:
+    top = app.build()
+    page = [
+        f'.TH AGENTUSER 1 "" "agentuser {__version__}"',
+        ".SH NAME\nagentuser \\- run each AI agent as its own throwaway Unix user",
+        ".SH DESCRIPTION",
+        roff(top.help or ""),
+        ".SH COMMANDS",
+        *sections(top, click.Context(top, info_name="agentuser")),
+        ".SH SEE ALSO\nThe manual is in /usr/share/doc/agentuser.\n",
+    ]
+    files = {"man/man1/agentuser.1.gz": gzip.compress("\n".join(page).encode(), mtime=0)}
+    for shell, name in _COMPLETIONS.items():
+        script = get_completion_script(prog_name="agentuser", complete_var="_AGENTUSER_COMPLETE", shell=shell)
+        files[name] = script.encode() + b"\n"
+    for name, content in files.items():
+        (share / name).parent.mkdir(parents=True, exist_ok=True)
+        (share / name).write_bytes(content)
+
+
+main(Path(sys.argv[1]))

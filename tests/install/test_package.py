@@ -1,0 +1,72 @@
+"""The Debian package, on a host with no package index."""
+
+import gzip
+import shutil
+
+import pytest
+
+from agentuser import layout
+from support import host as hosts
+from support.installs import build_package, install_release
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    return build_package(tmp_path_factory.mktemp("package"))
+
+
+def install(host, package):
+    shutil.copy(package, host.path("/tmp/agentuser.deb"))
+    return host.root.call("dpkg", "--install", "/tmp/agentuser.deb")
+
+
+def test_it_upgrades_the_release_with_its_state_and_hands_all_back_on_removal(fresh_host, package, snapshot):
+    install_release(fresh_host)
+    alice = fresh_host.add_user("alice")
+    project = hosts.make_project(alice)
+    before = snapshot(fresh_host.path(project / "src"))
+    alice.au("grant", project, "rwx")
+    alice.au("secret", "add", "api", "--host", "api.example.test", input="value")
+    install(fresh_host, package)
+    assert alice.json("secret", "list")["secrets"][0]["name"] == "api"
+    alice.run("echo new > new; chmod +x README.md", cwd=project)
+    assert not fresh_host.root.json("setup")["changed"]
+
+    page = gzip.decompress(
+        fresh_host.root.call(
+            "sh",
+            "-c",
+            "dpkg-deb --fsys-tarfile /tmp/agentuser.deb | tar xO ./usr/share/man/man1/agentuser.1.gz",
+            text=False,
+        ).stdout
+    )
+    assert b"agentuser net allow" in page and b"\\-\\-draft" in page
+    complete = "COMP_WORDS=(agentuser gr); COMP_CWORD=1; _agentuser_completion agentuser; echo $COMPREPLY"
+    assert (
+        alice.call("bash", "-c", f". /usr/share/bash-completion/completions/agentuser; {complete}").stdout
+        == "grant\n"
+    )
+
+    fresh_host.root.call("dpkg", "--remove", "agentuser")
+    assert snapshot(fresh_host.path(project / "src")) == before
+    assert fresh_host.path(project / "new").stat().st_uid == alice.uid
+    assert not any(
+        fresh_host.path(path).exists() for path in (layout.INSTALL, layout.SUDOERS, "/usr/lib/agentuser")
+    )
+
+
+def test_a_new_system_python_has_the_environment_built_again(fresh_host, package):
+    """Another package takes over /usr/bin/python3, as at an upgrade of the distribution."""
+    install(fresh_host, package)
+    alice = fresh_host.add_user("alice")
+    fresh_host.root.sh(
+        """set -e; mkdir -p /tmp/python/DEBIAN /tmp/python/usr/bin; cd /tmp/python
+        old=$(realpath /usr/bin/python3); mv $old usr/bin/python3.99; ln -s python3.99 usr/bin/python3
+        printf 'Package: next\\nVersion: 1\\nArchitecture: all\\nMaintainer: none\\nDescription: none\\n' > DEBIAN/control
+        dpkg-deb -Znone --build . ../python.deb"""
+    )
+    assert alice.au("list", check=False).returncode
+    fresh_host.root.call("dpkg", "--force-overwrite", "--install", "/tmp/python.deb")
+    assert alice.run("echo works").stdout == "works\n"
