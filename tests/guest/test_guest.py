@@ -56,7 +56,7 @@ def a_host_and_a_token(guest):
         input=SERVER.encode(),
     )
     guest.until("root", "ss -ltn | grep -q :8443")
-    ask = """curl -so /dev/null -w "%{http_code} " -H "Authorization: Bearer $KEY" https://api.test:8443/; true"""
+    ask = 'curl -so /dev/null -w "%{http_code} " -H "Authorization: Bearer $KEY" https://api.test:8443/; :'
     said = guest.sh(
         "alice",
         f"""echo the-real-one | agentuser secret add api --host api.test:8443 --local --env KEY >/dev/null
@@ -81,8 +81,9 @@ def hard_limits(guest):
         guest.until("alice", "test -e proj/spun")
         found = guest.sh(
             "root",
-            """cd /sys/fs/cgroup/user.slice/user-1000.slice/agentuser-*; cat cpu.max; grep nr_throttled cpu.stat
-            ps -o user:40= -p "$(paste -sd, cgroup.procs)" | sort -u; agentuser stop --owner alice >/dev/null""",
+            """cd /sys/fs/cgroup/user.slice/user-1000.slice/agentuser-*
+            cat cpu.max; grep nr_throttled cpu.stat; ps -o user:40= -p "$(paste -sd, cgroup.procs)" | sort -u
+            agentuser stop --owner alice >/dev/null""",
         ).split()
     assert found[:2] == ["20000", "100000"] and int(found[3]) > 10 and found[4:] == ["au-alice-default"]
     assert guest.sh("root", "find /sys/fs/cgroup -name 'agentuser-[0-9]*'") == ""
@@ -92,7 +93,7 @@ def a_session_stays_under_its_units_limits(guest):
     """Outside its own cgroup's namespace, /proc shows where a process is."""
     places = {}
     for setting in ("Description=none", "MemoryMax=1G", "TasksMax=200"):
-        run = f"systemd-run -q --collect -u trial --uid alice -p {setting} -p SuccessExitStatus=143 -p KillMode=mixed"
+        run = f"systemd-run -q --collect -u trial --uid alice -p {setting} -p KillMode=mixed"
         guest.sh("root", f"{run} /usr/local/bin/agentuser run sleep 600")
         guest.until("root", "pgrep -u au-alice-default -x sleep")
         places[setting] = guest.sh(
@@ -103,10 +104,8 @@ def a_session_stays_under_its_units_limits(guest):
 
 
 def the_unit_starts_and_stops_cleanly(guest):
-    guest.sh(
-        "alice",
-        "agentuser create ci; agentuser grant -a ci proj rwx; printf 'date >> ran; exec sleep 600' > proj/job",
-    )
+    guest.sh("alice", "agentuser create ci; agentuser grant -a ci proj rwx")
+    guest.sh("alice", "cat > proj/job", input=b"date >> ran; exec sleep 600")
     settings = b"OWNER=alice\nFOLDER=/home/alice/proj\nOPTIONS=--memory 500M\nCOMMAND=sh job\n"
     guest.sh(
         "root",
