@@ -64,7 +64,7 @@ def test_a_new_system_python_has_the_environment_built_again(fresh_host, package
     fresh_host.root.sh(
         """set -e; mkdir -p /tmp/python/DEBIAN /tmp/python/usr/bin; cd /tmp/python
         old=$(realpath /usr/bin/python3); mv $old usr/bin/python3.99; ln -s python3.99 usr/bin/python3
-        printf '%s: %s\\n' Package next Version 1 Architecture all Maintainer no Description no >DEBIAN/control
+        printf '%s: %s\\n' Package next Version 1 Architecture all Maintainer x Description x >DEBIAN/control
         dpkg-deb -Znone --build . ../python.deb"""
     )
     assert alice.au("list", check=False).returncode

@@ -64,7 +64,7 @@ class Guest:
 def booted(folder):
     """In software emulation, which needs nothing of the machine, and where one core is faster than two."""
     guest = Guest(folder)
-    kernel = "root=/dev/vda rw console=ttyS0 mitigations=off systemd.default_timeout_start_sec=600"
+    kernel = "root=/dev/nvme0n1 rootwait rw console=ttyS0 mitigations=off systemd.default_timeout_start_sec=600"
     qemu = [
         *(
             "nice",
@@ -78,8 +78,9 @@ def booted(folder):
             "-display",
             "none",
         ),
-        *("-kernel", IMAGE / "kernel", "-initrd", IMAGE / "initrd", "-append", kernel),
-        *("-drive", f"file={IMAGE}/disk,format=raw,if=virtio,snapshot=on", "-device", "virtio-rng-pci"),
+        *("-kernel", IMAGE / "kernel", "-append", kernel),
+        *("-drive", f"file={IMAGE}/disk,format=raw,if=none,id=disk,snapshot=on"),
+        *("-device", "nvme,drive=disk,serial=disk", "-device", "virtio-rng-pci"),
         *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{PORT}-:22"),
         *("-serial", f"file:{guest.console}"),
     ]
