@@ -16,19 +16,14 @@ def usage(message: str, hint: str = "") -> Error:
     return Error(message, hint, 2)
 
 
-def explain_os(error: OSError) -> Error:
-    where = f"{error.filename}: " if error.filename else ""
-    return Error(
-        f"{where}{error.strerror or error}", "mend that; the next command finishes or undoes this one"
-    )
-
-
 def explain(error: BaseException) -> Error:
     """Any exception, in a form that a user can act on."""
     if isinstance(error, Error):
         return error
     if isinstance(error, OSError):
-        return explain_os(error)
+        where = f"{error.filename}: " if error.filename else ""
+        hint = "mend that; the next command finishes or undoes this one"
+        return Error(f"{where}{error.strerror or error}", hint)
     place, trace = "", error.__traceback__
     while trace:
         place = f"{trace.tb_frame.f_code.co_filename.rpartition('/')[2]}:{trace.tb_lineno}"
@@ -42,24 +37,6 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else _escape(char) for char in text)
-
-
-def quote(word: str) -> str:
-    """Quote a word for a command that the user may paste into a shell."""
-    if word and all(char.isalnum() or char in "@%+=:,./-_" for char in word):
-        return word
-    if word.isprintable():
-        return "'" + word.replace("'", "'\\''") + "'"
-    escaped = word.replace("\\", "\\\\").replace("'", "\\'")
-    return "$'" + "".join(char if char.isprintable() else _as_bytes(char) for char in escaped) + "'"
-
-
-def _as_bytes(char: str) -> str:
-    """To a shell, \\xa0 is one byte, and the meaning of \\u depends on its locale."""
-    if char.isascii():
-        return _escape(char)
-    raw = char.encode(errors="surrogateescape" if "\udc80" <= char <= "\udcff" else "surrogatepass")
-    return "".join(f"\\x{byte:02x}" for byte in raw)
 
 
 def _escape(char: str) -> str:

@@ -5,11 +5,11 @@ import time
 
 from agentuser import layout
 from agentuser.context import Context
-from agentuser.errors import quote
 from agentuser.model import lifetimes, names
 from agentuser.model.owner import Owner
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import AddAccount, EndProcesses, RemoveAccount, ReserveUid
+from agentuser.quoting import quote
 from agentuser.session import control
 from agentuser.store import agents, database
 from agentuser.store.locks import Lock

@@ -7,7 +7,7 @@ from itertools import islice
 from agentuser.agents import exposure
 from agentuser.asking import holdings
 from agentuser.context import Context
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.grants import granting, name_lists
 from agentuser.grants.checks import Target
 from agentuser.model import display, hosts, lifetimes, names, rights, rules, view
@@ -15,6 +15,7 @@ from agentuser.model.records import Agent, SessionRecord
 from agentuser.network import requests as network
 from agentuser.protocol import requests
 from agentuser.protocol.asking import ApproveResult, RequestInfo, RequestsResult
+from agentuser.quoting import quote
 from agentuser.session import control
 from agentuser.store import agents, asks, grants, traffic
 from agentuser.store.asks import Ask

@@ -6,9 +6,9 @@ import typer
 
 from agentuser.cli import output
 from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
-from agentuser.errors import quote
 from agentuser.model.names import DEFAULT_AGENT, agent_option
 from agentuser.protocol import results
+from agentuser.quoting import quote
 
 Host = Annotated[str, typer.Argument(metavar="HOST[:PORT]", help="A host, a pattern or a URL.")]
 Port = Annotated[int, typer.Argument(metavar="PORT", help="The port that the agent's server listens on.")]

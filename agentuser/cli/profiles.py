@@ -9,7 +9,7 @@ from agentuser import layout
 from agentuser.api import ProfileInfo
 from agentuser.cli import output
 from agentuser.cli.options import Json, OwnerName
-from agentuser.errors import quote
+from agentuser.quoting import quote
 
 
 def register(app: typer.Typer) -> None:

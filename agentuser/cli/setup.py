@@ -8,7 +8,8 @@ import typer
 
 from agentuser.api import Client
 from agentuser.cli import options, output
-from agentuser.errors import Error, quote, usage
+from agentuser.errors import Error, usage
+from agentuser.quoting import quote
 
 Users = Annotated[
     list[str] | None,

@@ -11,9 +11,10 @@ import typer
 
 from agentuser.cli import output
 from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
-from agentuser.errors import quote, usage
+from agentuser.errors import usage
 from agentuser.model import display, issuers, names, secrets
 from agentuser.protocol import results
+from agentuser.quoting import quote
 
 secret_app = typer.Typer(help="Store credentials that agents use and never see.", no_args_is_help=True)
 token_app = typer.Typer(help="Let an agent use a secret for a short time.", no_args_is_help=True)

@@ -10,12 +10,13 @@ from typing import TypeVar, cast
 
 from agentuser import __version__, layout
 from agentuser.client import causes, spawn
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.protocol import wire
 from agentuser.protocol.news import News, Notice, Partial, Progress, Result
 from agentuser.protocol.requests import Hello, Request, Run
 from agentuser.protocol.results import LogResult, Note, Noted
 from agentuser.protocol.wire import Channel
+from agentuser.quoting import quote
 
 OnNotice = Callable[[str, str], object]
 OnProgress = Callable[[int], object]

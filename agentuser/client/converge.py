@@ -10,12 +10,13 @@ from typing import NamedTuple, Protocol
 from agentuser.client import launch, spawn
 from agentuser.client.connection import OnNotice, OnProgress
 from agentuser.client.results import AppliedChange, ApplyResult
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.grants import checks
 from agentuser.model import fleet, issuers, names, tomlfile
 from agentuser.model.fleet import DENY, NET, OUTLETS, PATH, PUBLISH, TOKEN, AgentPlan, SecretPlan, Settings
 from agentuser.protocol import results
 from agentuser.protocol.results import Changed, Note
+from agentuser.quoting import quote
 
 # kind of entry: (its name in a change, the client's method that sets it, the one that removes it)
 _KINDS = {

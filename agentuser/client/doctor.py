@@ -15,13 +15,14 @@ from agentuser.client import causes, everyone, launch
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Requester
 from agentuser.client.results import DoctorResult
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.linux import inodes
 from agentuser.linux.memory import memory_file
 from agentuser.model import acl, filesystems, health
 from agentuser.model.health import FAIL, OK, SETUP, SKIP, WARN, Caution
 from agentuser.protocol.requests import Inspect
 from agentuser.protocol.results import RunResult
+from agentuser.quoting import quote
 
 _PACKAGES = {"useradd": "passwd (shadow-utils on Fedora)", "userdel": "passwd", "nft": "nftables"}
 _OLDEST_KERNEL = (5, 12)  # mount_setattr

@@ -120,7 +120,7 @@ def _ask_others(
 
 def _others(without_agents: bool) -> list[int]:
     return sorted(
-        uid for uid, has_agents in ledger.owners().items() if uid and (has_agents or without_agents)
+        int(uid) for uid, one in ledger.read().owners.items() if int(uid) and (one.accounts or without_agents)
     )
 
 

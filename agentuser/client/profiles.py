@@ -12,13 +12,14 @@ from agentuser.client import dotfiles
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Requester
 from agentuser.client.results import ProfileInfo, ProfileSummary
-from agentuser.errors import Error, quote, usage
+from agentuser.errors import Error, usage
 from agentuser.linux.reading import read_small
 from agentuser.model import credentials, lists, mcp, names, profiles, tomlfile, tomltext
 from agentuser.model.profiles import Profile
 from agentuser.model.toolchains import Want, is_too_wide
 from agentuser.protocol.requests import Run, RunKey
 from agentuser.protocol.results import FromProfile
+from agentuser.quoting import quote
 
 T = TypeVar("T")
 Table = dict[str, Any]  # of another program's JSON or TOML file

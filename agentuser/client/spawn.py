@@ -5,8 +5,9 @@ import os
 import sys
 
 from agentuser import layout
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.linux.memory import memory_file
+from agentuser.quoting import quote
 
 Started = tuple[int, int, int]  # its pid, our end of the socket pair that is its stdin, and what it printed
 

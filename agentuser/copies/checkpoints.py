@@ -14,7 +14,7 @@ from agentuser.copies.closed import Closer
 from agentuser.copies.scan import OverBudget, Terms
 from agentuser.copies.shelf import Shelf
 from agentuser.copies.snapshots import Snapshot
-from agentuser.errors import Error, explain_os
+from agentuser.errors import Error, explain
 from agentuser.model import display, names, rules, view
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
@@ -182,7 +182,7 @@ def finish(
                 inside = [one for one in findings if names.inside(one[0], row.root)]
                 sealed.append(seal(ctx, shelf, row, standing, inside))
         except OSError as error:
-            message = f"cannot note what the session changed in {row.root}: {explain_os(error).message}"
+            message = f"cannot note what the session changed in {row.root}: {explain(error).message}"
             ctx.notice(message, "`agentuser diff` tries again, and then takes later changes for its own")
     return sealed
 

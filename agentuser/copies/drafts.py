@@ -26,7 +26,7 @@ from agentuser.copies.writer import Refused, Writer
 from agentuser.errors import Error
 from agentuser.grants import git_secrets
 from agentuser.linux import files
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.model import git_settings, gitconfig, names
 from agentuser.model.rights import W
 from agentuser.session import control

@@ -6,7 +6,7 @@ import time
 from agentuser.context import Context
 from agentuser.copies import shelf as shelves
 from agentuser.copies.shelf import Shelf
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.store import copies, sessions
 from agentuser.store.copies import Checkpoint
 

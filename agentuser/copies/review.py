@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.copies import choose, rebuilt, spans, summary
-from agentuser.errors import quote
 from agentuser.grants import opening, survey
 from agentuser.grants.walker import Folder
 from agentuser.linux import inodes
 from agentuser.model import display, guards, names, risks, rules
 from agentuser.protocol import requests
 from agentuser.protocol.copies import ReviewResult, Risk
+from agentuser.quoting import quote
 from agentuser.store import reviews
 
 MAX_LISTED = 5000

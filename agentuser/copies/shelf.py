@@ -10,7 +10,7 @@ import os
 import zlib
 from collections.abc import Collection, Iterator
 
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.store.places import Places
 
 SMALL = 64 << 10  # a larger file is copied by the kernel, which makes a reflink where it can

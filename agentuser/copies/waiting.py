@@ -8,7 +8,7 @@ from agentuser.context import Context
 from agentuser.copies import choose, undo
 from agentuser.copies.drafts import Opened
 from agentuser.copies.snapshots import Snapshot
-from agentuser.errors import quote
+from agentuser.quoting import quote
 from agentuser.grants import disarmed, git_changes, opening
 from agentuser.grants.disarmed import Disarmed
 from agentuser.model import git_settings, gitconfig, guards, names

@@ -7,7 +7,7 @@ import stat
 from typing import NamedTuple
 
 from agentuser import layout
-from agentuser.errors import Error, quote, usage
+from agentuser.errors import Error, usage
 from agentuser.grants import acls, opening
 from agentuser.grants.apply_rules import secret_places
 from agentuser.linux import descriptors, inodes
@@ -16,6 +16,7 @@ from agentuser.model.lists import Lists
 from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
 from agentuser.model.rights import R, W, X
+from agentuser.quoting import quote
 
 _MAX_STEPS = 10_000
 _KERNELS = ("/proc", "/sys", "/dev", "/run")

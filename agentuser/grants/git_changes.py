@@ -8,11 +8,12 @@ import time
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.grants import opening
 from agentuser.linux import descriptors, files, inodes
 from agentuser.model import acl, git_settings, gitconfig, names
 from agentuser.model.gitconfig import Settings
+from agentuser.quoting import quote
 from agentuser.session import control
 from agentuser.store import git_changes, grants
 from agentuser.store.git_changes import Change

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from agentuser.context import Context
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.grants import git_changes, git_stand_ins, opening
 from agentuser.grants.git_stand_ins import LINK, PRIVATE, PRIVATE_DIR, Maker, Repository
 from agentuser.grants.plan import Plan
@@ -23,6 +23,7 @@ from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.operations import Connect
 from agentuser.protocol.session import StandIns
 from agentuser.protocol.wire import Channel
+from agentuser.quoting import quote
 from agentuser.session import git
 from agentuser.session.limits import KILLED
 from agentuser.session.live import LiveSession

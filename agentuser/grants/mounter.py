@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from agentuser.errors import Error
 from agentuser.grants import opening, walker
 from agentuser.linux import files, inodes
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.model import names, rules, view
 from agentuser.model.view import COVER, READ_ONLY, WRITABLE, Mount
 from agentuser.session.mounts import Mounts

@@ -5,12 +5,13 @@ import time
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.grants import git_layout, granting, opening
 from agentuser.grants.trees import closed_ancestors
 from agentuser.model import names, rights, rules, view
 from agentuser.model.records import Agent, Grant, SessionRecord
 from agentuser.model.toolchains import Need
+from agentuser.quoting import quote
 from agentuser.store import grants
 
 MAX_NEEDS = 2000  # of a request; the rest are not looked at

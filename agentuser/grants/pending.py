@@ -6,13 +6,13 @@ Such a grant stays in the state file as `dropping`, even after its agent has gon
 import os
 
 from agentuser.context import Context
-from agentuser.errors import quote
 from agentuser.grants import opening
 from agentuser.grants.trees import Trees
 from agentuser.linux import inodes
 from agentuser.model import names
 from agentuser.model.records import Grant
 from agentuser.protocol.results import Pending
+from agentuser.quoting import quote
 from agentuser.session import control
 from agentuser.store import agents, grants, reviews, versions
 

@@ -4,13 +4,13 @@ import time
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.errors import quote
 from agentuser.grants import opening
 from agentuser.grants.trees import closed_ancestors
 from agentuser.model import names, rules, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.model.view import COVER, Mount
 from agentuser.protocol.session import Cut
+from agentuser.quoting import quote
 from agentuser.store import copies, grants
 from agentuser.store.places import DRAFT_BOX, DRAFT_TREE
 

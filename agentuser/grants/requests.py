@@ -5,7 +5,7 @@ import time
 
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
-from agentuser.errors import Error, quote, usage
+from agentuser.errors import Error, usage
 from agentuser.grants import checks, granting, needs, opening, pending
 from agentuser.grants.job import Tally
 from agentuser.grants.plan import stale_notice
@@ -14,6 +14,7 @@ from agentuser.model import display, guards, names, rights, rules, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W, X
 from agentuser.protocol import requests, results
+from agentuser.quoting import quote
 from agentuser.store import grants
 
 _NO_AGENT = 0xFFFFFFFE  # stands in, in a dry run, for the uid of an agent that is yet to be made

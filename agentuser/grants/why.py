@@ -6,13 +6,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from agentuser.context import Context
-from agentuser.errors import quote
 from agentuser.grants import acls, checks, granting, opening
 from agentuser.grants.plan import Plan, stale_notice
 from agentuser.model import guards, names, rights, rules, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import RWX, R, W, X
 from agentuser.protocol import requests, results
+from agentuser.quoting import quote
 from agentuser.store.locks import Busy
 
 _RIGHTS = {"read": R, "write": W, "execute": X}

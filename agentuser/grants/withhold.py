@@ -13,7 +13,7 @@ from agentuser.errors import Error
 from agentuser.grants.by_root import ByRoot
 from agentuser.grants.job import Node
 from agentuser.linux import descriptors, rename
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.model import acl
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.owner import Owner

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentuser import layout
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.install import packages
 from agentuser.install.packages import Files
 from agentuser.linux.rename import exchange
 from agentuser.monitor.programs import run
+from agentuser.quoting import quote
 
 _INSTALL = Path(layout.INSTALL)
 _STAGING = _INSTALL.with_name(".agentuser-new")

@@ -1,4 +1,4 @@
-"""Giving up root, and the service's switch between its two uids."""
+"""Giving up root."""
 
 import ctypes
 import os
@@ -37,13 +37,3 @@ def become(
     if keep is not None:
         prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, keep)
     prctl(_PR_SET_DUMPABLE, 0)
-
-
-class AsService:
-    """Inside `with AsService():` this thread opens files as the real uid, and not as the owner."""
-
-    def __enter__(self) -> None:
-        self._before = libc.setfsuid(os.getuid())
-
-    def __exit__(self, *_: object) -> None:
-        libc.setfsuid(self._before)

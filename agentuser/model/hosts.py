@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agentuser.errors import Error, quote, usage
+from agentuser.errors import Error, usage
 from agentuser.model import addresses
 from agentuser.model.addresses import Range
+from agentuser.quoting import quote
 
 ANY = "*"
 LOCALHOST = "localhost"

@@ -15,9 +15,8 @@ _SETUP = "sudo agentuser setup"
 
 def check(call: Call, asked: op.CheckHost) -> op.Text:
     """Replies with nothing where the file to check is missing."""
-    return op.Text(
-        {"sudoers": _sudoers, "pam": _pam, "namespaces": _namespaces, "seccomp": _seccomp}[asked.check](call)
-    )
+    checks = {"sudoers": _sudoers, "pam": _pam, "namespaces": _namespaces, "seccomp": _seccomp}
+    return op.Text(checks[asked.check](call))
 
 
 def _sudoers(_: Call) -> str:
@@ -49,9 +48,7 @@ def _pam(call: Call) -> str:
 
 def _namespaces(_: Call) -> str:
     def attempt() -> None:
-        process.unshare(
-            process.CLONE_NEWNS | process.CLONE_NEWPID | process.CLONE_NEWNET | process.CLONE_NEWIPC
-        )
+        process.unshare(sum(process.NAMESPACES) - process.CLONE_NEWUSER)
         mounts.make_private()
         mounts.clone_path("/usr", mounts.READ_ONLY, recursive=True)
 

@@ -140,11 +140,6 @@ def make_folders(owner: int, service: int) -> None:
             os.chown(f"{top}/{owner}", service, service)
 
 
-def owners() -> dict[int, bool]:
-    """Every owner, and whether it has agents."""
-    return {int(uid): bool(entry.accounts) for uid, entry in read().owners.items()}
-
-
 def _upgrade() -> None:
     """The installer's work, for a host where that was cut short or never ran."""
     ours, theirs = Channel.pair()

@@ -93,9 +93,8 @@ def _shed_callers_state() -> Limits:
         files = max(before[resource.RLIMIT_NOFILE][1], _OPEN_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
     except ValueError:
-        raise Error(
-            "your resource limits are too low, and root cannot lift them here", "see `ulimit -aH`"
-        ) from None
+        message = "your resource limits are too low, and root cannot lift them here"
+        raise Error(message, "see `ulimit -aH`") from None
     return before
 
 

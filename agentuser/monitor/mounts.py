@@ -63,10 +63,8 @@ class Mounts:
         is_lent = read_only and (is_public or found.st_uid == call.caller.service_uid)
         is_own_link = stat.S_ISLNK(found.st_mode) and found.st_uid == call.caller.service_uid
         is_plain = stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode) or is_own_link
-        require(
-            is_again or (is_plain and (is_lent or found.st_uid == call.owner.uid)),
-            "to mount a stranger's file",
-        )
+        is_allowed = is_plain and (is_lent or found.st_uid == call.owner.uid)
+        require(is_again or is_allowed, "to mount a stranger's file")
         return mounts.clone(source, _SAFE | mounts.READ_ONLY * read_only)
 
     def _step(self, call: Call, asked: op.ChangeMounts, opened: list[int]) -> None:
@@ -87,10 +85,9 @@ class Mounts:
                 os.rmdir(name)
             self._copies = self._copies[1], []
         elif step in ("folder", "file"):  # reply with an entry of our own tmpfs, made if need be
-            require(
-                os.fstat(fds[0]).st_dev in self._own_devices, "to make a place outside the session's tmpfs"
-            )
-            if (found := os.fstat(fds[0])).st_uid == 0 and not found.st_mode & 0o777:
+            found = os.fstat(fds[0])
+            require(found.st_dev in self._own_devices, "to make a place outside the session's tmpfs")
+            if found.st_uid == 0 and not found.st_mode & 0o777:
                 os.chmod(".", 0o111, dir_fd=fds[0])  # a cover, with a grant inside it
             call.given.append(_entry(fds[0], asked.name, step == "folder", 0o755))
         elif step in ("bind", "map"):  # a source, on a place
@@ -103,19 +100,16 @@ class Mounts:
                 raise OSError(errno.EINVAL, "not a mount that the service asked for")
             if step == "flag":  # a mount, with its source: what is read-only on the host stays so
                 require(os.path.sameopenfile(*fds), "a source that is not the mount's")
-                require(
-                    asked.read_only or os.fstat(fds[1]).st_uid == call.owner.uid, "to open a stranger's file"
-                )
-                mounts.set_read_only(
-                    fds[0], asked.read_only or bool(os.fstatvfs(fds[1]).f_flag & os.ST_RDONLY)
-                )
+                is_owners = os.fstat(fds[1]).st_uid == call.owner.uid
+                require(asked.read_only or is_owners, "to open a stranger's file")
+                stays = bool(os.fstatvfs(fds[1]).f_flag & os.ST_RDONLY)
+                mounts.set_read_only(fds[0], asked.read_only or stays)
             elif step in ("park", "move"):  # a mount, out of sight or to a place
                 mounts.attach(fds[0], fds[1] if step == "move" else closed_later(self._fresh(fds[0])[1]))
             elif step == "copy":  # reply with a hidden copy of a mount, in which to pin
                 name, place = self._fresh(fds[0])
-                attach(
-                    tree := closed_later(mounts.clone(fds[0], _SAFE | mounts.READ_ONLY)), closed_later(place)
-                )
+                tree = closed_later(mounts.clone(fds[0], _SAFE | mounts.READ_ONLY))
+                attach(tree, closed_later(place))
                 self._copies[1].append(name)
                 call.given.append(os.dup(tree))
             elif step == "pin":  # a place, on itself

@@ -61,10 +61,8 @@ class Namespace:
         said = os.pread(output, 500, 0).decode(errors="replace").partition("\n")[0]
         os.close(output)
         if status:
-            raise Error(
-                f"nft could not set up the session's network: {said or 'it was killed'}",
-                "the kernel needs nftables with NAT (the modules nft_chain_nat and nft_redir)",
-            )
+            hint = "the kernel needs nftables with NAT (the modules nft_chain_nat and nft_redir)"
+            raise Error(f"nft could not set up the session's network: {said or 'it was killed'}", hint)
 
 
 @contextmanager
@@ -89,9 +87,8 @@ def _ruleset(loopback: list[tuple[int, int, int]], gateway_uid: int) -> str:
     """Replaces the table in one transaction. Loopback stays the agent's own, but for granted ports."""
     to_gateway, granted = f"redirect to :{GATEWAY_PORT}", set()
     for address, prefix, port in loopback:
-        require(
-            address >> 24 == 127 and 8 <= prefix <= 32 and 0 < port < 65536, "a redirect outside loopback"
-        )
+        is_loopback = address >> 24 == 127 and 8 <= prefix <= 32
+        require(is_loopback and 0 < port < 65536, "a redirect outside loopback")
         granted.add(f"ip daddr {socket.inet_ntoa(address.to_bytes(4))}/{prefix} tcp dport {port}")
         if (address, prefix) == (_LOCALHOST, 32):
             granted.add(f"ip6 daddr ::1 tcp dport {port}")

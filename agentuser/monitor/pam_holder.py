@@ -82,10 +82,8 @@ def _fork(bare: bool, work: Callable[[], int]) -> int:
 
 
 def no_namespaces(error: OSError) -> Error:
-    return Error(
-        f"cannot make a session's namespaces: {error.strerror}",
-        "in a container without CAP_SYS_ADMIN, `agentuser run --bare` runs with the uid and ACLs alone",
-    )
+    hint = "in a container without CAP_SYS_ADMIN, `agentuser run --bare` runs with the uid and ACLs alone"
+    return Error(f"cannot make a session's namespaces: {error.strerror}", hint)
 
 
 def _wait(monitor: Channel, pid: int, bare: bool) -> None:

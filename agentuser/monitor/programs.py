@@ -23,10 +23,8 @@ def run(name: str, *args: str, env: Mapping[str, str] | None = None, hint: str =
     environment = {**(env or {}), "PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8"}
     try:
         # In a session of its own, so that Ctrl-Z cannot stop useradd while it holds the host's lock.
-        command = sh.Command(program).bake(
-            _env=environment, _cwd="/", _in="", _tty_out=False, _new_session=True
-        )
-        return str(command(*args))
+        command = sh.Command(program)
+        return str(command(*args, _env=environment, _cwd="/", _in="", _tty_out=False, _new_session=True))
     except sh.ErrorReturnCode as failure:
         lines = (failure.stderr or failure.stdout).decode(errors="replace").strip().splitlines()
         reason = printable(lines[-1]) if lines else f"exit code {failure.exit_code}"

@@ -3,11 +3,12 @@
 import sqlite3
 from collections import Counter
 
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.model import display, hosts, names, traffic
 from agentuser.model.hosts import Rule
 from agentuser.model.traffic import Event
 from agentuser.protocol.gateway import Report
+from agentuser.quoting import quote
 from agentuser.session.live import LiveSession
 from agentuser.store import asks, database
 from agentuser.store import traffic as stored

@@ -6,13 +6,14 @@ from typing import TypedDict
 
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
-from agentuser.errors import Error, quote, usage
+from agentuser.errors import Error, usage
 from agentuser.linux import sockets
 from agentuser.model import addresses, display, hosts, lifetimes, names, secrets
 from agentuser.model.hosts import Rule
 from agentuser.model.records import Agent
 from agentuser.model.traffic import FORBIDDEN, NEEDS_LOCAL, NOT_GRANTED
 from agentuser.protocol import requests, results
+from agentuser.quoting import quote
 from agentuser.session import control
 from agentuser.store import tokens, traffic
 from agentuser.store.database import Store

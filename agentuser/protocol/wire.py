@@ -44,9 +44,8 @@ class Message:
 
     def __init__(self, *values: Any, **named: Any) -> None:
         named.update(zip(self.FIELDS, values, strict=False))
-        vars(self).update(
-            {name: named[name] if name in named else getattr(self, name) for name in self.FIELDS}
-        )
+        for name in self.FIELDS:
+            vars(self)[name] = named[name] if name in named else getattr(self, name)
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and vars(self) == vars(other)

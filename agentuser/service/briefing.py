@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from agentuser.errors import Error, printable, quote
+from agentuser.errors import Error, printable
 from agentuser.model import hosts, names, rights
 from agentuser.model.hosts import Rule
 from agentuser.model.records import Grant
 from agentuser.model.toolchains import Want
+from agentuser.quoting import quote
 from agentuser.session.live import LiveSession
 from agentuser.store import tokens, told, traffic
 

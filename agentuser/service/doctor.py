@@ -7,14 +7,15 @@ from typing import Literal
 
 from agentuser import layout
 from agentuser.context import Context
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.grants import opening, pending
 from agentuser.linux import process
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.model import display, health
 from agentuser.model.health import SETUP, Caution
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import CheckHost, CountUids
+from agentuser.quoting import quote
 from agentuser.store import agents, grants
 
 _FEW_UIDS = 200

@@ -7,7 +7,6 @@ from agentuser import layout
 from agentuser.asking.live import Desk
 from agentuser.context import Context
 from agentuser.copies.for_run import Copies
-from agentuser.errors import quote
 from agentuser.grants import needs, survey
 from agentuser.grants.live import View
 from agentuser.grants.watcher import Watcher
@@ -20,6 +19,7 @@ from agentuser.protocol.news import Over
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
 from agentuser.protocol.session import Command
+from agentuser.quoting import quote
 from agentuser.service import briefing, removal
 from agentuser.service.recover import recover, recover_all
 from agentuser.session import control, git, limits

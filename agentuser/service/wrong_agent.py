@@ -2,9 +2,9 @@
 
 from agentuser.agents import folder
 from agentuser.context import Context
-from agentuser.errors import quote
 from agentuser.model import names
 from agentuser.protocol import requests
+from agentuser.quoting import quote
 
 # The command, and the fields that are its arguments.
 _GIVING = {

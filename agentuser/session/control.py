@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.protocol.operations import EndProcesses
 from agentuser.protocol.session import Cut, Follow, Followed, Halt, Order, Outcome

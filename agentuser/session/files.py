@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
 from agentuser import layout
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.linux.reading import read_small
 from agentuser.session import environment
 from agentuser.session.mounts import Mounts

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.model.records import SessionRecord
 from agentuser.protocol.operations import AwaitSession, EndSession, StartSession
 from agentuser.protocol.session import Answer, HomeHas

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentuser import layout
 from agentuser.errors import Error
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 
 VERSION = 2
 APPLICATION_ID = 0x61677573

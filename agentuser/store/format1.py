@@ -7,7 +7,7 @@ import os
 import sqlite3
 from typing import NamedTuple
 
-from agentuser.linux.credentials import AsService
+from agentuser.linux.fsuid import AsService
 from agentuser.protocol.operations import AuditLine
 from agentuser.store import database
 from agentuser.store.database import Store

@@ -11,9 +11,10 @@ from base64 import urlsafe_b64decode
 from collections.abc import Iterator
 from datetime import datetime
 
-from agentuser.errors import Error, quote, usage
+from agentuser.errors import Error, usage
 from agentuser.linux import programs
 from agentuser.model import names, secrets
+from agentuser.quoting import quote
 from agentuser.tokens.order import Minted, Order
 
 _SEARCH = "/usr/local/bin:/usr/bin:/bin:/snap/bin:~/.local/bin:~/bin"

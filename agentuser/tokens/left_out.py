@@ -1,10 +1,11 @@
 """The credentials that were taken from the owner's tool settings: a token takes the place of each."""
 
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.model import hosts, names, secrets
 from agentuser.model.hosts import Rule
 from agentuser.model.secrets import Secret
 from agentuser.protocol.requests import Run
+from agentuser.quoting import quote
 from agentuser.session.live import LiveSession
 from agentuser.store import tokens, told
 

@@ -7,6 +7,7 @@ import pytest
 
 from agentuser import layout
 from support import host as hosts
+from support.fleet import Controller
 from support.installs import build_package, install_release
 
 pytestmark = pytest.mark.full
@@ -70,3 +71,17 @@ def test_a_new_system_python_has_the_environment_built_again(fresh_host, package
     assert alice.au("list", check=False).returncode
     fresh_host.root.call("dpkg", "--force-overwrite", "--install", "/tmp/python.deb")
     assert alice.run("echo works").stdout == "works\n"
+
+
+def test_the_role_installs_it_once_and_removes_it(fresh_host, package, tmp_path):
+    control = Controller(tmp_path, "current")
+    control.attach("one", fresh_host)
+    playbook = "- {name: Agents, hosts: all, become: true, roles: [agentuser.core.agentuser]}"
+
+    def play(*more):
+        return control.play(playbook, "-e", f"agentuser_package={package}", *more).changed["one"]
+
+    assert play("--check") and "Install the package" in play() and play() == []
+    assert fresh_host.add_user("alice").run("echo works").stdout == "works\n"
+    assert "Remove the Debian package" in play("-e", "agentuser_state=absent")
+    assert fresh_host.root.call("dpkg", "--status", "agentuser", check=False).returncode

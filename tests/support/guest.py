@@ -64,7 +64,9 @@ class Guest:
 def booted(folder):
     """In software emulation, which needs nothing of the machine, and where one core is faster than two."""
     guest = Guest(folder)
-    kernel = "root=/dev/nvme0n1 rootwait rw console=ttyS0 mitigations=off systemd.default_timeout_start_sec=600"
+    kernel = (
+        "root=/dev/nvme0n1 rootwait rw console=ttyS0 mitigations=off systemd.default_timeout_start_sec=600"
+    )
     qemu = [
         *(
             "nice",

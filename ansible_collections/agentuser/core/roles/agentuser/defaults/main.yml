@@ -1,5 +1,6 @@
 ---
 agentuser_state: present
+agentuser_package: ""
 agentuser_wheel: ""
 agentuser_source: ""
 agentuser_python: /usr/bin/python3

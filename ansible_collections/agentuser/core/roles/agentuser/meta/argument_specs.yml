@@ -9,6 +9,9 @@ argument_specs:
         description: C(absent) destroys every agent and uninstalls agentuser.
         choices: [present, absent]
         default: present
+      agentuser_package:
+        description: The path of agentuser's Debian package on the controller. It is installed when its content changes.
+        default: ""
       agentuser_wheel:
         description: The path of agentuser's wheel on the controller. The host is upgraded when its content changes.
         default: ""

@@ -12,11 +12,16 @@
   check_mode: false
   changed_when: true
 
+- name: Remove the Debian package
+  ansible.builtin.command:
+    argv: [dpkg, --purge, agentuser]
+    removes: /usr/lib/agentuser/from-package
+
 - name: Remove the role's own files
   ansible.builtin.file:
     path: "{{ item }}"
     state: absent
-  loop: "{{ [agentuser_origin_file] + ([agentuser_policy_file] if agentuser_own_policy.rc == 0 else []) }}"
+  loop: "{{ [agentuser_origin_file, agentuser_package_file] + ([agentuser_policy_file] if agentuser_own_policy.rc == 0 else []) }}"
 
 - name: Remove the settings folder if it is empty
   ansible.builtin.command:

@@ -23,15 +23,15 @@
 
 - name: Require a working installation, or something to install
   ansible.builtin.assert:
-    that: agentuser_works or (agentuser_wheel ~ agentuser_source) | length > 0
+    that: agentuser_works or (agentuser_package ~ agentuser_wheel ~ agentuser_source) | length > 0
     fail_msg: >-
       agentuser {{ "does not start" if agentuser_installed.stat.exists else "is not installed" }} on this host;
-      set agentuser_wheel or agentuser_source to install it
+      set agentuser_package, agentuser_wheel or agentuser_source to install it
     quiet: true
   when: agentuser_installed.stat.exists or agentuser_state == "present"
 
 - name: Mend the installation, which alone can hand the agents' files back
-  ansible.builtin.include_tasks: install.yml
+  ansible.builtin.include_tasks: "{{ 'package' if agentuser_package else 'install' }}.yml"
   when: agentuser_state == "absent" and agentuser_installed.stat.exists and not agentuser_works
 
 - name: Install and configure

@@ -28,9 +28,13 @@
     name: "{{ agentuser_packages.dnf }}"
   when: ansible_facts.pkg_mgr.startswith("dnf")
 
+- name: Install from the Debian package
+  ansible.builtin.include_tasks: package.yml
+  when: agentuser_package | length > 0
+
 - name: Install from the wheel or the source
   ansible.builtin.include_tasks: install.yml
-  when: (agentuser_wheel ~ agentuser_source) | length > 0
+  when: (agentuser_wheel ~ agentuser_source) | length > 0 and agentuser_package | length == 0
 
 - name: Set up the host and its members
   ansible.builtin.command:

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from agentuser.errors import quote
+from agentuser.quoting import quote
 
 
 @pytest.mark.parametrize("locale", ["C", "C.UTF-8"])
