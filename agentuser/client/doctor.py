@@ -53,8 +53,8 @@ def examine(client: Requester) -> DoctorResult:
         checks += [health.finding("helper", OK, f"version {__version__} answers"), *from_service]
         bare = any(check["name"] == "namespaces" and check["status"] == FAIL for check in from_service)
         checks += health.run({} if bare else {"network": lambda: _network(client)})
-        checks += health.run({"run": lambda: _trial(client, caller, bare, ended)})
-        checks += map(_limits, ended)
+        trial = health.run({"run": lambda: _trial(client, caller, bare, ended)})
+        checks += [*map(_limits, ended), *trial]
     return {"ok": all(check["status"] != FAIL for check in checks), "checks": checks}
 
 
