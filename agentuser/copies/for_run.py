@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from agentuser.agents import exposure
 from agentuser.context import Context
-from agentuser.errors import Error, quote
+from agentuser.errors import Error
 from agentuser.grants import granting, opening
 from agentuser.model import display, guards, names, rights, risks, rules, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.protocol.copies import Branch
 from agentuser.protocol.requests import Run
+from agentuser.quoting import quote
 from agentuser.store import copies, grants, reviews
 from agentuser.store.copies import Checkpoint, Draft
 from agentuser.store.locks import Lock

@@ -8,13 +8,13 @@ from agentuser.context import Context
 from agentuser.copies import choose, undo
 from agentuser.copies.drafts import Opened
 from agentuser.copies.snapshots import Snapshot
-from agentuser.quoting import quote
 from agentuser.grants import disarmed, git_changes, opening
 from agentuser.grants.disarmed import Disarmed
 from agentuser.model import git_settings, gitconfig, guards, names
 from agentuser.model.gitconfig import Settings
 from agentuser.protocol import requests
 from agentuser.protocol.copies import AcceptResult
+from agentuser.quoting import quote
 from agentuser.store import copies
 from agentuser.store.git_changes import Change
 

@@ -87,7 +87,9 @@ def test_two_processes_of_a_session_hold_root_and_neither_is_in_the_project(alic
     def held(name):
         return " ".join(os.path.realpath(fd) for fd in Path(f"/proc/{processes[name].pid}/fd").iterdir())
 
-    wait_for(lambda: "inotify" in held("agentuser-watch"))
+    watcher = processes["agentuser-watch"]
+    processes["sentry"] = wait_for(watcher.children)[0]
+    wait_for(lambda: "inotify" in held("sentry"))
     for name in ("agentuser-root", "agentuser-pam"):
         assert "inotify" not in held(name) and str(project) not in held(name) and "state.db" not in held(name)
 

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 from support import CACHE
 
@@ -86,8 +87,12 @@ def booted(folder):
         *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{PORT}-:22"),
         *("-serial", f"file:{guest.console}"),
     ]
-    with subprocess.Popen(qemu, stdin=subprocess.DEVNULL) as process:
+    with subprocess.Popen(qemu, stdin=subprocess.DEVNULL, start_new_session=True) as process:
         try:
+            with contextlib.suppress(
+                OSError
+            ):  # where the kernel shares out time by session, this is its nice
+                Path(f"/proc/{process.pid}/autogroup").write_text("-10")
             yield guest
         finally:
             process.kill()
