@@ -12,6 +12,7 @@ from agentuser.store import exposure as exposed
 from agentuser.store.database import Store
 
 BARE = "network all"  # the outlet of a --bare session, whose bytes nobody counts
+_SOCKET = "socket "  # before its path; those bytes are not counted either
 
 
 def exposure(ctx: Context, request: requests.Exposure) -> results.ExposureResult:
@@ -43,7 +44,7 @@ def exposure(ctx: Context, request: requests.Exposure) -> results.ExposureResult
             {
                 "kind": label.partition(" ")[0],
                 "name": label.partition(" ")[2],
-                "sent": None if label == BARE else sent,
+                "sent": None if label == BARE or label.startswith(_SOCKET) else sent,
                 "granted": label in open_now,
             }
             for label, sent in sorted(
@@ -92,8 +93,9 @@ def record_session(ctx: Context, agent: Agent, session: SessionRecord) -> None:
             exposed.add_path(
                 ctx.store, agent.uid, grant.path, bool(grant.rights & rights.W), bool(grant.sensitive)
             )
-    if session.bare and BARE not in traffic.outlets(ctx.store, agent.uid):
-        traffic.add_sent(ctx.store, agent.uid, BARE, 0)
+    uncounted = _sockets(ctx.store, agent) | ({BARE} if session.bare else set())
+    for label in uncounted and uncounted - traffic.outlets(ctx.store, agent.uid).keys():
+        traffic.add_sent(ctx.store, agent.uid, label, 0)
 
 
 def record_read(ctx: Context, agent: Agent, path: str, sensitive: bool) -> None:
@@ -122,12 +124,19 @@ def clear(ctx: Context, agent: Agent) -> None:
 
 
 def _grants(store: Store, agent: Agent) -> list[Grant]:
-    return [grant for grant in grants.in_force(store, agent.uid, time.time()) if grant.rights]
+    held = grants.in_force(store, agent.uid, time.time())
+    return [grant for grant in held if grant.rights and grant.socket_user is None]
+
+
+def _sockets(store: Store, agent: Agent) -> set[str]:
+    held = grants.in_force(store, agent.uid, time.time())
+    return {_SOCKET + grant.path for grant in held if grant.socket_user is not None}
 
 
 def _open_outlets(store: Store, agent: Agent) -> set[str]:
     labels = {traffic.host_outlet(grant.rule) for grant in traffic.net_grants(store, agent.uid)}
     labels |= {traffic.port_outlet(port) for port, _ in traffic.published(store, agent.uid)}
+    labels |= _sockets(store, agent)
     held = tokens.of_agent(store, agent.uid)
     labels |= {secrets.outlet(secret.name) for _, secret in held if secret.hosts}
     bare = any(session.bare for session in sessions.unended(store, agent.uid))

@@ -170,6 +170,7 @@ class Copies:
             g
             for g in by_path.values()
             if not (g.rights and opening.forbidden_by(ctx.policy, ctx.owner, g.path))
+            if g.socket_user is None
         ]
 
 

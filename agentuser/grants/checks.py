@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agentuser import layout
 from agentuser.errors import Error, usage
-from agentuser.grants import acls, opening
+from agentuser.grants import acls, opening, sockets
 from agentuser.grants.apply_rules import secret_places
 from agentuser.linux import descriptors, inodes
 from agentuser.model import acl, filesystems, names, rights
@@ -43,6 +43,7 @@ class Target(NamedTuple):
     path: str
     identity: str
     all_private: bool
+    socket_user: int | None = None  # for a socket, whose it is
 
 
 def resolve(path: str, verb: str) -> str:
@@ -72,7 +73,9 @@ def grantable(
         raise refuse(
             "it is a system folder", "grant a project's folder; sessions already see the system's programs"
         )
-    if any(names.inside(real, folder) for folder in _KERNELS):
+    is_socket = not for_copy and (there := opening.lstat(real)) is not None and stat.S_ISSOCK(there.st_mode)
+    is_served = is_socket and names.inside(real, "/run") and not names.inside(real, layout.RUN_DIR)
+    if any(names.inside(real, folder) for folder in _KERNELS) and not is_served:
         raise refuse(
             "nothing under /proc, /sys, /dev or /run can be granted",
             "copy what the agent needs into a project",
@@ -93,8 +96,14 @@ def grantable(
     try:
         found = os.fstat(fd)
         is_folder = stat.S_ISDIR(found.st_mode)
-        if not (is_folder or stat.S_ISREG(found.st_mode)):
-            raise refuse("it is neither a file nor a folder", "to reach a service, use `agentuser net allow`")
+        if is_socket and stat.S_ISSOCK(found.st_mode):
+            if obstacle := sockets.obstacle(fd, real, wanted, owner, policy, include_private):
+                raise refuse(*obstacle)
+            return Target(real, inodes.identity(fd), False, found.st_uid)
+        if is_socket or not (is_folder or stat.S_ISREG(found.st_mode)):
+            raise refuse(
+                "it is not a file, folder or socket", "to reach a service, use `agentuser net allow`"
+            )
         secret = lists.is_secret(real, is_folder) or any(
             names.inside(real, place) for place in secret_places(owner.home, lists.home_secret)
         )

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from agentuser import errors
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import name_lists, pending
+from agentuser.grants import name_lists, opening, pending
 from agentuser.grants.trees import Trees
 from agentuser.model import lifetimes, names, view
 from agentuser.model.records import Agent, Grant
@@ -63,8 +64,20 @@ def draft(ctx: Context, agent: int, target: "Target", rights: int, ttl: int | No
         sensitive=False,
         scanned=0.0,
         checked=0.0,
-        disk=pending.disk_of(target.path) if rights else "",
+        disk=pending.disk_of(target.path) if rights and target.socket_user is None else "",
+        socket_user=target.socket_user,
     )
+
+
+def renew_sockets(ctx: Context, agent: Agent) -> None:
+    """A server makes its socket anew at each start. The grant follows, if it is the same user's."""
+    for row in grants.in_force(ctx.store, agent.uid, time.time()):
+        if row.socket_user is not None and opening.identity(row.path) not in ("", row.identity):
+            with suppress(Error):
+                target = check(ctx, row.path, row.rights, row.include_private)
+                if (target.path, target.socket_user) == (row.path, row.socket_user):
+                    grants.set_identity(ctx.store, row, target.identity)
+                    walk(ctx, row._replace(identity=target.identity))
 
 
 def walk(ctx: Context, grant: Grant, dry_run: bool = False, replaces: Grant | None = None) -> "Tally":

@@ -76,7 +76,16 @@ class View:
             busy = self._mounter.take_away(self.plan.mounts, narrowed, keep_running)
         except OSError as error:
             raise Error(f"its mounts could not be changed: {error}") from None
-        return narrowed if nested else busy
+        return narrowed if nested else busy + self._connected(old, narrowed)
+
+    def _connected(self, old: Plan, narrowed: list[str]) -> list[str]:
+        """A connection outlasts its socket's mount."""
+        lost = [g.path for g in old.grants if g.socket_user is not None and g.path in narrowed]
+        if not (lost and self._mounter):
+            return []
+        from agentuser.grants import sockets  # few sessions have one
+
+        return [path for path in lost if sockets.may_be_connected(self._mounter.mounts.root, path)]
 
     def _plan_again(self) -> None:
         """A grant may have expired just now."""

@@ -26,7 +26,7 @@ def disk_of(path: str) -> str:
 def note_disks(ctx: Context) -> None:
     """For grants from state format 1."""
     for row in grants.every(ctx.store):
-        if row.rights and not row.disk and not opening.stale([row]):
+        if row.rights and not row.disk and row.socket_user is None and not opening.stale([row]):
             grants.set_disk(ctx.store, row, disk_of(row.path))
 
 
@@ -36,7 +36,9 @@ def is_elsewhere(row: Grant) -> bool:
 
 
 def is_out_of_reach(trees: Trees, row: Grant) -> bool:
-    return row.id in trees.stale and (not trees.root_of(row.path) or is_elsewhere(row))
+    """A socket that has gone has taken its entry along."""
+    is_stale = row.id in trees.stale and row.socket_user is None
+    return is_stale and (not trees.root_of(row.path) or is_elsewhere(row))
 
 
 def worth_trying(ctx: Context, rows: list[Grant]) -> list[Grant]:
@@ -97,6 +99,6 @@ def describe(ctx: Context, agent: int | None = None) -> list[Pending]:
 
 def _read_only(row: Grant) -> bool:
     try:
-        return bool(row.rights and os.statvfs(row.path).f_flag & os.ST_RDONLY)
+        return bool(row.rights and row.socket_user is None and os.statvfs(row.path).f_flag & os.ST_RDONLY)
     except OSError:
         return False

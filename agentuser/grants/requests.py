@@ -38,6 +38,8 @@ def grant(ctx: Context, request: requests.Grant) -> results.GrantResult:
     old = _lasting(ctx, found, target.path)
     if found and request.sensitive and not (old and old.sensitive):
         exposure.check_sensitive(ctx, found, request.accept_exposure)
+    if target.socket_user is not None:
+        _weigh_socket(ctx, request, found if old is None else None, target.path)
     if found and not dry_run:
         _follow_move(ctx, found, target.path, target.identity)
     changed, tally = _put(ctx, agent, new, dry_run)
@@ -60,7 +62,7 @@ def grant(ctx: Context, request: requests.Grant) -> results.GrantResult:
         "closed": [{"path": guard.path, "reason": guard.kind} for guard in closed[:_MAX_LISTED]],
         "closed_count": len(closed),
         "protected": [guard.path for guard in mine if guard.kind in _PROTECTED][:_MAX_LISTED],
-        "skipped": {kind: tally.skipped[kind] for kind in _SKIPPED},
+        "skipped": {kind: tally.skipped[kind] if target.socket_user is None else 0 for kind in _SKIPPED},
     }
 
 
@@ -185,6 +187,15 @@ def _follow_move(ctx: Context, agent: Agent, path: str, identity: str) -> bool:
     inner = [row for row in held if names.inside(row.path, moved[0].path)]
     grants.move(ctx.store, inner, moved[0].path, path)
     return True
+
+
+def _weigh_socket(ctx: Context, request: requests.Grant, gaining: Agent | None, path: str) -> None:
+    if gaining:
+        exposure.check_outlet(ctx, gaining, request.accept_exposure)
+    if request.include_private:
+        ctx.notice(
+            f"{request.agent} can have whatever listens on {path} act for it, with that program's rights"
+        )
 
 
 def _relative(part: str, root: str) -> str:

@@ -331,7 +331,7 @@ def closed_ancestors(path: str) -> list[str]:
 
 def inherits(grant: Grant, owner: Owner) -> bool:
     """Whether its folders get default ACLs. They override the umask, so they are for jobs alone."""
-    if grant.no_inherit or not grant.rights:
+    if grant.no_inherit or not grant.rights or grant.socket_user is not None:
         return False
     if grant.traverse or grant.session is not None:
         return bool(grant.traverse)

@@ -19,6 +19,7 @@ class Policy(NamedTuple):
     max_net_ttl: int = 0
     max_token_ttl: int = 12 * 3600
     forbidden_paths: tuple[str, ...] = ()
+    socket_paths: tuple[str, ...] = ()  # those of root's sockets that may be granted
     forbidden_hosts: tuple[str, ...] = ()
     allow_bare: bool = True
     allow_nested: bool = True

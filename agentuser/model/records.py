@@ -47,6 +47,7 @@ class Grant(NamedTuple):
     checked: float  # and every change of mode made before this time
     disk: str = ""  # the mount that it was on, to tell a missing disk from a deleted folder
     no_inherit: bool = False  # no default ACLs, even where its agent can get there without a session
+    socket_user: int | None = None  # for a socket, whose it is
 
 
 class Guard(NamedTuple):

@@ -43,7 +43,7 @@ def decide(scope: Scope, path: str, facts: Facts) -> tuple[Scope, str]:
         return scope, ""
     is_makers = grant.agent in facts.makers
     closable = not (grant.include_private or is_makers or path == grant.path)
-    if facts.special and not is_makers:
+    if facts.special and not is_makers and not (path == grant.path and grant.socket_user is not None):
         return Scope(grant, 0, guards.SOCKET), guards.SOCKET
     if closable and facts.secret:
         return Scope(grant, 0, guards.SECRET), guards.SECRET

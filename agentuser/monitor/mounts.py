@@ -64,6 +64,10 @@ class Mounts:
         is_own_link = stat.S_ISLNK(found.st_mode) and found.st_uid == call.caller.service_uid
         is_plain = stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode) or is_own_link
         is_allowed = is_plain and (is_lent or found.st_uid == call.owner.uid)
+        if stat.S_ISSOCK(found.st_mode):  # the owner's, or open to all; root's only if host policy lists it
+            listed = map(os.path.realpath, call.policy.socket_paths)
+            may_lend = found.st_uid != 0 or os.readlink(descriptors.link_to(source)) in listed
+            is_allowed = found.st_uid == call.owner.uid or (may_lend and bool(found.st_mode & stat.S_IWOTH))
         require(is_again or is_allowed, "to mount a stranger's file")
         return mounts.clone(source, _SAFE | mounts.READ_ONLY * read_only)
 

@@ -123,7 +123,10 @@ def _provide(
     run_keys = tokens.issue_for_run(ctx, agent, record.id, request.secrets, request.keys, accept)
     ports = [*request.ports, *_login_ports(ctx, request, agent, handle)]
     network.allow_for_run(ctx, agent, record.id, request.hosts, ports, accept)
+    granting.renew_sockets(ctx, agent)
     for target, letters in wanted:
+        if target.socket_user is not None:
+            exposure.check_outlet(ctx, agent, accept)
         draft = granting.draft(ctx, agent.uid, target, letters)
         granting.give(ctx, agent, draft._replace(session=record.id, traverse=request.bare))
     if not request.read_all:

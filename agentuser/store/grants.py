@@ -42,6 +42,10 @@ def mark_scanned(store: Store, grants: Iterable[Grant], moment: float, checked: 
     store.change_many("UPDATE grants SET scanned = ?, checked = ? WHERE id = ?", changes)
 
 
+def set_identity(store: Store, grant: Grant, identity: str) -> None:
+    store.change("UPDATE grants SET identity = ? WHERE id = ?", identity, grant.id)
+
+
 def set_disk(store: Store, grant: Grant, disk: str) -> None:
     store.change("UPDATE grants SET disk = ? WHERE id = ?", disk, grant.id)
 

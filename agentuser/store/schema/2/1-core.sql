@@ -48,7 +48,8 @@ CREATE TABLE grants (
     scanned REAL NOT NULL,
     checked REAL NOT NULL,
     disk TEXT NOT NULL DEFAULT '',
-    no_inherit INTEGER NOT NULL DEFAULT 0
+    no_inherit INTEGER NOT NULL DEFAULT 0,
+    socket_user INTEGER
 );
 CREATE INDEX grants_by_agent ON grants (agent);
 
