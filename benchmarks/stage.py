@@ -22,7 +22,7 @@ HOST = "api.example.test"
 SECRET = "real-0123456789abcdef0123456789abcdef"
 DOWNLOAD = 1 << 30
 
-PER_FOLDER = 50
+PER_FOLDER = 10
 _SUFFIXES = ("py", "c", "h", "js", "ts", "md", "json", "txt", "go", "rs")
 
 
@@ -63,9 +63,9 @@ class Stage(contextlib.ExitStack):
         return SRT, "--settings", self.user.write("srt.json", json.dumps(settings)), "--"
 
     def tree(self, count):
-        """`count` files of the member's, 50 to a folder, with ten subfolders in each folder.
+        """`count` files of the member's, ten to a folder, with ten subfolders in each folder.
 
-        One in 50 is executable. Each holds a line of text, except in trees of over 100,000.
+        One in ten is executable. Each holds a line of text, except in trees of over 100,000.
         """
         top = self.user.home / f"files-{count}"
         if top.exists():

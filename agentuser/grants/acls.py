@@ -79,10 +79,16 @@ class Acls:
 
     def set_access(
         self, node: Node, current: Acl, baseline: Acl, wants: Entries, exactly: bool = False
-    ) -> None:
+    ) -> bytes | None:
+        """Returns what an inode like this one can be given with no more ado: an ACL, or nothing."""
         target, journalled = self.plan(node, current, baseline, wants, exactly)
+        if target.mask is not None or current.mask is not None:
+            self.tally.note_exception(node.path)
         if target != current:
             self._change(node, False, baseline, target, journalled)
+        if journalled or self._journalled(node) or self._needs_root(node):
+            return None
+        return b"" if target == current else _encode(target)
 
     def take(self, node: Node, baseline: Acl, target: Acl, gid: int, special_bits: int) -> None:
         """Make an agent's inode the owner's. Where `target` does not fit, the agents' entries still go."""
@@ -106,12 +112,19 @@ class Acls:
             self.journal.keep(node.fd, node.stat.st_ino, False, (baseline, target), write)
             self.journal.flush()
 
+    def heirs(self, place: Place) -> set[int]:
+        """The agents that get a default entry there."""
+        return {s.grant.agent for s in place.scopes if place.in_git or s.grant.id in self.job.inheriting}
+
     def set_default(self, node: Node, parent: Place, place: Place) -> None:
         owner = self.job.owner.uid
-        heirs = {s.grant.agent for s in place.scopes if place.in_git or s.grant.id in self.job.inheriting}
+        heirs = self.heirs(place)
         wants = tuple(want for want in place.wants if want[0] in heirs) if heirs else ()
         place.left_default = target = _default(place.default, wants, owner, place.umask)
+        if target or place.found_default:
+            self.tally.note_exception(node.path)
         if target != place.found_default:
+            place.planned = None
             derivable = targets.strip_default(target, self.job.agents, owner) == place.default
             misleading = parent.default not in (None, place.default) and target == parent.left_default
             self._change(

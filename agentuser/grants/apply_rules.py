@@ -47,6 +47,8 @@ class Applier:
             place = self._folder(node, parent, needed)
         else:
             self._file(node, parent, plans, needed)
+        if needed and place:
+            place.planned = None
         if needed:  # only now, since on overlayfs an inode's first change gives it a new identity
             identity = inodes.identity(node.fd)
             self.tally.guard(Guard(agent, node.path, kind, identity) for agent, kind in needed)
@@ -121,6 +123,8 @@ class Applier:
                 handback.note_risks(self.acls, node, parent)
                 handback.take(self.acls, node, baseline, gid, shared)
         elif not node.is_link and self.acls.is_changeable(node):
+            if node.stat.st_nlink > 1 and targets.access(baseline, wants, False) != baseline:
+                self.tally.exceptions = None  # it takes a whole walk to find all of its names
             notable = baseline != current or bool(current.other & W)
             if (shared := self.links.complete(node, scopes, wants, notable)) is not None:
                 # An inherited ACL passes for the owner's fresh work, so a session does not keep one long.

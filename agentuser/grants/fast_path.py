@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
     done: int
     written: int
     executables: int
+    with_acls: bool = False
 
 
 def apply(
@@ -41,6 +42,7 @@ def apply(
 ) -> Outcome:
     others, raw = [], b""
     written = executables = 0
+    with_acls = False
     for name in names:
         try:
             fd = os.open(name, OPEN, dir_fd=folder)
@@ -66,12 +68,14 @@ def apply(
                 if not dry_run:
                     os.setxattr(fd, acl.ACCESS, plan)
                 written += 1
+            if raw:
+                with_acls = True
             executables += mode >> 6 & 1
         except OSError:
             others.append(name)
         finally:
             os.close(fd)
-    return Outcome(others, len(names) - len(others), written, executables)
+    return Outcome(others, len(names) - len(others), written, executables, with_acls or bool(written))
 
 
 class Worker(Generic[T]):

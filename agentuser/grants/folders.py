@@ -57,8 +57,17 @@ class Folders:
             if not job.dry_run:
                 self.acls.set_default(node, parent, place)
         elif self.acls.is_changeable(node):
-            self.acls.set_access(node, current, baseline, place.wants)
+            place.planned = self.acls.set_access(node, current, baseline, self._needed(place, baseline))
             self.acls.set_default(node, parent, place)
+
+    def _needed(self, place: Place, baseline: Acl) -> Entries:
+        """A reader needs no entry on a folder that all may read. The grant's top has one, for all to see."""
+        shown = self.acls.heirs(place) | {s.grant.agent for s in place.scopes if s.grant.path == place.path}
+        return tuple(
+            (agent, rights)
+            for agent, rights in place.wants
+            if not rights or rights & W or agent in shown or (rights | X) & baseline.user != baseline.other
+        )
 
     def _recognise(self, node: Node, parent: Place, place: Place) -> None:
         """An agent can make any folder look like git's, so a default ACL needs the name too."""

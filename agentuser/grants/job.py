@@ -87,6 +87,8 @@ class Place(Folder):
     writers: frozenset[int] = frozenset()  # agents that could write here before this walk
     distrusted: frozenset[int] = frozenset()  # agents whose entries come from a wider grant that has gone
     depth = 0
+    kind = 0  # a number for all that it passes on, once one is needed
+    planned: bytes | None = None  # set if a folder like it can just be given this ACL, or none
     too_deep = False  # it lies past the limit, so it is closed, and its path is abridged
     deep = True  # all that lies beneath is walked
     listed = False  # its entries are walked, not just the way to the focus
@@ -120,6 +122,7 @@ class Tally:
         self.repositories: dict[str, str] = {}  # the owner's git folders, and their identities
         self.kept: list[Kept] = []
         self.stuck: list[Stuck] = []
+        self.exceptions: tuple[set[str], set[str]] | None = None  # folders and paths; see shortcut.py
         self._job = job
         self._found: Counter[str] = Counter()
         self._added = 0
@@ -138,9 +141,16 @@ class Tally:
     def guard(self, found: Iterable[Guard]) -> None:
         for guard in found:
             self.guards.add(guard)
+            self.note_exception(guard.path)
             self._added += budget.weight(guard.path)
         if self._added > 4 * budget.MAX_GUARDS:
             self.trim()
+
+    def note_exception(self, path: str, in_its_files: bool = False) -> None:
+        if self.exceptions is not None:
+            (noted := self.exceptions[not in_its_files]).add(path)
+            if len(noted) > budget.MAX_GUARDS or len(path) > budget.MAX_STORED_PATH:
+                self.exceptions = None
 
     def trim(self) -> None:
         if self._job and self._added:

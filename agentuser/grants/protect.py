@@ -53,7 +53,7 @@ class Protection:
         return {file.identity: file.path for file in versions.kept_files(self.job.store)}
 
     @cached_property
-    def _made(self) -> set[int]:
+    def made(self) -> set[int]:
         return versions.made_inodes(self.job.store)
 
     def applies(self, node: Node, parent: Place) -> bool:
@@ -91,7 +91,7 @@ class Protection:
 
     def was_made(self, node: Node) -> bool:
         """Whether it is a repository or worktree, or the `.git` file of one, that an agent made."""
-        return versions.inode_key(node.stat.st_ino) in self._made and versions.is_made(
+        return versions.inode_key(node.stat.st_ino) in self.made and versions.is_made(
             self.job.store, inodes.identity(node.fd)
         )
 
@@ -99,7 +99,7 @@ class Protection:
         """Before the inode changes hands, which is all that showed who made it."""
         if not self.job.dry_run:
             versions.add_made(self.job.store, inodes.identity(fd))
-            self._made.add(versions.inode_key(os.fstat(fd).st_ino))
+            self.made.add(versions.inode_key(os.fstat(fd).st_ino))
 
     def suspects(self, node: Node, parent: Place, current: Acl) -> set[int]:
         """The agents that may have put this protected file here."""

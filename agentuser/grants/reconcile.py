@@ -1,12 +1,12 @@
 """One walk: going through a tree, or the changed parts of it, with the owner's credentials."""
 
-import copy
 import os
 import stat
 
-from agentuser.grants import acls, fast_path, index, opening, survey, walker
+from agentuser.grants import acls, fast_path, index, opening, shortcut, survey, walker
 from agentuser.grants.apply_rules import Applier
 from agentuser.grants.fast_path import Outcome, Plans, Worker
+from agentuser.grants.folder_plans import FolderPlans
 from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.linux import inodes
 from agentuser.model import budget, guards, names, rules
@@ -33,6 +33,8 @@ class _Walk:
         self.job = job
         self.tally = Tally(job)
         self.applier = Applier(job, self.tally)
+        self.tally.exceptions = (set(), set()) if shortcut.terms(job) else None
+        self.folder_plans = FolderPlans(job, self.applier.acls.journal.inodes | self.applier.protection.made)
         self.worker: Worker[Place] | None = None
         self.mounts = frozenset(path for path in inodes.mount_table() if names.inside(path, job.root)) - {
             job.root
@@ -67,13 +69,38 @@ class _Walk:
         above.umask, above.new_gid, above.deep = job.former[0].umask, job.owner.gid, job.focus is None
         above.in_git = "/.git/" in job.root
         above.pending.append(name)
-        walker.walk(above, self.enter, self.applier.leave)
+        walker.walk(above, self.step, self.applier.leave)
         self.collect(wait=True)
         self.applier.acls.by_root.flush()
         self.linked_elsewhere()
         self.applier.acls.journal.flush()
         self.applier.originals.flush()
         self.tally.trim()
+
+    def step(self, parent: Place, name: str) -> Place | None:
+        """Ordinary folders go by a plan, once a first one like them has had the full rules."""
+        is_marked = parent.path in self.marked and name in self.marked[parent.path]
+        is_ordinary = parent.deep and parent.listed and not (is_marked or self.job.hurried)
+        look = is_ordinary and not self.job.lists.may_match(name) and self.folder_plans.look(parent, name)
+        if not look:
+            return self.enter(parent, name)
+        if (done := self.folder_plans.apply(look, parent, f"{parent.path}/{name}")) is None:
+            os.close(look.fd)
+            if place := self.enter(parent, name):
+                self.folder_plans.learn(look, place)
+            return place
+        place, was_written = done
+        try:
+            self.count(place, Outcome([], 1, was_written, 0))
+            if was_written or look.has_acl:
+                self.tally.note_exception(place.path)
+            place.originals = self.applier.originals.of(place.path)
+            self.stamp(place, parent, os.fstat(place.fd) if was_written else look.stat)
+            self.examine(place)
+        except BaseException:
+            os.close(place.fd)
+            raise
+        return place
 
     def enter(self, parent: Place, name: str, plans: Plans | None = None) -> Place | None:
         path = self.abridged(parent.path, name) if parent.too_deep else f"{parent.path}/{name}"
@@ -194,8 +221,7 @@ class _Walk:
         self.ordinary(place, batch)
 
     def plans_for(self, place: Place) -> Plans:
-        key = (place.scopes, place.default, place.umask, place.new_gid, place.distrusted, place.writers)
-        return self.plans.setdefault(key, {})
+        return self.plans.setdefault(self.folder_plans.kind(place), {})
 
     def on_fast_path(self, folder: int, batch: list[str], plans: Plans) -> Outcome:
         job = self.job
@@ -231,7 +257,10 @@ class _Walk:
         if (scope := self.applier.subject(place.scopes)) and scope.rights:
             tally.opened += outcome.done
             tally.executables += outcome.executables
-        self.in_full(place, outcome.others, self.plans_for(place))
+        if outcome.with_acls:
+            tally.note_exception(place.path, in_its_files=True)
+        if outcome.others:
+            self.in_full(place, outcome.others, self.plans_for(place))
         if self.job.progress and tally.seen - self.reported >= _PROGRESS_EVERY:
             self.job.progress(reported := tally.seen)
             self.reported = reported
@@ -275,6 +304,6 @@ def _is_old(entry: os.DirEntry[str], place: Place, settled: set[int], focus: sur
 
 
 def _kept_open(place: Place) -> Place:
-    kept = copy.copy(place)
-    kept.fd = os.dup(place.fd)
+    kept = object.__new__(Place)
+    vars(kept).update(vars(place), fd=os.dup(place.fd))
     return kept

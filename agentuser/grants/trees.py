@@ -6,12 +6,13 @@ A tree is changed only under its lock, which `walk` takes. `holding` keeps it fo
 import os
 import stat
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from agentuser.context import Context
-from agentuser.grants import index, name_lists, opening, repositories, survey
+from agentuser.grants import index, name_lists, opening, repositories, shortcut, survey
 from agentuser.grants.survey import Focus
 from agentuser.linux import inodes
 from agentuser.model import budget, guards, names, rules
@@ -99,7 +100,37 @@ class Trees:
         from agentuser.grants.job import Tally  # most launches walk nothing
 
         with self.holding(root) as outermost:
-            return self._walk(outermost, focus, subject, dry_run) if outermost else Tally()
+            if outermost is None:
+                return Tally()
+            tally = None if focus or dry_run else self._by_shortcut(outermost, subject)
+            return tally or self._walk(outermost, focus, subject, dry_run)
+
+    def _by_shortcut(self, root: str, subject: Grant | None) -> "Tally | None":
+        """For a grant that comes or goes. `sync`, and the same grant again, always walk it all."""
+        mine = [row for row in self.rows if self._holds(root, row.path)]
+        if all(row.state == "live" for row in mine) or any(row.rights & W for row in mine):
+            return None
+        began, known = survey.now(), shortcut.load(self._job(root, None))
+        if known is None or (folders := index.load(self.store, root)) is None:
+            return None
+        (changed, replaced, gone), stamps = index.compare(folders, root), index.stamps_of(folders, root)
+        for path in replaced | gone:
+            stamps.pop(path, None)
+        from agentuser.grants.apply_rules import secret_places
+
+        secrets = {
+            p for p in secret_places(self.owner.home, self.lists().home_secret) if names.inside(p, root)
+        }
+        alone = frozenset({root, *known.paths, *secrets})
+        focus = Focus(frozenset(changed | known.folders), 0.0, True, frozenset(replaced), alone, stamps)
+        tally = self._walk(root, focus, subject, False)
+        with self.store:
+            self._index(
+                root, folders.began, tally, {p: stamp for p, stamp in stamps.items() if p not in changed}
+            )
+            self.mark(root, began, checked=False)
+        tally.opened, tally.skipped = known.opened, tally.skipped | Counter(known.skipped)
+        return tally
 
     def _walk(self, root: str, focus: Focus | None, subject: Grant | None, dry_run: bool) -> "Tally":
         began = survey.now()
@@ -279,6 +310,7 @@ class Trees:
             grants.add_guards(self.store, new - old)
             repositories.save_versions(job, tally)
             reviews.add(self.store, tally.findings)
+            shortcut.save(job, tally)
             if job.focus is None:
                 self.mark(job.root, began, checked=True)
                 if job.grants:

@@ -1,5 +1,6 @@
 """The name lists of data/paths.toml, which a host and an owner can extend."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
@@ -33,6 +34,7 @@ class Patterns:
 
 class Lists:
     def __init__(self, tables: Mapping[str, list[str]]) -> None:
+        self.fingerprint = zlib.crc32(ascii(tables).encode())
         self.home_secret = tables["home_secret"]
         self.vendored = frozenset(tables["vendored"])
         self.git = frozenset(name.lower() for name in tables["git"])

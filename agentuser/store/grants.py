@@ -6,6 +6,8 @@ from agentuser.model.records import Grant, Guard
 from agentuser.store import versions
 from agentuser.store.database import Store, as_text
 
+_MAX_EXCEPTIONS = 16  # trees
+
 
 def every(store: Store) -> list[Grant]:
     """In every state, oldest first."""
@@ -70,7 +72,8 @@ def delete(store: Store, grants: Iterable[Grant]) -> None:
     """With what was known about their trees, unless another grant needs it."""
     with store:
         store.change_many("DELETE FROM grants WHERE id = ?", ((grant.id,) for grant in grants))
-        store.change("DELETE FROM folders WHERE root NOT IN (SELECT path FROM grants)")
+        needed = "SELECT path FROM grants UNION SELECT root FROM exceptions"
+        store.change(f"DELETE FROM folders WHERE root NOT IN ({needed})")
         versions.forget_ungranted(store)
 
 
@@ -84,6 +87,21 @@ def set_folder_index(store: Store, root: str, stamps: bytes | None) -> None:
         store.change("DELETE FROM folders WHERE root = ?", root)
     else:
         store.change("INSERT OR REPLACE INTO folders VALUES (?, ?)", root, stamps)
+
+
+def exceptions(store: Store, root: str, terms: str) -> bytes | None:
+    rows = store.raw_rows("SELECT found FROM exceptions WHERE (root, terms) = (?, ?)", root, terms)
+    return rows[0][0] if rows else None
+
+
+def set_exceptions(store: Store, root: str, terms: str, found: bytes | None) -> None:
+    """In place of those of the tree, and of all trees inside it."""
+    inside = "instr(CAST(root || '/' AS BLOB), CAST(? || '/' AS BLOB)) = 1"
+    old = f"SELECT rowid FROM exceptions ORDER BY rowid DESC LIMIT -1 OFFSET {_MAX_EXCEPTIONS}"
+    with store:
+        store.change(f"DELETE FROM exceptions WHERE {inside} OR rowid IN ({old})", root)
+        if found is not None:
+            store.change("INSERT INTO exceptions VALUES (?, ?, ?)", root, terms, found)
 
 
 def guards(store: Store, agent: int) -> list[Guard]:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support import world
-from support.shell import DEFAULT, can, mode
+from support.shell import DEFAULT, can, has_acl, mode
 
 TOKEN = "ghp_A1b2C3d4E5f6G7h8I9j0K1l2M3n4O5p6Q7r8"
 
@@ -70,3 +70,21 @@ def test_a_grant_of_the_release_loses_its_default_acls_at_the_next_launch(alice,
     assert can(alice, "echo >> README.md") and with_defaults(project) == {".git"}
     alice.au("revoke", "proj")
     assert snapshot(project) == before
+
+
+def test_a_large_read_only_tree_is_walked_once_for_all_agents(alice, snapshot):
+    make = "import os\nfor n in range(5200): os.makedirs(f'{n % 50}/d', exist_ok=True); "
+    alice.sh("mkdir tools")
+    alice.call("python3", "-c", make + "os.mknod(f'{n % 50}/d/{n}', 0o644)", cwd="tools")
+    alice.sh("chmod 640 1/d/1 1/d/51; chmod 600 2/d/2; chmod 750 3; touch 4/d/x.pem", cwd="tools")
+    script = "cat 0/d/0 1/d/1 1/d/51 3/d/3 && ! cat 2/d/2 && ! cat 4/d/x.pem"
+    alice.run(script, "--rm", "--grant", ".:rx", cwd="tools")
+    # Only a walk would see a chmod, so this shows that there is none.
+    alice.sh("chmod 640 5/d/5; touch 6/d/y.pem; mkdir -m 750 7/new; touch 7/new/f", cwd="tools")
+    before = snapshot(alice.home / "tools")
+    assert alice.json("grant", "tools", "rx")["closed_count"] == 3 and not has_acl(alice.home / "tools/5/d/5")
+    alice.run(f"{script} && cat 7/new/f && ! cat 6/d/y.pem", cwd="tools")
+    alice.au("sync")
+    alice.run("cat 5/d/5", cwd="tools")
+    alice.au("revoke", "tools")
+    assert snapshot(alice.home / "tools") == before

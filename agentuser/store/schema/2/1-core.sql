@@ -58,6 +58,8 @@ CREATE TABLE name_lists (path TEXT NOT NULL, content BLOB NOT NULL);
 
 -- The folders of each outermost grant; see grants/index.py.
 CREATE TABLE folders (root TEXT PRIMARY KEY, stamps BLOB NOT NULL);
+-- What needs an entry or a guard in a read-only tree; see grants/shortcut.py.
+CREATE TABLE exceptions (root TEXT PRIMARY KEY, terms TEXT NOT NULL, found BLOB NOT NULL);
 
 CREATE TABLE guards (
     agent INTEGER NOT NULL REFERENCES agents ON DELETE CASCADE,

@@ -1,0 +1,85 @@
+"""The fast path for ordinary folders: one that is like another, in a like parent, gets what that one got."""
+
+import os
+from typing import NamedTuple
+
+from agentuser.grants import protect
+from agentuser.grants.job import Job, Place
+from agentuser.model import acl, budget
+
+_OPEN = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_MAX_PLANS = 1000
+_INHERITED = ("scopes", "wants", "umask", "new_gid", "setgid", "default", "found_default", "left_default")
+_SHARED = (*_INHERITED, "writers", "distrusted", "vendored", "in_git", "made")
+
+
+class Look(NamedTuple):
+    """A folder, open for listing, and all that its treatment depends on."""
+
+    fd: int
+    stat: os.stat_result
+    key: object
+    has_acl: bool
+
+
+class Plan(NamedTuple):
+    place: dict[str, object]
+    access: bytes  # to write, if anything
+
+
+class FolderPlans:
+    def __init__(self, job: Job, special: set[int]) -> None:
+        """`special` are the inode numbers that the state file knows."""
+        self.job = job
+        self._special = special
+        self._plans: dict[object, Plan] = {}
+        self._kinds: dict[object, int] = {}
+
+    def look(self, parent: Place, name: str) -> Look | None:
+        """None if it needs the full rules, whatever its mode."""
+        if parent.protected or parent.is_git or parent.too_deep or name in self.job.lists.vendored:
+            return None
+        if parent.depth >= budget.MAX_DEPTH or len(parent.path) > budget.MAX_PATH - 1024:
+            return None
+        try:
+            fd = os.open(name, _OPEN, dir_fd=parent.fd)
+        except OSError:
+            return None
+        try:
+            found, attributes = os.fstat(fd), os.listxattr(fd)
+            is_plain = (found.st_uid, found.st_dev) == (self.job.owner.uid, parent.stat.st_dev)
+            if is_plain and found.st_ino not in self._special and not protect.is_git_folder(fd, name):
+                access = os.getxattr(fd, acl.ACCESS) if acl.ACCESS in attributes else b""
+                default = os.getxattr(fd, acl.DEFAULT) if acl.DEFAULT in attributes else b""
+                key = (self.kind(parent), found.st_mode, found.st_gid, access, default)
+                return Look(fd, found, key, bool(access or default))
+        except OSError:
+            pass
+        os.close(fd)
+        return None
+
+    def apply(self, look: Look, parent: Place, path: str) -> tuple[Place, bool] | None:
+        """The place, which takes over the descriptor, and whether an ACL was written."""
+        if (plan := self._plans.get(look.key)) is None:
+            return None
+        try:
+            if plan.access and not self.job.dry_run:
+                os.setxattr(look.fd, acl.ACCESS, plan.access)
+        except OSError:
+            return None
+        place = Place(look.fd, path, look.stat)
+        vars(place).update(plan.place, depth=parent.depth + 1, deep=True)
+        return place, bool(plan.access)
+
+    def learn(self, look: Look, place: Place) -> None:
+        """From a folder that has had the full rules."""
+        is_same = (place.stat.st_ino, place.stat.st_ctime_ns) == (look.stat.st_ino, look.stat.st_ctime_ns)
+        if is_same and place.planned is not None and len(self._plans) < _MAX_PLANS:
+            shared = {name: getattr(place, name) for name in _SHARED}
+            self._plans[look.key] = Plan({**shared, "kind": self.kind(place)}, place.planned)
+
+    def kind(self, place: Place) -> int:
+        if not place.kind:
+            state = tuple(getattr(place, name) for name in _SHARED)
+            place.kind = self._kinds.setdefault(state, len(self._kinds) + 1)
+        return place.kind
