@@ -1,5 +1,6 @@
 """Bringing one inode in line with the grants."""
 
+import math
 import os
 from collections.abc import Iterable
 
@@ -36,7 +37,7 @@ class Applier:
         self.leaving = [grant for grant in job.former if grant.id not in in_force]
         self.judge = verdict.Judge(self.protection, self.acls)
         self.folders = Folders(self.acls, self.protection, self.leaving)
-        self._last_look = min((g.scanned for g in job.former if g.rights & W and g.scanned), default=0.0)
+        self._last_look = min((g.scanned for g in job.former if g.rights & W and g.scanned), default=math.inf)
         self._made = {guard for guard in job.known if guard.kind == guards.MADE}
 
     def entry(self, node: Node, parent: Place, plans: Plans | None = None) -> Place | None:
