@@ -78,7 +78,6 @@ class Recorder:
             self._store()
         option = names.agent_option(agent.name)
         events = [event for event in self._troubles.values() if not _granted_since(event, rules)]
-        events = [e for e in events if not (e.denied and e.host in self._session.own_hosts)]
         events.sort(key=lambda event: not event.denied)
         for line in dict.fromkeys(_line(event, option, agent.throwaway) for event in events[:_NAMED]):
             ctx.notice(line)
@@ -90,6 +89,8 @@ class Recorder:
 
     def _remember(self, event: Event) -> None:
         if event.action == "request" or event.detail == traffic.INBOUND or event.host == traffic.OTHERS:
+            return
+        if event.denied and event.host in self._session.own_hosts:
             return
         key = (event.host, event.port)
         if event.result == traffic.OK and key in self._troubles and not self._troubles[key].denied:
