@@ -6,12 +6,15 @@ from agentuser.context import Context
 from agentuser.model import guards, hosts, names, rules, secrets, view
 from agentuser.model.records import SessionRecord
 from agentuser.model.rights import W
-from agentuser.store import grants, tokens, traffic
+from agentuser.store import agents, copies, grants, tokens, traffic
 
 
 def has(ctx: Context, session: SessionRecord, target: str, rights: int) -> bool:
     if not rights:
         return bool(session.bare) or _has_host(ctx, session, hosts.parse(target))
+    agent = agents.by_uid(ctx.store, session.agent)
+    if agent and any(names.inside(target, draft.root) for draft in copies.drafts_of(ctx.store, agent.name)):
+        return True  # it has its own copy, and the real tree stays out of its sight
     held = view.in_session(grants.in_force(ctx.store, session.agent, time.time()), session.id)
     return view.rights_at(held, target) & rights == rights and not kept_from(ctx, session, target, rights)
 

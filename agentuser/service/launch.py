@@ -72,7 +72,6 @@ class Launch:
         self.links = [path for path in request.links[:_MAX_LINKS] if not (record.bare or self._in_view(path))]
         wanted = (need for need in request.needs[: needs.MAX_NEEDS] if need.path not in self.links)
         self.unmet = [need for need in wanted if not self._in_view(need.path)]
-        self.has_failed = True  # until its command has run
         self.explained = False  # why the command may not be found
         self.supervisor = Supervisor(
             self.session, ctx.channel, handle, self.limits, self.view, self._start_judge
@@ -136,7 +135,6 @@ class Launch:
         elif code:
             self._name_unmet(PROJECT, REMOTE)
         self._end(f"exit {code}" + (f": {reason}" if reason else ""))
-        self.has_failed = bool(supervisor.cannot_run)
         return {
             "code": code,
             "agent": self.agent.name,

@@ -53,7 +53,7 @@ def run(ctx: Context, request: Run) -> RunResult:
     try:
         return started.run(run_keys)
     finally:
-        if started.first_holdings is not None and started.has_failed:
+        if started.first_holdings is not None and not started.supervisor.has_run:
             removal.take_back(ctx, started.agent, started.first_holdings)
 
 

@@ -73,6 +73,10 @@ class Supervisor:
         self._init = handle.init
         self._started = self._ending = self._gone = False
 
+    @property
+    def has_run(self) -> bool:
+        return self._started and not self.cannot_run
+
     def start(self, command: Command, folder: list[int]) -> None:
         self._init.tell(command, folder)
         if (ready := self._init.receive(Ready)) is None:
