@@ -80,9 +80,7 @@ def test_processes_end_while_the_command_still_waits(alice, shell, command):
     shell("trap '' TERM")
     with all_held(alice):
         ending = alice.start(*command)
-        wait_for(
-            lambda: not world.agents_processes() or all("-gw" in p.name() for p in world.agents_processes())
-        )
+        wait_for(lambda: {one.info["name"] for one in world.agents_processes()} <= {"agentuser-gw"})
     assert ending.wait(60) == 0, ending.stderr.read()
 
 
