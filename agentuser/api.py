@@ -20,6 +20,7 @@ from agentuser.client.asking import AskingMethods
 from agentuser.client.converge import converge
 from agentuser.client.copies import CopyMethods
 from agentuser.client.net import NetMethods
+from agentuser.client.paths import absolute
 from agentuser.client.results import (
     AppliedChange,
     ApplyResult,
@@ -151,7 +152,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         return self._ask(
             requests.Grant(
                 agent=agent,
-                path=launch.absolute(path),
+                path=absolute(path),
                 rights=letters.show(letters.parse(rights)),
                 ttl=_seconds(ttl),
                 include_private=include_private,
@@ -168,7 +169,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         self, path: StrPath, *, agent: str = DEFAULT_AGENT, ahead: bool = False, dry_run: bool = False
     ) -> results.DenyResult:
         """Close a path inside a grant; with `ahead`, inside one that is yet to be made."""
-        return self._ask(requests.Deny(agent=agent, path=launch.absolute(path), ahead=ahead, dry_run=dry_run))
+        return self._ask(requests.Deny(agent=agent, path=absolute(path), ahead=ahead, dry_run=dry_run))
 
     def revoke(
         self,
@@ -183,7 +184,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         return self._ask(
             requests.Revoke(
                 agent=agent,
-                path=launch.absolute(path),
+                path=absolute(path),
                 keep_running=keep_running,
                 dry_run=dry_run,
                 forget=forget,
@@ -213,7 +214,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
 
     def why(self, path: StrPath, *, agent: str = DEFAULT_AGENT) -> results.WhyPathResult:
         """Whether a session may `read`, `write` and `execute` a path, with `reasons` and `fixes`."""
-        return self._ask(requests.WhyPath(agent=agent, path=launch.absolute(path)))
+        return self._ask(requests.WhyPath(agent=agent, path=absolute(path)))
 
     def log(
         self, agent: str | None = None, *, limit: int = 100, denied: bool = False

@@ -32,6 +32,10 @@ def main() -> int:
                 os._exit(run.main(arguments[1:]))  # nothing is buffered, and tearing Python down takes 10 ms
             except run.WantsHelp:
                 arguments = ["run", "--help"]
+        if {"revoke", "deny", "stop"}.intersection(arguments[:2]):
+            from agentuser.cli import hurry
+
+            hurry.send_ahead(arguments)
         from agentuser.cli import app
 
         return app.main(arguments)

@@ -95,6 +95,15 @@ class Connection:
             _thread.start_new_thread(spawn.reap, (self._pid,))
 
 
+_sent_ahead: list[tuple[Request[Noted], Connection]] = []
+
+
+def send_ahead(request: Request[Noted]) -> None:
+    """For the next `Requester` that would send the same."""
+    (connection := Connection(None)).send(request)
+    _sent_ahead.append((request, connection))
+
+
 class Requester:
     """The base of `agentuser.api.Client` and of the groups of its methods."""
 
@@ -113,6 +122,10 @@ class Requester:
         return cast(R, self._send(request, self.owner).finish())
 
     def _send(self, request: Request[Noted], owner: str | None) -> Connection:
+        if _sent_ahead and owner is None and _sent_ahead[0][0] == request:
+            _, connection = _sent_ahead.pop()
+            connection.on_notice, connection.on_progress = self.on_notice, self.on_progress
+            return connection
         connection = Connection(owner, self.on_notice, self.on_progress)
         try:
             connection.send(request)

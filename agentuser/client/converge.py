@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from agentuser.client import launch, spawn
+from agentuser.client import spawn
 from agentuser.client.connection import OnNotice, OnProgress
+from agentuser.client.paths import absolute
 from agentuser.client.results import AppliedChange, ApplyResult
 from agentuser.errors import Error
 from agentuser.grants import checks
@@ -106,7 +107,7 @@ def converge(
     default = caller.owner or spawn.acting_for(None) or pwd.getpwuid(os.geteuid()).pw_name
     source, folder = (
         "standard input" if file == "-" else file,
-        launch.absolute(os.path.dirname(file) or "."),
+        absolute(os.path.dirname(file) or "."),
     )
     written: set[str] = set()
 

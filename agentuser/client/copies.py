@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from agentuser.client import launch
 from agentuser.client.connection import Requester
+from agentuser.client.paths import absolute
 from agentuser.protocol import copies, requests
 
 StrPath = str | os.PathLike[str]
@@ -66,6 +66,6 @@ class CopyMethods(Requester):
 
 def _places(paths: StrPath | Sequence[StrPath], cwd: StrPath | None) -> tuple[str, list[str]]:
     """Relative paths start at `cwd`."""
-    here = os.path.realpath(launch.absolute(cwd or "."))
+    here = os.path.realpath(absolute(cwd or "."))
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    return here, [launch.absolute(path and os.path.join(here, os.path.expanduser(path))) for path in given]
+    return here, [absolute(path and os.path.join(here, os.path.expanduser(path))) for path in given]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from agentuser.client import git, relay, settings, spawn, tools
 from agentuser.client.caller import Caller
 from agentuser.client.connection import Connection, Requester
+from agentuser.client.paths import absolute, current
 from agentuser.errors import printable, usage
 from agentuser.grants.git_layout import OWN_FOLDER
 from agentuser.model import names, rights, units
@@ -78,22 +79,6 @@ def _offer_git_folder(client: Requester, request: requests.Run, fds: relay.Fds) 
     return [folder] * (os.read(fds[0], 1024).strip().lower() in (b"y", b"yes"))
 
 
-def absolute(path: str | os.PathLike[str]) -> str:
-    """Symlinks and `..` are left for the service to resolve, as the kernel would."""
-    text = os.path.expanduser(path)
-    if not text:
-        raise usage("the path is empty", "use . for the current folder")
-    whole = text if text.startswith("/") else f"{_cwd()}/{text}"
-    return "/" + "/".join(part for part in whole.split("/") if part not in ("", "."))
-
-
-def _cwd() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        raise usage("the current folder has been deleted", "cd to one that exists") from None
-
-
 def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
     if run.rm and run.agent:
         raise usage("--rm makes a fresh agent, so it cannot be given a name", "leave out --rm or --agent")
@@ -102,7 +87,7 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
         from agentuser.model.hosts import parse  # a launch without --net does not need it
 
         hosts = [parse(host).text for host in hosts]  # a pasted URL may hold a password
-    cwd = os.path.realpath(absolute(run.cwd)) if run.cwd else _cwd()
+    cwd = os.path.realpath(absolute(run.cwd)) if run.cwd else current()
     caller, environment = Caller(owner), os.environ
     kept = {k: v for k, v in environment.items() if k in _KEPT or (k.startswith("LC_") and k.isidentifier())}
     request = requests.Run(

@@ -134,3 +134,13 @@ def test_a_typo_in_the_owners_lists_stops_no_revoke_and_opens_nothing(alice, pro
     for arguments in (("grant", project, "r"), ("run", "true")):
         refused = alice.au(*arguments, check=False)
         assert refused.returncode and str(lists) in refused.stderr
+
+
+def test_a_request_that_is_sent_ahead_is_the_one_that_the_command_reports(alice, project, shell):
+    """Another would find nothing left to do."""
+    for words in (
+        ("deny", "proj/src"),
+        *(way[1:] for way in TAKEN_BY.values() if "revoke" in way),
+        ("stop",),
+    ):
+        assert alice.json("-a", "default", *words)["changed"], words
