@@ -64,8 +64,9 @@ def _patches(result: DiffResult, colour: bool) -> Iterator[str]:
         for line in _header(item, printable(name)):
             yield _painted(line, _BOLD, colour)
         for line in (item["patch"] or "").split("\n")[:-1]:
-            safe = line if line.isprintable() else "\t".join(map(printable, line.split("\t")))
-            yield _painted(safe, _COLOURS.get(line[0], ""), colour)
+            text = line.removesuffix("\r")  # which moves nothing at a line's end, and `git apply` needs it
+            safe = text if text.isprintable() else "\t".join(map(printable, text.split("\t")))
+            yield _painted(safe, _COLOURS.get(line[0], ""), colour) + line[len(text) :]
     yield from _rest(result)
 
 

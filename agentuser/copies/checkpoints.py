@@ -19,7 +19,7 @@ from agentuser.model import display, names, rules, view
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
 from agentuser.session import control
-from agentuser.store import copies, sessions
+from agentuser.store import copies, reviews, sessions
 from agentuser.store.copies import Checkpoint
 
 UNASKED = "it ran with --no-checkpoint"
@@ -154,6 +154,10 @@ def seal(
     if current is None or current.ended is not None:
         return current or row
     row = current._replace(ended=time.time())
+    if standing is None and not row.undoes:  # in its supervisor's place
+        review = reviews.latest(ctx.store, row.name)
+        noted = reviews.findings(ctx.store, review.agent) if review else []
+        findings = [one for one in noted if names.inside(one[0], row.root)]
     try:
         if row.before:
             before = snapshots.load(shelf, row.before)

@@ -1,10 +1,11 @@
 """A tree as it was at one moment. Paths are relative to its top, which is the empty path."""
 
+import itertools
 import marshal
 import os
 import stat
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from agentuser.copies import shelf as shelves
 from agentuser.copies.shelf import Pack, Shelf
@@ -22,6 +23,7 @@ OVER_BUDGET = "over the budget"
 OWN = ""  # in a folder's entries, the name of the folder itself
 _FORMAT = 1
 _CACHED = 64
+_BATCH = 500
 
 
 class Entry(NamedTuple):
@@ -147,9 +149,12 @@ class Snapshot:
         name = self.name or shelves.fresh_name("list")
         fd = shelf.open(name, os.O_WRONLY | os.O_CREAT)
         if not self.name:
-            whole = (_FORMAT, self.pack.name, self.pack.end, self.only, self.repositories, self.folders)
+            head = (_FORMAT, self.pack.name, self.pack.end, self.only, self.repositories, len(self.folders))
             try:
-                shelves.write_all(fd, marshal.dumps(whole, 2), 0)
+                with open(fd, "wb", closefd=False) as file:
+                    for part in itertools.chain([head], _batches(self.folders)):
+                        raw = marshal.dumps(part, 2)
+                        file.writelines((len(raw).to_bytes(8, "big"), raw))
             except OSError:
                 shelf.remove(name)
                 raise
@@ -158,17 +163,31 @@ class Snapshot:
             os.fsync(handle)
 
 
+def _batches(folders: dict[str, Record]) -> Iterator[dict[str, Record]]:
+    """So that a snapshot is never in memory twice."""
+    items = iter(folders.items())
+    while batch := dict(itertools.islice(items, _BATCH)):
+        yield batch
+
+
+def _read_part(file: BinaryIO) -> Any:
+    return marshal.loads(file.read(int.from_bytes(file.read(8), "big")))
+
+
 def load(shelf: Shelf, name: str, beside: Snapshot | None = None) -> Snapshot:
     """Two that are used together share their pack, so `beside` names one that is loaded already."""
     if beside and beside.name == name:
         return beside
     try:
         with open(shelf.open(name), "rb", closefd=False) as file:
-            version, pack_name, end, only, repositories, folders = marshal.loads(file.read())
+            version, pack_name, end, only, repositories, count = _read_part(file)
+            folders: dict[str, Record] = {}
+            while len(folders) < count:
+                folders.update(_read_part(file))
         pack = beside.pack if beside and beside.pack.name == pack_name else Pack(shelf, pack_name)
         if version != _FORMAT or pack.end < end:
             raise ValueError
-    except (FileNotFoundError, EOFError, ValueError, TypeError):
+    except (FileNotFoundError, EOFError, ValueError, TypeError, OverflowError, MemoryError):
         raise Error(
             f"the copy {shelf.path}/{name} is gone or damaged, as after a power cut",
             "see `agentuser checkpoints` for an earlier one",

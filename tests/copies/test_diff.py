@@ -8,11 +8,11 @@ from support.copies import contents, relative
 def test_the_diff_applies_as_a_patch_and_names_all_else(alice, project):
     alice.sh("seq 100 > numbers; printf 'a\\0' > blob; git branch old; cp -a . ../before", cwd=project)
     script = """sed -i 's/^5$/five/; /^50$/d' numbers; printf 'no newline' >> numbers; chmod +x README.md
-        rm src/main.py; echo new > src/new.py; ln -s numbers link
+        rm src/main.py; printf 'new\\r\\n' > src/new.py; ln -s numbers link
         git branch -qD old; git commit -q --allow-empty -m x"""
     alice.run(script, "--rm", cwd=project)
-    patch = alice.au("diff", cwd=project).stdout
-    alice.sh("git apply", input=patch, cwd="before")
+    patch = alice.au("diff", cwd=project, text=False).stdout.decode()
+    alice.sh("git apply", input=patch.encode(), cwd="before")
     assert contents(alice.home / "before", [".git"]) == contents(project, [".git"])
     assert "branch old: deleted" in patch and "branch main: moved" in patch and "lost" not in patch
     stat = alice.au("diff", "--stat", "numbers", cwd=project).stdout
@@ -20,7 +20,7 @@ def test_the_diff_applies_as_a_patch_and_names_all_else(alice, project):
     number = alice.json("diff", cwd=project)["session"]
     alice.run("printf 'b\\0' > blob", "--rm", cwd=project)
     assert "Binary files a/blob and b/blob differ" in alice.au("diff", cwd=project / "src").stdout
-    assert alice.au("diff", "--session", number, cwd=project).stdout == patch
+    assert alice.au("diff", "--session", number, cwd=project, text=False).stdout.decode() == patch
 
 
 def test_on_a_terminal_it_is_coloured_and_paged_and_the_agents_text_stays_text(alice, project):

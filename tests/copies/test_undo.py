@@ -3,8 +3,10 @@
 import os
 import subprocess
 import time
+from pathlib import Path
 
 from agentuser.api import Client
+from agentuser.store.places import Places
 from support import snapshot
 from support.copies import contents, relative, stored
 from support.shell import Shell, can, refusal
@@ -152,6 +154,16 @@ def test_on_a_full_disk_run_goes_on_unless_a_checkpoint_is_asked_for(alice, proj
         assert (project / "a").exists() and not (project / "b").exists() and not os.listdir(shelves)
     finally:
         subprocess.run(["umount", shelves], check=True)
+
+
+def test_a_checkpoint_that_a_power_cut_has_cut_short_restores_nothing_wrong(alice, project):
+    alice.run("rm README.md", "--rm", cwd=project)
+    for suffix in ("pack", "list"):
+        for path in Path(Places(alice.uid).shelf("checkpoints")).glob(f"*/*.{suffix}"):
+            os.truncate(path, path.stat().st_size // 2)
+        assert "damaged" in refusal(alice.au("undo", cwd=project, check=False))
+    alice.run("rm -r src", "--rm", cwd=project)
+    assert alice.json("undo", cwd=project)["count"] == 2 and not (project / "README.md").exists()
 
 
 def test_checkpoints_expire_by_size_and_age(alice, project, host_policy):
