@@ -152,7 +152,8 @@ class Snapshot:
             head = (_FORMAT, self.pack.name, self.pack.end, self.only, self.repositories, len(self.folders))
             try:
                 with open(fd, "wb", closefd=False) as file:
-                    for part in itertools.chain([head], _batches(self.folders)):
+                    parts: Iterator[Any] = itertools.chain([head], _batches(self.folders))
+                    for part in parts:
                         raw = marshal.dumps(part, 2)
                         file.writelines((len(raw).to_bytes(8, "big"), raw))
             except OSError:

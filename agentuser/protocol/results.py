@@ -7,6 +7,14 @@ means that it lasts for that one run.
 from typing import Literal, NotRequired, TypedDict
 
 from agentuser.model.health import Finding as Finding
+from agentuser.protocol.holdings import AgentInfo as AgentInfo
+from agentuser.protocol.holdings import DenyInfo as DenyInfo
+from agentuser.protocol.holdings import GrantInfo as GrantInfo
+from agentuser.protocol.holdings import NetGrantInfo as NetGrantInfo
+from agentuser.protocol.holdings import Pending as Pending
+from agentuser.protocol.holdings import PortInfo as PortInfo
+from agentuser.protocol.holdings import SessionInfo as SessionInfo
+from agentuser.protocol.holdings import TokenInfo as TokenInfo
 
 
 class Note(TypedDict):
@@ -20,92 +28,6 @@ class Noted(TypedDict):
 
 class Changed(Noted):
     changed: bool
-
-
-# What an agent has
-
-
-class GrantInfo(TypedDict):
-    path: str
-    rights: str
-    ttl: int | None
-    expires: str | None
-    include_private: bool
-    unprotect: list[str]
-    traverse: bool
-    no_inherit: bool
-    sensitive: bool
-    session: int | None
-    stale: bool
-
-
-class DenyInfo(TypedDict):
-    path: str
-
-
-class NetGrantInfo(TypedDict):
-    host: str
-    local: bool
-    ttl: int | None
-    expires: str | None
-    session: int | None
-
-
-class PortInfo(TypedDict):
-    port: int
-    session: int | None
-
-
-class TokenInfo(TypedDict):
-    agent: str
-    secret: str
-    issuer: str
-    hosts: list[str]
-    env: str | None
-    allow: list[str]
-    reveal: bool
-    ttl: int | None
-    expires: str | None
-    session: int | None
-
-
-class SessionInfo(TypedDict):
-    id: int
-    pid: int
-    started: str | None
-    command: str
-    bare: bool
-    nested: bool
-
-
-class Pending(TypedDict):
-    """Tidying that has failed or cannot reach its tree."""
-
-    agent: str
-    path: str
-    reason: str
-    hint: str
-
-
-class AgentInfo(TypedDict):
-    name: str
-    user: str
-    uid: int
-    gid: int
-    home: str
-    owner: str
-    created: str | None
-    ttl: int | None
-    expires: str | None
-    throwaway: bool
-    profiles: list[str]
-    grants: list[GrantInfo]
-    denies: list[DenyInfo]
-    net: list[NetGrantInfo]
-    published: list[PortInfo]
-    tokens: list[TokenInfo]
-    sessions: list[SessionInfo]
-    pending: list[Pending]
 
 
 # Agents
