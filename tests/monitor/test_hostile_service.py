@@ -283,8 +283,10 @@ def test_mounts_show_only_what_the_owner_could_grant_and_only_in_its_session(mon
         Places(theirs.user.uid).run,
     ):
         refused(op.ChangeMounts("bind", True), monitor.fd(path), place)
+        refused(op.ChangeMounts("map"), monitor.fd(path), place)
     for path in ("/usr/share", Places(mine.user.uid).run):
         refused(op.ChangeMounts("bind"), monitor.fd(path), place)
+        refused(op.ChangeMounts("map", True), monitor.fd(path), place)
     refused(op.ChangeMounts("bind"), monitor.fd("/usr"), inside("usr"))
     for name in ("..", "a/b", "", "."):
         refused(op.ChangeMounts("folder", name=name), root)
