@@ -16,8 +16,8 @@ from support import in_private_host
 
 ROWS = {
     "launch": sessions.launch,
-    "start": sessions.start,
     "exit": sessions.leave,
+    "handback": sessions.handback,
     "throwaway": sessions.throwaway,
     "walk": walks.walk,
     "modules": walks.modules,

@@ -84,6 +84,6 @@ def swap(stage, rounds):
         return failure or found[name][1] - found["direct"][1]
 
     rates = {name: part(result, 0) for name, result in found.items()}
-    yield Line("Credential swap", "requests/s", rates[OURS], "mitmproxy", rates["mitmproxy"], at_least=3)
+    yield Line("Credential swap", "requests/s", rates[OURS], "mitmproxy", rates["mitmproxy"], at_least=4.5)
     yield Line("Credential swap: delay added", "ms", added(OURS), at_most=1)
     yield Line("Credential swap: delay added", "ms", added(OURS), "mitmproxy", added("mitmproxy"))

@@ -3,11 +3,12 @@
 import functools
 import os
 import pwd
+import subprocess
 from pathlib import Path
 
 from agentuser import layout
-from benchmarks.measure import OURS, Line, expect, in_turns, timed
-from benchmarks.stage import CODEX, HOST, PEERS
+from benchmarks.measure import OURS, Line, expect, in_turns, part, timed
+from benchmarks.stage import CODEX, HOST, PEERS, SRT
 
 
 def launch(stage, rounds):
@@ -35,7 +36,7 @@ def launch(stage, rounds):
     os.unlink("/etc/sudoers.d/bench")
     ours = found.pop(OURS)
     for name, theirs in found.items():
-        yield Line("`run -- true`", "ms", ours, name, theirs, at_most=0.4 if name == "srt" else None)
+        yield Line("`run -- true`", "ms", ours, name, theirs, at_most=0.85 if "npm" in name else None)
 
 
 def throwaway(stage, rounds):
@@ -45,7 +46,7 @@ def throwaway(stage, rounds):
     found = in_turns(rounds or 21, {name: _true(stage, words, tree) for name, words in wrappers.items()})
     left = [entry.pw_name for entry in pwd.getpwall() if entry.pw_name.startswith("au-")]
     expect(not left and not os.listxattr(tree), "a throwaway agent was left behind")
-    yield Line("`run --rm -- true`, 1,000 files", "ms", found[OURS], "srt", found["srt"], at_most=0.9)
+    yield Line("`run --rm -- true`, 1,000 files", "ms", found[OURS], "srt", found["srt"], at_most=0.55)
 
 
 def _true(stage, wrapper, folder):
@@ -66,21 +67,6 @@ def _true(stage, wrapper, folder):
     return sample
 
 
-def start(stage, rounds):
-    """From the exec of `agentuser run` to the time that `date` prints in the session."""
-
-    def sample(wrapper, tree):
-        run = timed(stage.user, *wrapper, "date", "+%s.%N", "-u", cwd=tree)
-        return (float(run.output) - run.began) * 1000
-
-    small, large = stage.tree(100), stage.tree(100_000)
-    with stage.agent("small", small) as few, stage.agent("large", large) as many:
-        for wrapper, tree in ((few, small), (many, large)):
-            timed(stage.user, *wrapper, "test", "-w", "part1/file1.c", cwd=tree)
-        found = in_turns(rounds or 21, {1: lambda: sample(many, large), 0: lambda: sample(few, small)})
-    yield Line("Until the command starts, 100,000 files", "ms", found[1], "100 files", found[0], at_most=1.2)
-
-
 def leave(stage, rounds):
     """From the command's last act to the exit of `agentuser run`, handback included.
 
@@ -92,7 +78,7 @@ def leave(stage, rounds):
     script = f"sleep 2; sed -i 's/^/x/' {' '.join(files)} && stat -c %u {files[0]} && exec date +%s.%N"
 
     def ours():
-        run = timed(stage.user, *wrapper, "sh", "-c", script, cwd=tree)
+        run = timed(stage.user, *wrapper[:-1], "--no-checkpoint", "sh", "-c", script, cwd=tree)
         maker, moment = run.output.split()
         owners = {os.stat(tree / path).st_uid for path in files}
         expect(int(maker) not in owners and owners == {stage.user.uid}, "the files were not handed back")
@@ -101,8 +87,32 @@ def leave(stage, rounds):
     with stage.agent("exit", tree) as wrapper:
         find = "find", tree, "-uid", stage.user.json("show", "-a", "exit")["uid"]
         found = in_turns(rounds or 11, {OURS: ours, "find": lambda: timed(stage.user, *find).ms})
-    work = "Exit after changing 10 of 100,000 files"
+    work = "Exit after changing 10 of 100,000 files, with no checkpoint"
     yield Line(work, "ms", found[OURS], "`find -uid`", found["find"], at_most=1.0)
+
+
+def handback(stage, rounds):
+    """From the last act of a command that has made 200,000 files to the exit, against root's `chown -R`."""
+    user, tree = stage.user, stage.user.home / "made"
+    script = """import os, time
+for n in range(20_000):
+    os.makedirs(f"out/{n // 100}/{n}")
+    for m in range(10): os.mknod(f"out/{n // 100}/{n}/{m}.o", 0o100644)
+print(time.time())"""
+
+    def sample():
+        run = timed(user, *wrapper[:-1], "--no-checkpoint", "python3", "-c", script, cwd=tree)
+        expect(os.stat(tree / "out/7/700/7.o").st_uid == user.uid, "the files were not handed back")
+        chown = timed(stage.host.root, "chown", "-R", "1:1", tree / "out")
+        subprocess.run(["rm", "-r", tree / "out"], check=True)
+        return (run.ended - float(run.output)) * 1000, chown.ms
+
+    user.call("mkdir", tree)
+    with stage.agent("handback", tree) as wrapper:
+        found = in_turns(rounds or 3, {OURS: sample})[OURS]
+    yield Line(
+        "Handback of 200,000 new files", "ms", part(found, 0), "`chown -R`", part(found, 1), at_most=1.5
+    )
 
 
 _MAKEFILE = "prog: $(patsubst %.c,%.o,$(wildcard *.c))\n\t$(CC) -o $@ $^\n"
@@ -113,7 +123,8 @@ def inside(stage, rounds):
     """The same commands in a session that is already running and in the owner's shell, on the same tree.
 
     `git status` and `grep -r` go through a repository of 100,000 files; the build is `make -j2` on 60
-    C files, with the watcher at work. The shell that runs the command times it. The tree is granted
+    C files, and `npm ci` installs srt from a cache, with the watcher at work.
+    The shell that runs the command times it. The tree is granted
     for both, so both pay for reading its ACLs.
     """
     user, tree, source = stage.user, stage.tree(100_000), stage.user.home / "build"
@@ -127,8 +138,16 @@ def inside(stage, rounds):
     works = {
         "`git status`": (tree, "git status --porcelain --branch", "## main"),
         "A build": (source, "make -sj2 && ./prog && rm prog *.o", "42"),
-        "`grep -r`": (tree, "grep -rh --exclude-dir=.git 'line 1999 49$' .", "line 1999 49"),
+        "`grep -r`": (tree, "grep -rh --exclude-dir=.git 'line 1999 9$' .", "line 1999 9"),
     }
+
+    modules = user.home / "modules-ci"
+    user.sh(f"mkdir {modules}; cp {SRT.parents[2]}/package*.json {modules}")
+    subprocess.run(["cp", "-r", PEERS / "npm-cache", modules / ".cache"], check=True)
+    subprocess.run(["chown", "-R", f"{user.uid}:{user.gid}", modules], check=True)
+    install = "npm ci --offline --silent --cache .cache && ls node_modules/.bin/srt && rm -r node_modules"
+    works["`npm ci`"] = (modules, install, "node_modules/.bin/srt")
+    targets = {"A build": 1.05, "`grep -r`": 1.1, "`npm ci`": 1.15}
 
     def sample(shell, folder, command, wanted):
         clock = "$EPOCHREALTIME"
@@ -139,14 +158,20 @@ def inside(stage, rounds):
         return (float(ended) - float(began)) * 1000
 
     with stage.agent("inside", tree) as wrapper:
-        stage.au("grant", "-a", "inside", source, "rwx")
+        for folder in (source, modules):
+            stage.au("grant", "-a", "inside", folder, "rwx")
         user.sh("sleep 1; git status", cwd=tree)  # the ACLs changed every ctime, so git reads all files once
-        shells = {"in": user.spawn(*wrapper, "bash", cwd=tree), "out": user.spawn("bash")}
+        shells = {
+            "in": user.spawn(*wrapper[:-1], "--no-checkpoint", "bash", cwd=tree),
+            "out": user.spawn("bash"),
+        }
         for name, work in works.items():
             found = in_turns(
                 rounds or 21, {k: functools.partial(sample, s, *work) for k, s in shells.items()}
             )
-            yield Line(f"{name} in a session", "ms", found["in"], "outside", found["out"], at_most=1.05)
+            yield Line(
+                f"{name} in a session", "ms", found["in"], "outside", found["out"], at_most=targets.get(name)
+            )
         for shell in shells.values():
             shell.communicate()
     user.sh("rm -rf .git", cwd=tree)

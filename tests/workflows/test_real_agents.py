@@ -92,6 +92,24 @@ def test_an_agent_edits_tests_and_commits_through_a_token(name, services, alice,
     check_work(alice, project, key, services.records()[before:], header)
 
 
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_an_agent_is_refused_asks_is_approved_and_goes_on(name, services, alice, project, key, wait_for):
+    variable, _, arguments = AGENTS[name]
+    programs.install(alice, name)
+    fetch = f"curl -sS -m 20 https://{ELSEWHERE}/hello"
+    steps = f"{fetch} || agentuser ask {ELSEWHERE} --reason 'for the docs' && {fetch} > fetched"
+    (services.folder / "script.sh").write_text(steps)
+    before, env = len(services.records()), {**programs.path_of(alice), variable: key}
+    run = alice.start("run", "-n", "--profile", name, "--", *arguments, cwd=project, env=env)
+
+    def asked():
+        return [one for one in alice.json("approve", "--list")["requests"] if one["reason"] == "for the docs"]
+
+    alice.au("approve", wait_for(asked, 300)[0]["id"], "--for-session")
+    assert vendors.DONE in run.communicate()[0] and (project / "fetched").read_text() == "{}"
+    assert any("agentuser ask HOST" in request["body"] for request in services.records()[before:])
+
+
 def test_aider_edits_tests_and_commits_with_a_stored_secret(services, alice, project, key):
     programs.install(alice, "aider")
     alice.au("secret", "add", "mine", "--host", "api.openai.com", "--env", "OPENAI_API_KEY", input=key)
