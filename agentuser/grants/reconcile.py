@@ -13,7 +13,7 @@ from agentuser.model import budget, guards, names, rules
 from agentuser.model.rights import W
 
 _WORKER_AFTER = 2000  # files; a smaller tree is done before a fork pays off
-_PROGRESS_EVERY = 20_000
+_PROGRESS_EVERY = 10_000
 
 
 def reconcile(job: Job) -> Tally:

@@ -38,6 +38,13 @@ _BACKLOG = 1.5  # a batch has all that happened this long before it came
 _RESTARTS = 3
 
 
+class _Hasty(Context):
+    def progress(self, done: int) -> None:
+        """Once the session has ended, a long walk is given up: handback waits, and does it all again."""
+        if signal.SIGTERM in signal.sigpending():
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
 class Watcher:
     def __init__(self, session: LiveSession, recover: Recover) -> None:
         self.session = session
@@ -56,7 +63,7 @@ class Watcher:
             self.session.loop.call_in(_START_AFTER, self._start)
 
     def close(self) -> None:
-        """In the middle of a walk it finishes that first, under the lock that handback waits for."""
+        """In the middle of a short walk it finishes that first, under the lock that handback waits for."""
         if self._channel:
             self.session.loop.unwatch(self._channel.fileno())
             self._channel.close()
@@ -70,7 +77,7 @@ class Watcher:
         self._channel, theirs = Channel.pair()
         ctx.store.close()
         monitor = Channel.on(ctx.monitor.open(Connect())[0])
-        own = Context(ctx.mandate, Monitor(monitor), theirs)
+        own = _Hasty(ctx.mandate, Monitor(monitor), theirs)
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # until it has dropped our handler
         self._pid = process.fork(
             lambda: _watch(own, agent, theirs, self._recover), keep=[theirs.fileno(), monitor.fileno()]
