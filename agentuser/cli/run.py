@@ -47,6 +47,7 @@ def main(arguments: list[str]) -> int:
         given, command = parse(arguments)
         one = {name: values[-1] for name, values in given.items()}
         connection = Connection(one.get("--owner"))  # the monitor starts up while the rest of this loads
+        connection.greet(launches=True, throwaway="--rm" in given)
         from agentuser.client import launch
         from agentuser.model import rights
 

@@ -13,7 +13,7 @@ from agentuser.client import causes, spawn
 from agentuser.errors import Error
 from agentuser.protocol import wire
 from agentuser.protocol.news import News, Notice, Partial, Progress, Result
-from agentuser.protocol.requests import Hello, Request, Run
+from agentuser.protocol.requests import Hello, Request
 from agentuser.protocol.results import LogResult, Note, Noted
 from agentuser.protocol.wire import Channel
 from agentuser.quoting import quote
@@ -37,15 +37,21 @@ class Connection:
         self._is_at_work = False  # any other news ends a run of progress, which is reported as 0
         self._pid, fd, self._stderr = spawn.start(owner)
         self.channel = Channel(socket.socket(fileno=fd), wire.MAX_REPLY)
+        self._greeted = False
 
-    def send(self, request: Request[Noted]) -> None:
+    def greet(self, launches: bool = False, throwaway: bool = False) -> None:
         with open("/proc/self/status") as status:  # os.umask cannot read without writing
             umask = next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
         try:
             cwd = os.getcwd()
         except OSError:
             cwd = ""
-        self.channel.tell(Hello(__version__, umask, request.cwd if isinstance(request, Run) else cwd))
+        self.channel.tell(Hello(__version__, umask, cwd, launches, throwaway))
+        self._greeted = True
+
+    def send(self, request: Request[Noted]) -> None:
+        if not self._greeted:
+            self.greet()
         self.channel.tell(request)
 
     def step(self) -> News:

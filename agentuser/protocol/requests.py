@@ -21,6 +21,8 @@ class Hello(Message):
     version: str
     umask: int
     cwd: str = ""
+    launches: bool = False  # a `Run` is being put together, so the service can get ready
+    throwaway: bool = False
 
 
 class Request(Message, Generic[R_co]):

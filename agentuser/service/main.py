@@ -1,5 +1,7 @@
 """The service's entry point: read one request, and answer it. The monitor has dropped root already."""
 
+import importlib
+
 from agentuser import __version__, layout
 from agentuser.context import Context
 from agentuser.errors import Error, usage
@@ -17,8 +19,14 @@ from agentuser.protocol.wire import Channel
 def main(mandate: Mandate, caller: Channel, to_monitor: Channel) -> None:
     monitor = Monitor(to_monitor)
     try:
-        hello, request = _hear(caller)
-        if isinstance(request, Run):
+        hello = _hear_hello(caller)
+        if hello.launches:
+            monitor.ask(PrepareSession(hello.throwaway))
+            importlib.import_module("agentuser.service.run")  # while PAM and the caller are at work
+        request: Request[Noted] | None = caller.receive(Request)
+        if request is None or caller.fds:
+            raise usage("a request must follow, and it carries no descriptors")
+        if isinstance(request, Run) and not hello.launches:
             monitor.ask(PrepareSession(request.rm))
     except Error as error:
         caller.tell(wire.failure(error))
@@ -27,7 +35,9 @@ def main(mandate: Mandate, caller: Channel, to_monitor: Channel) -> None:
     from agentuser.service import leash
 
     owner = mandate.owner._replace(umask=hello.umask & 0o077)
-    ctx = Context(mandate._replace(owner=owner), monitor, caller, hello.cwd)
+    ctx = Context(
+        mandate._replace(owner=owner), monitor, caller, request.cwd if isinstance(request, Run) else hello.cwd
+    )
     try:
         if vars(request).get("agent") == names.HERE:
             vars(request)["agent"] = folder.resolve(ctx)
@@ -42,7 +52,7 @@ def main(mandate: Mandate, caller: Channel, to_monitor: Channel) -> None:
     ctx.store.close()  # or the next command would have to replay the write-ahead log
 
 
-def _hear(caller: Channel) -> tuple[Hello, Request[Noted]]:
+def _hear_hello(caller: Channel) -> Hello:
     try:
         hello = caller.receive(Hello)
     except Error:
@@ -52,7 +62,4 @@ def _hear(caller: Channel) -> tuple[Hello, Request[Noted]]:
             f"this command is not the version of the host's agentuser ({__version__})",
             f"use {layout.LAUNCHER}, or have an admin run this command's `setup`",
         )
-    request: Request[Noted] | None = caller.receive(Request)
-    if request is None or caller.fds:
-        raise usage("a request must follow, and it carries no descriptors")
-    return hello, request
+    return hello
