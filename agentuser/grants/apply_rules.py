@@ -35,7 +35,7 @@ class Applier:
             self.grants_at.setdefault(grant.path, []).append(grant)
         in_force = {grant.id for grant in job.grants}
         self.leaving = [grant for grant in job.former if grant.id not in in_force]
-        self.judge = verdict.Judge(self.protection, self.acls)
+        self.verdicts = verdict.Verdicts(self.protection, self.acls)
         self.folders = Folders(self.acls, self.protection, self.leaving)
         self._last_look = min((g.scanned for g in job.former if g.rights & W and g.scanned), default=math.inf)
         self._made = {guard for guard in job.known if guard.kind == guards.MADE}
@@ -199,7 +199,7 @@ class Applier:
         rights |= {grant.agent: grant.rights for grant in self.grants_at.get(node.path, ())}
         is_live = not all(self._is_done_with(agent, node.path) for agent in suspects)
         case = verdict.Case(node, parent, current, tuple(sorted(rights.items())), suspects, is_live)
-        return self.judge.deals_with(case)
+        return self.verdicts.deals_with(case)
 
     def _decide(
         self,

@@ -37,7 +37,7 @@ class Case(NamedTuple):
         return self.node.is_file and not self.parent.protected and (is_setting or name == ".git")
 
 
-class Judge:
+class Verdicts:
     def __init__(self, protection: Protection, writer: acls.Acls) -> None:
         self.job: Job = protection.job
         self.tally: Tally = protection.tally
