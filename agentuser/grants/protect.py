@@ -17,7 +17,7 @@ from agentuser.model.rights import W
 from agentuser.store import versions
 from agentuser.store.versions import Kept
 
-INERT = (withhold.SUFFIX, ".sample")
+INERT = (withhold.SUFFIX, ".sample", ".gitignore")  # husky keeps one beside its hooks
 
 _MAX_KEPT = 16 << 20  # bytes, from one walk
 
