@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from functools import lru_cache
+from typing import NamedTuple
 
 from agentuser.errors import Error
 from agentuser.grants.background import Removals
@@ -16,12 +17,25 @@ from agentuser.model.acl import Acl, Entries
 from agentuser.protocol.operations import Change
 
 NO_ROOM = frozenset({errno.ENOSPC, errno.EDQUOT, errno.E2BIG})
+_SPECIAL_BITS = stat.S_ISUID | stat.S_ISGID | stat.S_ISVTX
 
 _decode = lru_cache(1024)(acl.decode)
 _encode = lru_cache(1024)(acl.encode)
 _strip = lru_cache(1024)(acl.strip)
 _access = lru_cache(1024)(targets.access)
 _default = lru_cache(1024)(targets.default)
+
+
+class RootPlan(NamedTuple):
+    """What root does to an agent's inode, and to any other that is like it."""
+
+    change: Change | None = None
+    fallback: Change | None = None  # where that does not fit, this at least takes the agents' entries away
+
+
+@lru_cache(1024)
+def _taking(mode: int | None, gid: int, target: Acl, baseline: Acl) -> RootPlan:
+    return RootPlan(Change(mode, gid, _encode(target).hex()), Change(mode, gid, _encode(baseline).hex()))
 
 
 def read_raw(fd: int, attribute: str) -> bytes:
@@ -36,6 +50,11 @@ def read_raw(fd: int, attribute: str) -> bytes:
 def read(fd: int, mode: int) -> Acl:
     raw = read_raw(fd, acl.ACCESS)
     return _decode(raw) if raw else acl.from_mode(mode)
+
+
+def as_raw(value: Acl) -> bytes:
+    """As `read_raw` gives it."""
+    return b"" if value.mask is None else _encode(value)
 
 
 def read_default(fd: int) -> Acl | None:
@@ -90,27 +109,34 @@ class Acls:
             return None
         return b"" if target == current else _encode(target)
 
-    def take(self, node: Node, baseline: Acl, target: Acl, gid: int, special_bits: int) -> None:
-        """Make an agent's inode the owner's. Where `target` does not fit, the agents' entries still go."""
-
-        def change(value: Acl) -> Change:
-            if node.is_link:
-                return Change(group=gid)
-            return Change(baseline.mode | special_bits, gid, _encode(value).hex())
-
-        def failed(fd: int, code: int) -> None:
-            self._failed(node.path, code)
-            self.by_root.now(fd, node.path, change(baseline))
+    def take(self, node: Node, baseline: Acl, wants: Entries, gid: int, special_bits: int) -> RootPlan | None:
+        """Make an agent's inode the owner's. Returns the plan, unless the journal must hear of each."""
+        target = _access(baseline, wants, node.is_folder)
+        # An ACL sets all of the mode but the special bits.
+        mode = baseline.mode | special_bits if special_bits or node.stat.st_mode & _SPECIAL_BITS else None
+        plan = RootPlan(*[Change(group=gid)] * 2) if node.is_link else _taking(mode, gid, target, baseline)
+        if node.is_link or self.derive(target) == baseline:
+            self.follow(plan, node)
+            return plan
 
         def write(fd: int) -> bool:
-            self.by_root.later(fd, change(target), failed)
+            self.follow(plan, node._replace(fd=fd))
             return True
 
-        if node.is_link or self.derive(target) == baseline:
-            write(node.fd)
-        else:
-            self.journal.keep(node.fd, node.stat.st_ino, False, (baseline, target), write)
-            self.journal.flush()
+        self.journal.keep(node.fd, node.stat.st_ino, False, (baseline, target), write)
+        self.journal.flush()
+        return None
+
+    def follow(self, plan: RootPlan, node: Node) -> None:
+        def failed(fd: int, code: int) -> None:
+            self._failed(node.path, code)
+            if plan.fallback:
+                self.by_root.now(fd, node.path, plan.fallback)
+
+        if plan.change:
+            self.by_root.later(node.fd, plan.change, failed)
+            self.tally.written += plan.change.group is None
+            self.tally.handed_back += plan.change.group is not None
 
     def heirs(self, place: Place) -> set[int]:
         """The agents that get a default entry there."""

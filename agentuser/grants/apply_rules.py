@@ -4,8 +4,9 @@ import math
 import os
 from collections.abc import Iterable
 
-from agentuser.grants import acls, handback, protect, verdict, withhold
-from agentuser.grants.fast_path import Plans
+from agentuser.grants import acls, file_plans, handback, protect, verdict, withhold
+from agentuser.grants.acls import RootPlan
+from agentuser.grants.file_plans import Plans
 from agentuser.grants.folders import Folders
 from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.grants.journal import Originals
@@ -17,6 +18,7 @@ from agentuser.model.lists import MAX_SEARCHED
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import R, W, X
 from agentuser.model.rules import Facts, Scope
+from agentuser.protocol.operations import Change
 
 _BUSY_TIME = 1.0  # seconds more, after which even a file that keeps changing gets its entries
 
@@ -116,13 +118,15 @@ class Applier:
         if is_too_new and not taking:
             self.tally.unsettled.add(parent.path)
         elif maker is not None and not job.dry_run:
+            plan = None
             if not taking:
-                # Nobody edits the files of installed packages, and root would be asked for each.
-                if not (node.is_link or (parent.vendored and current.other & R and len(wants) == 1)):
-                    handback.open_to_owner(self.acls, node, current, wants)
+                plan = self._lend(node, parent, current, wants)
             elif (shared := self.links.complete(node, scopes, wants, True)) is not None:
                 handback.note_risks(self.acls, node, parent)
-                handback.take(self.acls, node, baseline, gid, shared)
+                plan = handback.take(self.acls, node, baseline, gid, shared)
+            is_risk = taking and node.stat.st_mode >> 6 & X and not parent.vendored
+            if plans and plan and node.is_file and node.stat.st_nlink == 1 and not (needed or is_risk):
+                plans.agents[file_plans.key(node, acls.as_raw(current))] = plan
         elif not node.is_link and self.acls.is_changeable(node):
             if node.stat.st_nlink > 1 and targets.access(baseline, wants, False) != baseline:
                 self.tally.exceptions = None  # it takes a whole walk to find all of its names
@@ -134,11 +138,18 @@ class Applier:
                 original = self._keep_original(node, parent, baseline, wants)
                 target, journalled = self.acls.plan(node, current, baseline, shared, exactly)
                 self.acls.set_access(node, current, baseline, shared, exactly)
-                if plans is not None and node.is_file and node.stat.st_nlink == 1:
+                if plans and node.is_file and node.stat.st_nlink == 1:
                     ordinary = not (needed or original or journalled or self.acls.derive(current) != baseline)
                     if ordinary and not is_git_lock and self._narrowed(node, parent, current) is None:
-                        key = (node.stat.st_mode, gid, b"" if current.mask is None else acl.encode(current))
-                        plans[key] = b"" if target == current else acl.encode(target)
+                        key = (node.stat.st_mode, gid, acls.as_raw(current))
+                        plans.owners[key] = b"" if target == current else acl.encode(target)
+
+    def _lend(self, node: Node, parent: Place, current: Acl, wants: Entries) -> RootPlan | None:
+        """Nobody edits the files of installed packages, so those that the owner can read stay as they are."""
+        if node.is_link or (parent.vendored and current.other & R and len(wants) == 1):
+            return RootPlan()
+        written = handback.open_to_owner(self.acls, node, current, wants)
+        return None if written is None else RootPlan(Change(access=written.hex()) if written else None)
 
     def _baseline(self, node: Node, parent: Place, current: Acl, taking: bool) -> tuple[Acl, int, bool]:
         """With the file's group, and whether its ACL must be written even if it gives the same rights."""

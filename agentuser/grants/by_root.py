@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Callable
+from itertools import groupby
 
 from agentuser.errors import Error
 from agentuser.protocol.monitor import Monitor
@@ -40,8 +41,9 @@ class ByRoot:
 
     def _ask(self, changes: list[Change], fds: list[int]) -> list[int]:
         """A sentry takes no lock, and may just have withheld one of the files. Root then refuses them all."""
+        runs = [list(alike) for _, alike in groupby(changes, id)]
         try:
-            return self._monitor.ask(ChangeInodes(changes), *fds).values
+            return self._monitor.ask(ChangeInodes([(run[0], len(run)) for run in runs]), *fds).values
         except Error:
             if len(fds) > 1:
                 return [self._ask([change], [fd])[0] for change, fd in zip(changes, fds, strict=True)]

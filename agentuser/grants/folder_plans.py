@@ -4,8 +4,10 @@ import os
 from typing import NamedTuple
 
 from agentuser.grants import protect
+from agentuser.grants.by_root import ByRoot
 from agentuser.grants.job import Job, Place
 from agentuser.model import acl, budget
+from agentuser.protocol.operations import Change
 
 _OPEN = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_PLANS = 1000
@@ -28,9 +30,10 @@ class Plan(NamedTuple):
 
 
 class FolderPlans:
-    def __init__(self, job: Job, special: set[int]) -> None:
+    def __init__(self, job: Job, by_root: ByRoot, special: set[int]) -> None:
         """`special` are the inode numbers that the state file knows."""
         self.job = job
+        self._by_root = by_root
         self._special = special
         self._plans: dict[object, Plan] = {}
         self._kinds: dict[object, int] = {}
@@ -47,11 +50,13 @@ class FolderPlans:
             return None
         try:
             found, attributes = os.fstat(fd), os.listxattr(fd)
-            is_plain = (found.st_uid, found.st_dev) == (self.job.owner.uid, parent.stat.st_dev)
-            if is_plain and found.st_ino not in self._special and not protect.is_git_folder(fd, name):
+            is_plain = found.st_dev == parent.stat.st_dev and found.st_ino not in self._special
+            if found.st_uid != self.job.owner.uid:
+                is_plain = is_plain and found.st_uid in self.job.agents and not protect.has_entry(fd, ".git")
+            if is_plain and not protect.is_git_folder(fd, name):
                 access = os.getxattr(fd, acl.ACCESS) if acl.ACCESS in attributes else b""
                 default = os.getxattr(fd, acl.DEFAULT) if acl.DEFAULT in attributes else b""
-                key = (self.kind(parent), found.st_mode, found.st_gid, access, default)
+                key = (self.kind(parent), found.st_mode, found.st_uid, found.st_gid, access, default)
                 return Look(fd, found, key, bool(access or default))
         except OSError:
             pass
@@ -63,7 +68,9 @@ class FolderPlans:
         if (plan := self._plans.get(look.key)) is None:
             return None
         try:
-            if plan.access and not self.job.dry_run:
+            if plan.access and look.stat.st_uid != self.job.owner.uid:
+                self._by_root.now(look.fd, path, Change(access=plan.access.hex()))
+            elif plan.access and not self.job.dry_run:
                 os.setxattr(look.fd, acl.ACCESS, plan.access)
         except OSError:
             return None
@@ -75,7 +82,7 @@ class FolderPlans:
         """From a folder that has had the full rules."""
         is_same = (place.stat.st_ino, place.stat.st_ctime_ns) == (look.stat.st_ino, look.stat.st_ctime_ns)
         if is_same and place.planned is not None and len(self._plans) < _MAX_PLANS:
-            shared = {name: getattr(place, name) for name in _SHARED}
+            shared = {name: getattr(place, name) for name in (*_SHARED, "baseline")}
             self._plans[look.key] = Plan({**shared, "kind": self.kind(place)}, place.planned)
 
     def kind(self, place: Place) -> int:

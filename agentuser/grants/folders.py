@@ -48,8 +48,11 @@ class Folders:
         if agents_own and not job.dry_run:
             place.baseline = baseline if taking else None
             # What the owner's programs can pass through, the sentry must be able to list.
-            if not job.hurried or current.allows(job.owner.uid) & (R | X) == X:
-                handback.open_to_owner(self.acls, node, current, place.wants)
+            owners = current.allows(job.owner.uid) & (R | X)
+            if owners == X if job.hurried else owners != R | X or not taking:
+                place.planned = handback.open_to_owner(self.acls, node, current, place.wants)
+            else:
+                place.planned = b""
         self._recognise(node, parent, place)
         if job.hurried:
             return

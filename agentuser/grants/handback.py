@@ -7,7 +7,7 @@ import os
 import stat
 
 from agentuser.grants import survey
-from agentuser.grants.acls import Acls
+from agentuser.grants.acls import Acls, RootPlan
 from agentuser.grants.job import Node, Place
 from agentuser.model import acl, guards, names, rules, targets
 from agentuser.model.acl import Acl, Entries
@@ -15,8 +15,11 @@ from agentuser.model.rights import RWX, R, X
 from agentuser.protocol.operations import Change
 
 
-def open_to_owner(writer: Acls, node: Node, current: Acl, wants: Entries) -> None:
-    """The agent stays the inode's owner, since only an owner can chmod it."""
+def open_to_owner(writer: Acls, node: Node, current: Acl, wants: Entries) -> bytes | None:
+    """The agent stays the inode's owner, since only an owner can chmod it.
+
+    Returns what an inode like this one can be given with no more ado: an ACL, or nothing.
+    """
     job, maker = writer.job, node.stat.st_uid
     baseline = writer.derive(current)
     entries = targets.entries(baseline, wants, node.is_folder)
@@ -24,12 +27,14 @@ def open_to_owner(writer: Acls, node: Node, current: Acl, wants: Entries) -> Non
     entries[maker] = entries[job.owner.uid]  # has no effect, but marks the owner's entry as ours
     sticky = node.is_folder and node.stat.st_mode & stat.S_ISVTX  # would keep the owner from its entries
     if not sticky and all(current.allows(uid) == rights for uid, rights in entries.items() if uid != maker):
-        return
+        return b""
     if sticky:
         writer.by_root.now(
             node.fd, node.path, Change(mode=stat.S_IMODE(node.stat.st_mode) & (stat.S_ISGID | 0o777))
         )
-    writer.write(node, False, acl.add(baseline, entries), Acl(baseline.user, 0, baseline.other))
+    target = acl.add(baseline, entries)
+    is_written = writer.write(node, False, target, Acl(baseline.user, 0, baseline.other))
+    return acl.encode(target) if is_written and not sticky else None
 
 
 def is_private(node: Node, parent: Place, owner: int) -> bool:
@@ -56,14 +61,15 @@ def baseline_for(writer: Acls, node: Node, parent: Place, current: Acl) -> tuple
     ), gid
 
 
-def take(writer: Acls, node: Node, baseline: Acl, gid: int, wants: Entries, setgid: bool = False) -> None:
+def take(
+    writer: Acls, node: Node, baseline: Acl, gid: int, wants: Entries, setgid: bool = False
+) -> RootPlan | None:
     """It keeps a group that the owner is not in only if the kernel gave it that, in a setgid folder."""
     owner = writer.job.owner
     if gid not in (owner.gid, *owner.groups):
         setgid = setgid and gid == node.stat.st_gid and bool(node.stat.st_mode & stat.S_ISGID)
         gid = gid if gid == node.stat.st_gid else owner.gid
-    writer.take(node, baseline, targets.access(baseline, wants, node.is_folder), gid, stat.S_ISGID * setgid)
-    writer.tally.handed_back += 1
+    return writer.take(node, baseline, wants, gid, stat.S_ISGID * setgid)
 
 
 def note_risks(writer: Acls, node: Node, parent: Place) -> None:

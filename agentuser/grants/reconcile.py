@@ -3,9 +3,10 @@
 import os
 import stat
 
-from agentuser.grants import acls, fast_path, index, opening, shortcut, survey, walker
+from agentuser.grants import acls, fast_path, file_plans, index, opening, shortcut, survey, walker
 from agentuser.grants.apply_rules import Applier
-from agentuser.grants.fast_path import Outcome, Plans, Worker
+from agentuser.grants.fast_path import Outcome, Worker
+from agentuser.grants.file_plans import Plans
 from agentuser.grants.folder_plans import FolderPlans
 from agentuser.grants.job import Job, Node, Place, Tally
 from agentuser.linux import inodes
@@ -34,7 +35,8 @@ class _Walk:
         self.tally = Tally(job)
         self.applier = Applier(job, self.tally)
         self.tally.exceptions = (set(), set()) if shortcut.terms(job) else None
-        self.folder_plans = FolderPlans(job, self.applier.acls.journal.inodes | self.applier.protection.made)
+        known = self.applier.acls.journal.inodes | self.applier.protection.made
+        self.folder_plans = FolderPlans(job, self.applier.acls.by_root, known)
         self.worker: Worker[Place] | None = None
         self.mounts = frozenset(path for path in inodes.mount_table() if names.inside(path, job.root)) - {
             job.root
@@ -221,25 +223,24 @@ class _Walk:
         self.ordinary(place, batch)
 
     def plans_for(self, place: Place) -> Plans:
-        return self.plans.setdefault(self.folder_plans.kind(place), {})
+        return self.plans.setdefault(self.folder_plans.kind(place), Plans({}, {}))
 
-    def on_fast_path(self, folder: int, batch: list[str], plans: Plans) -> Outcome:
+    def on_fast_path(self, folder: int, batch: list[str], plans: fast_path.Plans) -> Outcome:
         job = self.job
         journalled, until = self.applier.acls.journal.inodes, job.focus.until if job.focus else 0.0
         return fast_path.apply(folder, batch, plans, job.owner.uid, journalled, job.dry_run, until)
 
     def ordinary(self, place: Place, batch: list[str]) -> None:
-        plans = self.plans_for(place)
-        if batch and not plans:
-            self.in_full(place, [batch.pop()], plans)
+        if batch and not any(known := self.plans_for(place)):
+            self.in_full(place, [batch.pop()], known)
         if not batch:
             return
-        if self.worker is None and self.tally.seen > _WORKER_AFTER and len(os.sched_getaffinity(0)) > 1:
+        plans = known.owners if place.stat.st_uid not in self.job.agents else {}
+        if plans and not self.worker and self.tally.seen > _WORKER_AFTER and len(os.sched_getaffinity(0)) > 1:
             self.worker = Worker(self.on_fast_path)
         self.collect()
-        offered = self.worker and plans and place.baseline is None
         if not (
-            offered and self.worker and self.worker.offer(place.fd, batch, plans, lambda: _kept_open(place))
+            plans and self.worker and self.worker.offer(place.fd, batch, plans, lambda: _kept_open(place))
         ):
             self.count(place, self.on_fast_path(place.fd, batch, plans) if plans else Outcome(batch, 0, 0, 0))
 
@@ -260,10 +261,19 @@ class _Walk:
         if outcome.with_acls:
             tally.note_exception(place.path, in_its_files=True)
         if outcome.others:
-            self.in_full(place, outcome.others, self.plans_for(place))
+            self.remaining(place, outcome.others)
         if self.job.progress and tally.seen - self.reported >= _PROGRESS_EVERY:
             self.job.progress(reported := tally.seen)
             self.reported = reported
+
+    def remaining(self, place: Place, batch: list[str]) -> None:
+        """The files that are not plainly the owner's."""
+        plans = self.plans_for(place)
+        if plans.agents:
+            outcome = file_plans.apply(self.applier.acls, place, batch, plans.agents)
+            batch = outcome.others
+            self.count(place, outcome._replace(others=[]))
+        self.in_full(place, batch, plans)
 
     def in_full(self, place: Place, batch: list[str], plans: Plans) -> None:
         for name in batch:

@@ -172,8 +172,8 @@ class Verdicts:
         return True
 
     def _open_folder(self, place: Place) -> None:
-        """The sentry leaves an agent's folders as they are until it must write in one."""
-        if self.job.hurried and (found := os.fstat(place.fd)).st_uid in self.job.agents:
+        """The sentry and handback leave an agent's folder as it is until they must write in it."""
+        if (found := os.fstat(place.fd)).st_uid in self.job.agents:
             folder = Node(place.fd, place.path, "", found)
             handback.open_to_owner(self.writer, folder, acls.read(place.fd, found.st_mode), place.wants)
 

@@ -14,8 +14,9 @@ _OWNERS_RIGHTS = slice(12, 14)  # in an ACL's hex
 
 def change(call: Call, asked: op.ChangeInodes) -> op.Numbers:
     """All are checked before any is made."""
-    require(len(asked.changes) == len(call.fds), "changes without their descriptors")
-    pairs = list(zip(call.fds, asked.changes, strict=True))
+    counts = [count for _, count in asked.changes]
+    require(sum(counts) == len(call.fds) and min(counts, default=1) > 0, "changes without their descriptors")
+    pairs = list(zip(call.fds, (one for one, count in asked.changes for _ in range(count)), strict=True))
     for fd, wanted in pairs:
         _check(call, call.inode(fd), wanted)
     return op.Numbers([_make(fd, wanted, call.owner.uid) for fd, wanted in pairs])

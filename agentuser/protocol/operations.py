@@ -105,10 +105,10 @@ class Change(Message):
 
 
 class ChangeInodes(Operation[Numbers]):
-    """One change for each descriptor. Replies with an errno, or 0, for each."""
+    """The changes go to the descriptors in order. Replies with an errno, or 0, for each descriptor."""
 
     FDS = None
-    changes: list[Change]
+    changes: list[tuple[Change, int]]  # each with how many descriptors it is for
 
 
 class OpenFile(Operation[Done]):

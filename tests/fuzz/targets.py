@@ -85,7 +85,7 @@ TARGETS = {
         ],
         tls_hello: [_real_hello()],
         monitor_message: _bodies(
-            operations.ChangeInodes([operations.Change(0o644, 7, "02")]),
+            operations.ChangeInodes([(operations.Change(0o644, 7, "02"), 2)]),
             operations.SetRedirects([(1, 32, 80)], True),
             operations.ChangeMounts("bind", True, "name"),
             wire.Failure("error", "hint", 1),

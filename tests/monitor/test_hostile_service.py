@@ -170,6 +170,10 @@ def test_host_policy_on_what_root_does_binds_the_service(host_policy, parties, m
         assert monitor.ask(op.AwaitSession()).value == 1
 
 
+def changes(*wanted):
+    return op.ChangeInodes([(one, 1) for one in wanted])
+
+
 def test_only_an_agents_inode_is_changed_or_opened(monitor, refused, mine, theirs):
     own = monitor.fd(mine.folder / "agents")
     (mine.folder / "link").symlink_to("/etc/shadow")
@@ -183,13 +187,14 @@ def test_only_an_agents_inode_is_changed_or_opened(monitor, refused, mine, their
     )
     for fd in map(monitor.fd, (*wrong, f"/proc/{mine.process.pid}/environ", mine.folder / "link")):
         for change in (op.Change(0o777), op.Change(access=OPEN_ACL), op.Change(0o777, mine.user.gid)):
-            refused(op.ChangeInodes([change]), fd)
-            refused(op.ChangeInodes([op.Change(0o700), change]), own, fd)  # the good one is not made either
+            refused(changes(change), fd)
+            refused(changes(op.Change(0o700), change), own, fd)  # the good one is not made either
+            refused(op.ChangeInodes([(change, 2)]), own, fd)
         refused(op.OpenFile(), fd)
     for fd in map(monitor.fd, wrong):
-        refused(op.ChangeInodes([op.Change(group=mine.user.gid)]), fd)
+        refused(changes(op.Change(group=mine.user.gid)), fd)
     assert os.read(monitor.keep(monitor.open(op.OpenFile(), own)[0]), 99) == b"agents\n"
-    assert monitor.ask(op.ChangeInodes([op.Change(0o640)]), own).values == [0]
+    assert monitor.ask(changes(op.Change(0o640)), own).values == [0]
     assert os.fstat(own).st_mode & 0o7777 == 0o640
 
 
@@ -199,12 +204,14 @@ def test_a_change_gives_no_special_bit_and_no_strangers_group(monitor, refused, 
     os.chown(path, mine.agent, mine.agent)
     fd = monitor.fd(path)
     for mode in (0o4755, 0o2755, 0o1755, 0o100644, -1):
-        refused(op.ChangeInodes([op.Change(mode)]), fd)
+        refused(changes(op.Change(mode)), fd)
     for gid in (0, theirs.user.gid, theirs.agent, -1):
-        refused(op.ChangeInodes([op.Change(0o755, gid)]), fd)
-    refused(op.ChangeInodes([op.Change(0o700, access="not hex")]), fd)
-    refused(op.ChangeInodes([op.Change(0o700)] * 2), fd)
-    monitor.ask(op.ChangeInodes([op.Change(0o755, mine.user.gid)]), fd)
+        refused(changes(op.Change(0o755, gid)), fd)
+    refused(changes(op.Change(0o700, access="not hex")), fd)
+    refused(changes(*[op.Change(0o700)] * 2), fd)
+    for counts in ([2], [0], [1 << 60], [1 << 60, 1 - (1 << 60)]):
+        refused(op.ChangeInodes([(op.Change(0o700), count) for count in counts]), fd)
+    monitor.ask(changes(op.Change(0o755, mine.user.gid)), fd)
     assert (path.stat().st_uid, path.stat().st_gid) == (mine.user.uid, mine.user.gid)
 
 
@@ -215,9 +222,9 @@ def test_on_the_owners_setgid_folder_only_entries_change(monitor, refused, mine)
     folder.chmod(0o2555)
     fd = monitor.fd(folder)
     for change in (op.Change(0o2755), op.Change(group=mine.user.gid), op.Change(access=OPEN_ACL)):
-        refused(op.ChangeInodes([change]), fd)
+        refused(changes(change), fd)
     entries = acl.encode(acl.add(acl.from_mode(0o555), {mine.agent: 5}))
-    assert monitor.ask(op.ChangeInodes([op.Change(access=entries.hex())]), fd).values == [0]
+    assert monitor.ask(changes(op.Change(access=entries.hex())), fd).values == [0]
     assert os.getxattr(folder, acl.ACCESS) == entries and folder.stat().st_mode & 0o2000
 
 
@@ -367,9 +374,7 @@ def test_an_oversize_message_ends_the_channel_and_the_session(monitor, mine, how
     if how == "bytes":
         monitor.channel.sock.sendall((1 << 30).to_bytes(4))
     else:
-        monitor.channel.send(
-            op.ChangeInodes([op.Change(0o777)] * 65), [monitor.fd(mine.folder / "agents")] * 65
-        )
+        monitor.channel.send(changes(*[op.Change(0o777)] * 65), [monitor.fd(mine.folder / "agents")] * 65)
     with pytest.raises(Error, match=r"over the limit|more than 64"):
         monitor.channel.receive(wire.Message)
     assert monitor.channel.receive(wire.Message) is None
