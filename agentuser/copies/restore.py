@@ -97,7 +97,7 @@ class Restore:
         if inside and inside[1] == "HEAD" and current and self.moved_on.get(inside[0]):
             return "you have staged or committed since"
         if change.is_folder:
-            is_half_made = current and old and current.mode & 0o777 in (0o700, old.mode & 0o777 | 0o700)
+            is_half_made = current and old and current.mode & 0o777 == old.mode & 0o777 | 0o700
             is_ours = new is None and (is_half_made or current is None)
             return "" if is_ours or compare.same(self.after, new, self.now, current) else CHANGED
         if not compare.same(self.after, new, self.now, current) and not (

@@ -52,11 +52,12 @@ class Writer:
             raise _refused(error) from None
 
     def put_folder(self, path: str, entry: Entry, exists: bool) -> None:
+        writable = entry._replace(mode=entry.mode | stat.S_IRWXU)
         try:
-            if not exists:
-                folder, name = self._place(path)
-                os.mkdir(name, 0o700, dir_fd=folder)
-            _permit(self._open(path), entry._replace(mode=entry.mode | stat.S_IRWXU))
+            if exists:
+                _permit(self._open(path), writable)
+            else:
+                self.put(path, writable, b"", None)
         except OSError as error:
             raise _refused(error) from None
         if ~entry.mode & stat.S_IRWXU:
@@ -93,6 +94,13 @@ class Writer:
     def _make(self, folder: int, entry: Entry, source: Snapshot | bytes) -> None:
         if entry.is_link:
             os.symlink(entry.text, self._spare, dir_fd=folder)
+        elif stat.S_ISDIR(entry.mode):
+            os.mkdir(self._spare, 0o700, dir_fd=folder)
+            fd = files.open_exact(self._spare, os.O_PATH | os.O_DIRECTORY, dir_fd=folder)
+            try:
+                _permit(fd, entry)
+            finally:
+                os.close(fd)
         elif not entry.is_file:
             os.mknod(self._spare, entry.mode, dir_fd=folder)
         else:
@@ -110,6 +118,8 @@ class Writer:
     def _clear(self, folder: int) -> None:
         try:
             os.unlink(self._spare, dir_fd=folder)
+        except IsADirectoryError:
+            os.rmdir(self._spare, dir_fd=folder)
         except FileNotFoundError:
             pass
 
