@@ -32,11 +32,14 @@ def test_agents_on_one_tree_lose_no_entry_and_leave_none(alice, client, count):
 
     leaving, staying = names[::2], names[1::2]
     at_once(work, names)
-    users = {client.show(name)["user"] for name in staying}
+    users = {name: client.show(name)["user"] for name in staying}
     found = world.files(project)
     for path in (path for path in found if path.startswith(("d", "a"))):
         _, owner, _, access, *_ = found[path]
-        assert owner == alice.name and {user for user, _ in access.users} - {alice.name} == users, path
+        is_private = path.endswith("/file")  # so it is its maker's alone
+        wanted = {user for name, user in users.items() if not is_private or path == f"{name}/file"}
+        assert owner == alice.name, path
+        assert {user for user, _ in (access.users if access else ())} - {alice.name} == wanted, path
 
     at_once(lambda name: alice.au("destroy", name), staying)
     found = world.files(project)

@@ -137,3 +137,43 @@ def test_a_watcher_that_waits_for_the_lock_does_not_outlive_its_session(alice, p
         shell.process.stdin.close()
         wait_for(lambda: watcher.status() == psutil.STATUS_ZOMBIE)
     assert shell.process.wait(60) == 0
+
+
+MANY = """import os
+for n in range(40):
+    os.mkdir(f"d{n}", (0o755, 0o700)[n % 2])
+    for m, mode in enumerate((0o644, 0o600, 0o755, 0o666, 0o6755, 0o444) * 2):
+        open(f"d{n}/f{m}", "w").close()
+        os.chmod(f"d{n}/f{m}", mode)
+for n in range(0, 40, 4):
+    os.link(f"d{n}/f0", f"d{n}/twin")
+    open(f"d{n}/.envrc", "w").write("run this")
+    os.system(f"git init -q d{n + 2}; cd d{n + 2}/.git/hooks; echo : >pre-commit; chmod +x pre-commit")
+"""
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_among_many_alike_each_file_is_handed_back_as_its_own_kind(alice, project, wait_for, lasting):
+    alice.write("proj/many.py", MANY)
+    shell = Shell(alice, cwd="proj")
+    assert shell.can("python3 many.py")
+    if lasting:
+        wait_for(lambda: succeeds(alice, "cat d*/f* && for f in d*/f[17]; do : >>$f || exit; done"))
+        assert shell.can("chmod 600 d*/f1")
+    shell.end()
+    made = [path for folder in project.glob("d[0-9]*") for path in (folder, *folder.rglob("*"))]
+    assert {(path.lstat().st_uid, path.lstat().st_gid) for path in made} == {(alice.uid, alice.gid)}
+    assert can(alice, "cat d*/f* && for f in d*/f[28]; do ./$f || exit; done")
+    alice.au("revoke", "proj")
+    for n in range(40):
+        assert mode(project / f"d{n}") == (0o755, 0o700)[n % 2]
+        assert [mode(project / f"d{n}/f{m}") for m in range(12)] == [
+            0o644,
+            0o600,
+            0o755,
+            0o644,
+            0o755,
+            0o444,
+        ] * 2
+    assert not [*project.glob("d*/.envrc"), *project.glob("d*/.git/hooks/pre-commit")]
+    assert not any(has_acl(path) for path in project.rglob("*"))

@@ -46,14 +46,18 @@ def fill(user):
 
 
 def views(user):
-    return [as_released(user.json(*view)) for view in VIEWS]
+    return [user.json(*view) for view in VIEWS]
 
 
-def as_released(value):
-    """Without the fields that came later, where they have nothing to say."""
-    if isinstance(value, dict):
-        return {key: as_released(item) for key, item in value.items() if item not in ([], None)}
-    return list(map(as_released, value)) if isinstance(value, list) else value
+def differences(before, now, path=""):
+    """A later version may add fields, and change nothing else."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        pairs = [(key, item, now.get(key, "missing")) for key, item in before.items()]
+    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        pairs = zip(itertools.count(), before, now)
+    else:
+        return [] if before == now else [f"{path}: {before} is now {now}"]
+    return [found for key, old, new in pairs for found in differences(old, new, f"{path}/{key}")]
 
 
 @pytest.fixture
@@ -73,7 +77,7 @@ def test_two_owners_state_moves_whole_while_a_session_runs(fresh_host, released)
     shell = Shell(alice, "-a", "worker", cwd="proj")
     before = [views(user) for user in released]
     assert "upgrade the state" in upgrade(fresh_host)
-    assert [views(user) for user in released] == before
+    assert differences(before, [views(user) for user in released]) == []
     assert "already" in upgrade(fresh_host)
 
     # The session has yet to load its walker, and it keeps its rules, its gateway and its watcher.
@@ -142,7 +146,7 @@ def test_a_kill_at_any_step_of_the_upgrade_loses_nothing(fresh_host, released, r
                 break
             kills += 1
             user = released[kills % 2]
-            assert views(user) == before[kills % 2], inject
+            assert differences(before[kills % 2], views(user)) == [], inject
     assert kills > 4
 
 
