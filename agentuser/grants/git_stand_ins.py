@@ -25,6 +25,7 @@ PRIVATE_DIR = "/run/agentuser-git"  # where a session has the agent's own copies
 LINK, PRIVATE = "link:", "private:"
 
 _MAX_PRIVATE = 200  # repositories; the deeper ones beyond have read-only copies
+_MAX_TOP = 4096  # git opens no longer path
 _MAX_WORKTREES = 1000
 _CONFIGS = ("config", "config.worktree")
 
@@ -138,9 +139,12 @@ class Maker:
         # The watcher moves these to fresh inodes, which git must not take for a change either.
         watched = [guard.path for guard in self._plan.guards if guard.kind == guards.WATCHED]
         for path in (*closed, *watched):
-            for top in names.ancestors(path):
+            for top in names.ancestors(path[:_MAX_TOP]):
                 if top not in folders:
-                    folders[top] = git_secrets.git_folder(top) if self._plan.shows(top) else None
+                    found = git_secrets.git_folder(top)
+                    folders[top] = (
+                        found if found and self._plan.shows(top) else None
+                    )  # the dearer question last
                 if folder := folders[top]:
                     if path in closed:
                         by_top.setdefault(top, []).append(path)
