@@ -20,6 +20,9 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption(
+        "--stride", type=int, help="try every Nth step of a sweep, in place of --full's every one"
+    )
     parser.addoption("--vm", action="store_true", help="run the booted guest: alone, or beside --full")
 
 

@@ -20,4 +20,4 @@ def stepped(installed):
 @pytest.fixture
 def stride(request):
     """A sweep tries every step under --full, and otherwise a sample of them."""
-    return 1 if request.config.getoption("--full") else 13
+    return request.config.getoption("--stride") or (1 if request.config.getoption("--full") else 13)

@@ -1,5 +1,6 @@
 """SIGKILL at every step. After the next command, the host is as it was before or as it would be after."""
 
+import contextlib
 import itertools
 import re
 import shutil
@@ -86,7 +87,9 @@ class Trial:
         found = {"stored": world.stored(self.client)}
         found |= {"files": world.files(self.alice.home), "traces": world.traces(self.alice)}
         if self.shell and found["stored"]:
-            found["session sees"] = self.shell(PROBE % self.project)
+            found["session sees"] = ""
+            with contextlib.suppress(BrokenPipeError):
+                found["session sees"] = self.shell(PROBE % self.project)
         return found
 
     def clear(self, stored):
@@ -144,13 +147,23 @@ def test_a_kill_leaves_the_state_before_or_after(alice, client, stepped, name, v
                 assert_partly_worked(alice, left, trial.pristine, undone)
                 assert {**found, "files": None} == {**after, "files": None}
             else:
-                if found != before or result.returncode == 0 or name.startswith("run"):
+                is_undone = found == before or (scene.live and is_only_cut(found, before, after))
+                if not is_undone or result.returncode == 0 or name.startswith("run"):
                     assert found == after
                 assert left == undone
         except AssertionError as error:
             failures.append(f"killed at {number} of {total}, before {step}: {error}")
     assert not failures, "\n\n".join(failures)
     assert kills
+
+
+def is_only_cut(found, before, after):
+    """Access is taken from a running session first, and stays taken whatever becomes of the command."""
+    wanted = {**before, "session sees": after.get("session sees", "")}
+    if not after["stored"]:  # there the cut ends the session
+        wanted["stored"] = {"worker": {**before["stored"]["worker"], "sessions": 0}}
+        wanted["traces"] = [trace for trace in before["traces"] if trace != "a session's folder"]
+    return found == wanted
 
 
 def assert_partly_worked(owner, found, before, after):

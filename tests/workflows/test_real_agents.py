@@ -10,7 +10,7 @@ import pytest
 
 from support import programs, vendors
 from support.programs import ELSEWHERE, services_fixture  # noqa: F401
-from support.terminal import open_terminal_fixture  # noqa: F401
+from support.terminal import PROMPT, open_terminal_fixture  # noqa: F401
 
 pytestmark = pytest.mark.full
 
@@ -194,7 +194,8 @@ def test_codex_on_a_terminal_needs_no_login_with_a_key(services, alice, project,
     terminal.wait(lambda: re.search("(?i)trust", terminal.screen()) or vendors.DONE in terminal.screen())
     terminal.wait(lambda: vendors.DONE in terminal.screen() or terminal.press("Enter") or time.sleep(1))
     alice.au("stop", alice.json("list")["agents"][0]["name"])
-    terminal.wait_for_prompt()
+    # Codex had no time to clear its lines, so the prompt may stand among them.
+    terminal.wait(lambda: PROMPT in terminal.screen().partition("it was stopped")[2])
     check_work(alice, project, key, services.records()[before:], "authorization")
 
 
