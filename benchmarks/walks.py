@@ -7,7 +7,7 @@ import subprocess
 from agentuser.layout import LAUNCHER
 from benchmarks.measure import OURS, Line, expect, in_turns, timed
 from benchmarks.memory import Peak
-from benchmarks.stage import SRT
+from benchmarks.stage import PEERS
 
 _ACCESS = "system.posix_acl_access"
 _SETFACL = "`setfacl -R`"
@@ -29,10 +29,10 @@ def walk(stage, rounds):
 
 
 def modules(stage, rounds):
-    """As `walk`, on a copy of the real node_modules that holds the peers."""
+    """As `walk`, on the node_modules of eslint, jest, typescript and webpack."""
     tree = stage.user.home / "modules"
     tree.mkdir()
-    subprocess.run(["cp", "-rL", "--no-preserve=links", SRT.parent.parent, tree], check=True)
+    subprocess.run(["cp", "-rL", "--no-preserve=links", PEERS / "modules/node_modules", tree], check=True)
     subprocess.run(["chown", "-R", f"{stage.user.uid}:{stage.user.gid}", tree], check=True)
     with stage.agent("walk"):
         found = _against_setfacl(stage, tree, rounds)

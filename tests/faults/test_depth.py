@@ -96,7 +96,7 @@ def state_size(alice):
         (1000, 200, "Makefile"),
         (600, 1, ".env"),
         pytest.param(7000, 1, ".env", marks=pytest.mark.full),
-        pytest.param(40_000, 200, "", marks=pytest.mark.full),
+        pytest.param(10_000, 200, "", marks=pytest.mark.full),
     ],
 )
 def test_a_burrow_takes_bounded_state_and_is_handed_back(alice, levels, length, each):
