@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agentuser import layout
 from benchmarks.measure import OURS, Line, expect, in_turns, part, timed
-from benchmarks.stage import CODEX, HOST, PEERS, SRT
+from benchmarks.stage import CODEX, HOST, PEERS
 
 
 def launch(stage, rounds):
@@ -123,9 +123,8 @@ def inside(stage, rounds):
     """The same commands in a session that is already running and in the owner's shell, on the same tree.
 
     `git status` and `grep -r` go through a repository of 100,000 files; the build is `make -j2` on 60
-    C files, and `npm ci` installs srt from a cache, with the watcher at work.
-    The shell that runs the command times it. The tree is granted
-    for both, so both pay for reading its ACLs.
+    C files, and `npm ci` installs eslint, jest, typescript and webpack from a cache, with the watcher at
+    work. The shell that runs the command times it. The tree is granted for both, so both pay for its ACLs.
     """
     user, tree, source = stage.user, stage.tree(100_000), stage.user.home / "build"
     user.sh(
@@ -142,11 +141,15 @@ def inside(stage, rounds):
     }
 
     modules = user.home / "modules-ci"
-    user.sh(f"mkdir {modules}; cp {SRT.parents[2]}/package*.json {modules}")
+    user.sh(f"mkdir {modules}; cp {PEERS}/modules/package*.json {modules}")
     subprocess.run(["cp", "-r", PEERS / "npm-cache", modules / ".cache"], check=True)
     subprocess.run(["chown", "-R", f"{user.uid}:{user.gid}", modules], check=True)
-    install = "npm ci --offline --silent --cache .cache && ls node_modules/.bin/srt && rm -r node_modules"
-    works["`npm ci`"] = (modules, install, "node_modules/.bin/srt")
+    install = "npm ci --offline --no-audit --ignore-scripts --silent --cache .cache"
+    works["`npm ci`"] = (
+        modules,
+        f"{install} && ls */.bin/jest && rm -r node_modules",
+        "node_modules/.bin/jest",
+    )
     targets = {"A build": 1.05, "`grep -r`": 1.1, "`npm ci`": 1.15}
 
     def sample(shell, folder, command, wanted):
