@@ -5,10 +5,11 @@ import stat
 
 from agentuser.grants import acls, fast_path, file_plans, index, opening, shortcut, survey, walker
 from agentuser.grants.apply_rules import Applier
-from agentuser.grants.fast_path import Outcome, Worker
+from agentuser.grants.fast_path import Outcome
 from agentuser.grants.file_plans import Plans
 from agentuser.grants.folder_plans import FolderPlans
 from agentuser.grants.job import Job, Node, Place, Tally
+from agentuser.grants.worker import Worker
 from agentuser.linux import inodes
 from agentuser.model import budget, guards, names, rules
 from agentuser.model.rights import W
@@ -37,7 +38,7 @@ class _Walk:
         self.tally.exceptions = (set(), set()) if shortcut.terms(job) else None
         known = self.applier.acls.journal.inodes | self.applier.protection.made
         self.folder_plans = FolderPlans(job, self.applier.acls.by_root, known)
-        self.worker: Worker[Place] | None = None
+        self.worker: Worker | None = None
         self.mounts = frozenset(path for path in inodes.mount_table() if names.inside(path, job.root)) - {
             job.root
         }
@@ -239,9 +240,7 @@ class _Walk:
         if plans and not self.worker and self.tally.seen > _WORKER_AFTER and len(os.sched_getaffinity(0)) > 1:
             self.worker = Worker(self.on_fast_path)
         self.collect()
-        if not (
-            plans and self.worker and self.worker.offer(place.fd, batch, plans, lambda: _kept_open(place))
-        ):
+        if not (plans and self.worker and self.worker.offer(place, batch, plans)):
             self.count(place, self.on_fast_path(place.fd, batch, plans) if plans else Outcome(batch, 0, 0, 0))
 
     def collect(self, wait: bool = False) -> None:
@@ -311,9 +310,3 @@ def _is_old(entry: os.DirEntry[str], place: Place, settled: set[int], focus: sur
     except OSError:
         return True
     return found.st_uid in settled and not survey.newer(found.st_ctime, focus.since)
-
-
-def _kept_open(place: Place) -> Place:
-    kept = object.__new__(Place)
-    vars(kept).update(vars(place), fd=os.dup(place.fd))
-    return kept

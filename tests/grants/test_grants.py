@@ -304,12 +304,14 @@ def test_a_moved_folder_is_revoked_by_its_new_path(alice, project, snapshot):
     assert snapshot(alice.home / "moved") == before and alice.json("show")["grants"] == []
 
 
-def test_a_large_tree_is_shared_between_two_workers(alice, snapshot):
-    make = "import os\nfor n in range(6000): os.makedirs(f'{n % 40}', exist_ok=True); "
+@pytest.mark.parametrize(("folders", "name_length"), [(40, 1), (601, 1), (150, 250)])
+def test_a_large_tree_is_shared_between_two_workers(alice, snapshot, folders, name_length):
+    make = f"""import os
+for n in range(6000):
+    os.makedirs(folder := str(n % {folders}), exist_ok=True)
+    os.mknod(folder + "/" + str(n).zfill({name_length}), 0o600 if n % 23 == 0 else (0o644, 0o755)[n % 2])"""
     alice.sh("mkdir big")
-    alice.call(
-        "python3", "-c", make + "os.mknod(f'{n % 40}/{n}', (0o644, 0o755, 0o600)[n % 7 % 3])", cwd="big"
-    )
+    alice.call("python3", "-c", make, cwd="big")
     before = snapshot(alice.home / "big")
     private = sum(entry[0] == "-rw-------" for entry in before.values())
     result = alice.json("grant", "big", "rw")
