@@ -136,7 +136,10 @@ def test_a_kill_at_any_step_of_the_upgrade_loses_nothing(fresh_host, released, r
     before, root = [views(user) for user in released], fresh_host.root
     root.sh(f"cp -a {layout.STATE_DIR} /srv/state")
     upgrade(fresh_host)
-    stride, kills = 1 if request.config.getoption("--full") else 7, 0
+    stride, kills = (
+        request.config.getoption("--stride") or (1 if request.config.getoption("--full") else 7),
+        0,
+    )
     program = f"{layout.INSTALL}/bin/python", "-c", "from agentuser.install.upgrade import upgrade; upgrade()"
     for call in ("fsync,fdatasync", "/^rename", "/chown", "/^unlink"):
         for number in itertools.count(1 + stride // 3, stride):
