@@ -1,7 +1,6 @@
 """The row about taking access away."""
 
 import statistics
-import subprocess
 import time
 
 from agentuser import layout
@@ -29,12 +28,15 @@ for _ in range({levels}):
     for name in {files!r}: open(name, "w").close()"""
 _LOADS = {
     "idle": "",
+    "4,000 nested folders": _NEST.format(levels=4000, name="d" * 15, files=[]),
     "40,000 nested folders": _NEST.format(levels=40_000, name="d" * 200, files=[]),
     "200,000 new files": """import os
 for n in range(20_000):
     os.makedirs(f"node_modules/p{n}")
     for m in range(10): open(f"node_modules/p{n}/f{m}.js", "w").close()""",
+    "`.env` at 4,000 levels": _NEST.format(levels=4000, name="d", files=[".env"]),
     "`.env` at 7,000 levels": _NEST.format(levels=7000, name="d", files=[".env"]),
+    "`Makefile` at 300 levels": _NEST.format(levels=300, name="d" * 200, files=["Makefile"]),
     "`Makefile` at 1,000 levels": _NEST.format(levels=1000, name="d" * 200, files=["Makefile"]),
     "`.envrc` written again and again": """import os, time
 while True: open(".envrc~", "w").close(); os.rename(".envrc~", ".envrc"); time.sleep(5)""",
@@ -48,7 +50,8 @@ def leash(stage, rounds):
     """From the exec of the command to the last use that succeeds: the slowest of a path, a host and a token.
 
     The load runs in one session, and the use in a second one of the same agent. The host and the token
-    are used over a kept-alive connection, and the path is in the tree that is under load.
+    are used over a kept-alive connection, and the path is in the tree that is under load. A load that digs
+    past the depth limit ends the sessions by itself, so each such load is also run just within the limit.
     """
     user, _ = stage.user, stage.web
     user.au("secret", "add", "leash", "--host", HOST, input=SECRET)
@@ -56,7 +59,8 @@ def leash(stage, rounds):
     for name, load in _LOADS.items():
         samples = [_under(stage, name, load) for _ in range(rounds or 3)]
         worst = max(map(statistics.median, zip(*samples, strict=True)))
-        yield Line(f"From a revoke to the last use, {name}", "ms", worst, at_most=250)
+        ended = "" if worst else " (the depth limit ended the sessions first)"
+        yield Line(f"From a revoke to the last use, {name}{ended}", "ms", worst, at_most=250)
 
 
 def _under(stage, name, load):
@@ -74,8 +78,8 @@ def _under(stage, name, load):
             }
             logs = {use: user.home / f"{use}.log" for use in commands}
             for use, log in logs.items():
-                with open(log, "w") as file:
-                    user.spawn(*probe, use, tree / "README.md", stdout=file, stderr=subprocess.DEVNULL)
+                with open(log, "w") as file, open(log.with_suffix(".err"), "w") as errors:
+                    user.spawn(*probe, use, tree / "README.md", stdout=file, stderr=errors)
                 wait_for(lambda log=log: log.stat().st_size)
             user.spawn(*run, "python3", "-c", f"{load}\nimport time; time.sleep(600)", cwd=tree)
             time.sleep(3)
@@ -83,8 +87,9 @@ def _under(stage, name, load):
             found = []
             for use, command in commands.items():
                 began = stage.au(*command, *agent).began
-                found.append((float(logs[use].read_text().split()[-1]) - began) * 1000)
-                expect(found[-1] > 0, f"the {use} was out of reach before its revoke")
+                found.append(max(float(logs[use].read_text().split()[-1]) - began, 0) * 1000)
+                said = logs[use].with_suffix(".err").read_text()
+                expect(found[-1] or "levels deep" in said, f"the {use} was gone before its revoke: {said}")
             typo.unlink()
             user.call(layout.LAUNCHER, "stop", *agent)
         user.end_processes()
