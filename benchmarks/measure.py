@@ -5,6 +5,7 @@ import random
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 OURS = "agentuser"
@@ -54,9 +55,11 @@ def timed(user, *argv, cwd="", env=None, meanwhile=None):
     os.close(tell)
     os.close(write)
     with open(clock) as began, open(read) as stdout, open(errors, errors="replace") as stderr:
-        if meanwhile:
-            meanwhile(pid)
-        output = stdout.read()
+        with ThreadPoolExecutor(1) as beside:  # a command that prints much must not wait for its observer
+            watching = meanwhile and beside.submit(meanwhile, pid)
+            output = stdout.read()
+            if watching:
+                watching.result()
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         ended = time.time()
         stderr.seek(0)
