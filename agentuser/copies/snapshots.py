@@ -176,15 +176,17 @@ def _read_part(file: BinaryIO) -> Any:
 
 
 def load(shelf: Shelf, name: str, beside: Snapshot | None = None) -> Snapshot:
-    """Two that are used together share their pack, so `beside` names one that is loaded already."""
+    """Two that are used together share their pack and the folders that are alike: `beside` is the other."""
     if beside and beside.name == name:
         return beside
     try:
         with open(shelf.open(name), "rb", closefd=False) as file:
             version, pack_name, end, only, repositories, count = _read_part(file)
             folders: dict[str, Record] = {}
+            known = beside.folders if beside else {}
             while len(folders) < count:
-                folders.update(_read_part(file))
+                for path, record in dict(_read_part(file)).items():
+                    folders[path] = known[path] if known.get(path) == record else record
         pack = beside.pack if beside and beside.pack.name == pack_name else Pack(shelf, pack_name)
         if version != _FORMAT or pack.end < end:
             raise ValueError
