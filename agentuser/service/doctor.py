@@ -1,7 +1,9 @@
 """The checks of `doctor` that need the service or the monitor. They repair nothing."""
 
+import json
 import os
 import pwd
+import sys
 import time
 from typing import Literal
 
@@ -11,7 +13,7 @@ from agentuser.errors import Error
 from agentuser.grants import opening, pending
 from agentuser.linux import process
 from agentuser.linux.fsuid import AsService
-from agentuser.model import display, health
+from agentuser.model import display, health, names
 from agentuser.model.health import SETUP, Caution
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import CheckHost, CountUids
@@ -35,6 +37,7 @@ def inspect(ctx: Context, request: requests.Inspect) -> results.InspectResult:
         "namespaces": lambda: by_root("namespaces"),
         "nested": lambda: _nested(ctx),
         "seccomp": lambda: by_root("seccomp"),
+        "python": lambda: _python(ctx),
         "uids": lambda: _uids(ctx),
         "state": lambda: _state(ctx),
     }
@@ -58,6 +61,19 @@ def _nested(ctx: Context) -> str:
             "see sysctl user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns",
         )
     return "bubblewrap and Chromium's sandbox can work under --nested"
+
+
+def _python(ctx: Context) -> str:
+    """Inside a session, `agentuser ask` and signing run on the Python that we run on."""
+    shown = ctx.policy.system_paths
+    program = os.path.realpath(sys.executable)
+    for folder in (os.path.realpath(sys.base_prefix), os.path.dirname(program), layout.INSTALL):
+        if not any(names.inside(folder, top) for top in shown):
+            raise Caution(
+                f"sessions cannot see {folder}, so `agentuser ask` and --sign will not work in them",
+                f"in {layout.CONFIG}, set system_paths = {json.dumps([*shown, folder])}",
+            )
+    return f"sessions can run {program}"
 
 
 def _uids(ctx: Context) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 
 import pytest
@@ -61,6 +62,20 @@ def test_the_printed_fixes_mend_a_damaged_host(fresh_host):
         root.sh(found[name]["fix"] or "true")
     found = checks(root)
     assert [found[name]["status"] for name in names] == ["ok"] * 4
+
+
+def test_a_python_that_sessions_cannot_see_is_named(fresh_host):
+    fresh_host.install()
+    root, python = fresh_host.root, f"{layout.INSTALL}/bin/python"
+    assert checks(root)["python"]["status"] == "ok"
+    root.sh(f"mkdir -m 755 /srv/python && cp {python} /srv/python && ln -sf /srv/python/python {python}")
+    found = checks(root)["python"]
+    assert found["status"] == "warn" and "/srv/python" in found["detail"]
+    assert root.run("agentuser ask --help", check=False).returncode
+    setting = shlex.quote(found["fix"].partition(", set ")[2])
+    root.sh(f"mkdir -p {os.path.dirname(layout.CONFIG)} && echo {setting} > {layout.CONFIG}")
+    assert checks(root)["python"]["status"] == "ok"
+    root.run("agentuser ask --help")
 
 
 def test_an_expired_owner_fails_pam_and_the_run(alice, root):
