@@ -1,4 +1,4 @@
-"""Hearing of other processes' calls that change a mode, times or an ACL, by seccomp notification."""
+"""Hearing of others' calls that change a mode, times, an owner or an ACL, by seccomp notification."""
 
 import ctypes
 import errno
@@ -14,6 +14,8 @@ UTIME_NOW, UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
 _GENERIC = {
     "fchmod": 52,
     "fchmodat": 53,
+    "fchownat": 54,
+    "fchown": 55,
     "utimensat": 88,
     "setxattr": 5,
     "lsetxattr": 6,
@@ -26,6 +28,10 @@ _X86_64 = {
     "chmod": 90,
     "fchmod": 91,
     "fchmodat": 268,
+    "chown": 92,
+    "fchown": 93,
+    "lchown": 94,
+    "fchownat": 260,
     "utime": 132,
     "utimes": 235,
     "futimesat": 261,

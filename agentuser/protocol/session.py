@@ -33,6 +33,7 @@ class Command(Opening):
     cores: list[int]  # to start on, if not all
     umask: int
     owner: int | None  # whose files' modes and times the service may change for it
+    groups: list[int]  # the owner's
 
 
 class Signal(Message):

@@ -232,6 +232,7 @@ class Launch:
             cores=self.limits.cores(),
             umask=ctx.owner.umask,
             owner=None if request.read_all else ctx.owner.uid,
+            groups=[ctx.owner.gid, *ctx.owner.groups],
         )
 
     def _in_view(self, path: str) -> bool:

@@ -3,6 +3,9 @@
 Only an inode's owner may do that. So init catches each such call, finds its target with the agent's own
 rights, and passes on those for an inode of the owner's. Nothing here is trusted: the service judges the
 descriptor, and a call that it declines goes on to the kernel, which refuses it.
+
+Outside, the owner and the agent would be one user, and handback makes them so. So a `chown` between the two,
+as xz and many editors make for a file's replacement, succeeds and changes nothing.
 """
 
 import os
@@ -17,20 +20,22 @@ _ACCESS, _DEFAULT = b"system.posix_acl_access", b"system.posix_acl_default"
 _OWN = {b"/proc/self/": b"", b"/proc/thread-self/": b"", b"/dev/fd/": b"fd/"}  # these would lead to init's
 _PATH_MAX, _XATTR_SIZE_MAX = 4096, 65536
 _MAX_WAITING = 32
+_UNCHANGED = 0xFFFFFFFF  # as a uid or gid
 
 
 class Catcher:
-    def __init__(self, owner: int, supervisor: Channel) -> None:
+    def __init__(self, owner: int, groups: list[int], supervisor: Channel) -> None:
         self._owner, self._supervisor = owner, supervisor
+        self._uids, self._gids = {owner, os.getuid()}, {*groups, os.getgid()}
         self._listener = Listener()
         self._judge: Channel | None = None
         self._waiting: list[Call] = []
 
     @classmethod
-    def start(cls, owner: int | None, supervisor: Channel) -> "Catcher | None":
+    def start(cls, owner: int | None, groups: list[int], supervisor: Channel) -> "Catcher | None":
         """None where it cannot work, as in a container whose runtime has the one listener allowed."""
         try:
-            return None if owner is None else cls(owner, supervisor)
+            return None if owner is None else cls(owner, groups, supervisor)
         except OSError:
             return None
 
@@ -43,12 +48,25 @@ class Catcher:
         if self._judge and self._judge.fileno() in readable:
             self._listener.answer(self._waiting.pop(0), self._judge.receive(Answer) == Answer(True))
         if self._listener.fd in readable and (call := self._listener.receive()):
+            is_done = False
             try:
-                if self._pass_on(_Caller(call)):
+                if "chown" in call.name:
+                    is_done = self._stays_the_owners(_Caller(call))
+                elif self._pass_on(_Caller(call)):
                     return self._waiting.append(call)
             except (OSError, OverflowError, ValueError, struct.error):
                 pass  # the kernel has the right error for it
-            self._listener.answer(call, is_done=False)
+            self._listener.answer(call, is_done)
+
+    def _stays_the_owners(self, caller: "_Caller") -> bool:
+        """False, too, for a call that the kernel allows."""
+        path, follows = caller.target()
+        found, (uid, gid) = os.stat(path, follow_symlinks=follows), caller.ids()
+        is_allowed = found.st_uid == os.getuid() and uid in (_UNCHANGED, found.st_uid)
+        if found.st_uid not in self._uids or (is_allowed and gid in (_UNCHANGED, os.getgid())):
+            return False
+        is_ours = uid in (_UNCHANGED, *self._uids) and gid in (_UNCHANGED, found.st_gid, *self._gids)
+        return is_ours and caller.has_our_ids()
 
     def _pass_on(self, caller: "_Caller") -> bool:
         path, follows = caller.target()
@@ -72,15 +90,16 @@ class _Caller:
     def __init__(self, call: Call) -> None:
         self._name, self._arguments = call.name, call.arguments
         self._proc = b"/proc/%d/" % call.pid
-        self._is_at = call.name in ("fchmodat", "fchmodat2", "futimesat", "utimensat")
+        self._is_at = call.name in ("fchmodat", "fchmodat2", "fchownat", "futimesat", "utimensat")
 
     def target(self) -> tuple[bytes, bool]:
         """A path that leads us there, and whether to follow a symlink at its end."""
-        name, (first, second, _, fourth, *_) = self._name, self._arguments
+        name, (first, second, _, fourth, fifth, _) = self._name, self._arguments
         if name[0] == "f" and not self._is_at:
             return self._folder(first), True
         start, address = (first, second) if self._is_at else (AT_FDCWD, first)
-        flags = fourth if name in ("fchmodat2", "utimensat") else AT_SYMLINK_NOFOLLOW * (name[0] == "l")
+        given = {"fchmodat2": fourth, "utimensat": fourth, "fchownat": fifth}
+        flags = given.get(name, AT_SYMLINK_NOFOLLOW * (name[0] == "l"))
         path = self._text(address) if address else b""
         if not path:
             if _signed(start) == AT_FDCWD or (address and not flags & AT_EMPTY_PATH):
@@ -91,6 +110,15 @@ class _Caller:
             if path.startswith(prefix):
                 return self._proc + inside + path[len(prefix) :], follows
         return self._proc + b"root" + path if path[:1] == b"/" else self._folder(start) + b"/" + path, follows
+
+    def ids(self) -> tuple[int, int]:
+        uid, gid, *_ = self._arguments[1 + self._is_at :]
+        return uid & _UNCHANGED, gid & _UNCHANGED
+
+    def has_our_ids(self) -> bool:
+        """In a nested namespace, the same numbers name other users."""
+        with open(self._proc + b"uid_map", "rb") as theirs, open("/proc/self/uid_map", "rb") as ours:
+            return theirs.read() == ours.read()
 
     def wish(self) -> Wish | None:
         name, (value, *more) = self._name, self._arguments[1 + self._is_at :]

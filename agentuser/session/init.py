@@ -82,7 +82,7 @@ def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str
     wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    caught = Catcher.start(spec.owner, channel)
+    caught = Catcher.start(spec.owner, spec.groups, channel)
     command = process.fork(lambda: _execute(spec, channel, home, environment))
     try:
         os.setpgid(command, command)

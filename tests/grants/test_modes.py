@@ -59,6 +59,15 @@ CASES = {
     "node": Case(
         """node -e 'const fs = require("fs"); fs.copyFileSync("a", "b"); fs.utimesSync("b", 5, 5)'""", TWO
     ),
+    "chown": Case(
+        "chown -R $(id -u):$(id -g) d; touch n; chown --reference=a n; chown -h --reference=a l; ! chown 0 n"
+        " 2>/dev/null; ! chgrp 0 a 2>/dev/null; ! chown --reference=a /etc/passwd 2>/dev/null",
+        "mkdir d; touch a d/f; ln -s missing l",
+    ),
+    "compress": Case("xz a; gzip -n b", TWO),
+    "save": Case(
+        PYTHON.format('open("n", "w"); os.chown("n", *os.stat("a")[4:6]); os.replace("n", "a")'), TWO
+    ),
     "linked": Case("chmod +x a; ./b", "echo 'echo hi' > a; ln a b"),
     "git": Case("chmod +x README.md; git commit -qam Run; git gc -q", INIT + "true" + COMMIT),
     "errors": Case(
