@@ -14,7 +14,7 @@ from agentuser.store.copies import Draft
 
 PROTECTED = "it would run as you, so it comes only when you name it"
 
-_RUN_AS_OWNER = (guards.PROTECTED, guards.WATCHED, guards.NAMED)
+_RUN_AS_OWNER = (guards.PROTECTED, *guards.JUDGED, guards.NAMED)
 
 
 class Gate:

@@ -99,22 +99,25 @@ class Applier:
         if (protected and self._is_dealt_with(node, parent, current)) or job.hurried:
             return
         is_too_new = not protected and self._is_too_new(node)
-        taking = maker is not None and (
-            self._is_done_with(maker, node.path) or (handback.goes_early(node) and not is_too_new)
-        )
+        is_early = handback.goes_early(node) and not is_too_new and node.name != ".git"
+        taking = maker is not None and (self._is_done_with(maker, node.path) or is_early)
         baseline, gid, exactly = self._baseline(node, parent, current, taking)
         # While the agent runs, what it made stays its own to change and delete.
         guarded = protected and (taking or maker is None)
         replaceable = guarded and self.protection.is_replaceable(node, parent)
-        facts = Facts(protected=guarded and not (replaceable and node.name.endswith(protect.INERT)))
-        scopes = self._decide(
-            node, parent, current, baseline, facts._replace(replaceable=replaceable), needed
+        facts = Facts(
+            protected=guarded and not (replaceable and node.name.endswith(protect.INERT)),
+            replaceable=replaceable,
+            rewritable=replaceable and self.protection.is_rewritable(node),
         )
+        scopes = self._decide(node, parent, current, baseline, facts, needed)
         wants = self.wants(scopes, node.path)
         if node.is_special:  # its cover alone shuts an agent out
             wants = tuple(want for want in wants if want[1])
         self._count(node, scopes)
-        self._remember(node, parent, scopes, baseline if facts.protected else None)
+        # What an agent can write may have changed since it was judged.
+        is_open = facts.rewritable and not taking and targets.holders(current, job.agents, W)
+        self._remember(node, parent, scopes, baseline if facts.protected and not is_open else None)
         if is_too_new and not taking:
             self.tally.unsettled.add(parent.path)
         elif maker is not None and not job.dry_run:
@@ -238,15 +241,15 @@ class Applier:
             makers |= {
                 agent for agent in readers if Guard(agent, node.path, guards.MADE, identity) in self._made
             }
-        facts = Facts(
-            not baseline.mode & 0o077,
-            secret,
-            facts.protected,
-            node.is_special,
-            facts.replaceable,
-            readers,
-            frozenset(makers),
-            node.is_file and not (node.stat.st_size or facts.protected) and node.name.endswith("lock"),
+        facts = facts._replace(
+            owner_only=not baseline.mode & 0o077,
+            secret=secret,
+            special=node.is_special,
+            readers=readers,
+            makers=frozenset(makers),
+            is_lock=node.is_file
+            and not (node.stat.st_size or facts.protected)
+            and node.name.endswith("lock"),
         )
         scopes = []
         for agent in sorted(inherited):

@@ -66,7 +66,11 @@ class Copies:
             if found.get(key, []) != base.get(key, []) == given.get(key, [])
         }
         room = max(stored.MAX_FOR_CONFIG - len(pending), 0)
-        going = [key for key in changed if git_settings.may_go_back(key, changed[key])][:room]
+        going = [
+            key
+            for key, new in changed.items()
+            if git_settings.may_go_back(key, new) or git_settings.moves_a_submodule(path, key, new)
+        ][:room]
         agent = self._agent
         news = [
             Change(path, self._identity, agent.uid, agent.name, key, real.get(key, []), changed[key])

@@ -115,6 +115,7 @@ class Tally:
         self.folders: Stamps | None = {}  # those that were listed; None once they are too many
         self.unsettled: set[str] = set()  # folders with something that was too new to touch
         self.again: set[str] = set()  # protected paths that need another look at once
+        self.shut: dict[str, int] = {}  # agents' configs that their mode alone withholds, with their ctimes
         self.private: set[str] = set()  # agents' folders that were not entered
         self.too_deep: set[int] = set()  # running agents that have folders past the limit
         self.armed: list[tuple[int, str]] = []  # each time that a running agent's file had to be stopped

@@ -27,7 +27,7 @@ from agentuser.protocol.wire import Channel
 from agentuser.session.live import LiveSession
 from agentuser.store import agents, grants
 
-_GUARDED = guards.COVERED | guards.READ_ONLY | {guards.WATCHED, guards.NAMED}
+_GUARDED = guards.COVERED | guards.READ_ONLY | guards.JUDGED | {guards.NAMED}
 _LINKS_TRUSTED = 5  # seconds for which a count of links stands
 
 
@@ -74,6 +74,8 @@ class _Court:
         ctx, path = self._ctx, os.readlink(descriptors.link_to(given))
         if not path.startswith("/") or os.fstatvfs(given).f_flag & os.ST_RDONLY:
             return False
+        if self._is_copy_of_hooks(path, given):
+            return True
         opened.enter_context(ctx.tree_lock.of(path))
         opened.callback(os.close, folder := opening.open_path(names.parent(path)))
         fd = os.open(os.path.basename(path), os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
@@ -110,7 +112,8 @@ class _Court:
             return _set_times(fd, found, wish)
         if (asked := inode.asked(wish)) is None:
             return True
-        if path == grant.path:  # `rsync -a` and `cp -a` set the mode that it has
+        # `rsync -a` and `cp -a` set the mode that it has. A `.git` file is judged while its entry says w.
+        if path == grant.path or (path.endswith("/.git") and not is_folder):
             return asked.mode == inode.baseline.mode
         over = (
             rules.nearest(rules.merge(r for r in rows if r.agent == uid), path)
@@ -118,6 +121,13 @@ class _Court:
         )
         baseline = modes.allowed(inode.baseline, asked, grant.umask, is_folder)
         return inode.set(baseline, [one for one in over if one])
+
+    def _is_copy_of_hooks(self, path: str, given: int) -> bool:
+        """Such a folder must stay open to both users, so a change to it is only said to be made."""
+        git, hooks, _ = f"{path}/".rpartition("/hooks/")
+        if not hooks or os.fstat(given).st_mode != stat.S_IFDIR | 0o777:
+            return False
+        return guards.GIT in grants.guard_kinds(self._ctx.store, self._agent, [git])
 
     def _can_replace_in(self, folder: int) -> bool:
         found = os.fstat(folder)

@@ -74,23 +74,39 @@ class Protection:
             return False
         if parent.made or node.stat.st_uid in self.job.running or self.was_made(node):
             return True
-        if not node.is_folder and (node.name.endswith(INERT) or self._ties_a_worktree(node, parent)):
+        if not node.is_folder and (node.name.endswith(INERT) or self._is_a_tie(node, parent)):
             return True
         can_pass = node.is_folder or (node.is_file and node.stat.st_size <= trust.MAX_SIZE)
         return can_pass and self.record.is_tracked(node.path)
 
-    def _ties_a_worktree(self, node: Node, parent: Place) -> bool:
-        """To a repository in the same tree. `git worktree remove` deletes both ends."""
+    def _is_a_tie(self, node: Node, parent: Place) -> bool:
+        """Of a worktree or a submodule to a git folder in the same tree. git deletes it along with those."""
         if node.name == "commondir":
             return parent.is_git and names.parent(parent.path).endswith("/worktrees")
         if node.name != ".git" or not node.is_file:
             return False
         text = os.fsdecode(withhold.read(node, self.job.monitor, budget.MAX_STORED_PATH) or b"").strip()
         own = os.path.normpath(os.path.join(parent.path, text.removeprefix("gitdir: ")))
-        return names.parent(own).endswith("/worktrees") and names.inside(own, self.job.root)
+        if not names.inside(own, self.job.root):
+            return False
+        if names.parent(own).endswith("/worktrees"):
+            return True
+        if is_submodule := "/modules/" in own[len(self.job.root) :]:
+            self.note_made(node.fd)  # before an agent can write it, and so change this answer
+        return is_submodule
+
+    def is_rewritable(self, node: Node) -> bool:
+        """git writes a submodule's `.git` file in place: after its clone, and at each forced checkout.
+
+        No event need follow such a write. But the file only names a git folder, and of those that an agent
+        can write, each is either guarded or closed to every owner but root.
+        """
+        if node.name != ".git" or not node.is_file or node.stat.st_nlink > 1 or self.job.owner.uid == 0:
+            return False
+        return node.stat.st_uid in self.job.running or self.was_made(node)
 
     def was_made(self, node: Node) -> bool:
-        """Whether it is a repository or worktree, or the `.git` file of one, that an agent made."""
+        """Whether an agent made this repository or file of git's. A submodule's `.git` counts as such."""
         return versions.inode_key(node.stat.st_ino) in self.made and versions.is_made(
             self.job.store, inodes.identity(node.fd)
         )
@@ -133,7 +149,8 @@ class Protection:
         if entries.get(agent, 0) & W:
             # Under a default ACL the owner's new files have the entry too, with the owner's own beside it.
             is_expected = parent.path not in self._git_folders or node.path in self._mounted_paths
-            return not (is_new and owner in entries and parent.found_default and is_expected)
+            is_fresh = is_new and owner in entries and parent.found_default and not self.was_made(node)
+            return not (is_fresh and is_expected)
         identity = inodes.identity(node.fd)
         if agent not in parent.writers or identity in self._mounted:
             return False

@@ -74,7 +74,7 @@ def save_versions(job: "Job", tally: "Tally") -> None:
     writers = {row.agent for row in job.former if row.rights & W}
     if writers & job.running:
         return
-    watched = {guard.path for guard in tally.guards if guard.kind == guards.WATCHED}
+    watched = {guard.path for guard in tally.guards if guard.kind in guards.JUDGED}
     others = [
         f for f in versions.kept_files(store) if names.inside(f.path, job.root) and f.path not in watched
     ]

@@ -5,13 +5,14 @@ All else that it hears goes to the watcher, which asks for a batch whenever it i
 """
 
 import marshal
+import os
 import select
 import socket
 import time
 from collections import deque
 
 from agentuser.context import Context
-from agentuser.grants import survey
+from agentuser.grants import opening, survey
 from agentuser.grants.changes import MAX_NAMES, Batch, Changes
 from agentuser.grants.trees import Trees
 from agentuser.linux import process
@@ -25,7 +26,7 @@ WANT_BATCH, GRANTS_CHANGED = b"?", b"!"
 # A file is armed for a moment each time that an agent puts it in place. These many are too many.
 MAX_ARMED_PATH, MAX_ARMED, ARMED_WINDOW = 20, 300, 30.0
 
-_GATHER = 0.01  # seconds between looks; git has then finished the file that it was writing
+_GATHER = 0.01  # seconds between looks, on average; git has then finished the file that it was writing
 _SLICE = 0.02  # of scanning, between two reads of the events
 _QUIET = 0.3  # lets a burst of changes share one walk
 _LONGEST, _LONGEST_IN_SEQUENCE = 1.5, 10.0  # that a batch waits for quiet
@@ -48,6 +49,7 @@ class Sentry:
         self.caught_up = 0.0  # when no folder last waited for a scan
         self.next_poll = time.monotonic() + _POLL
         self.armed: deque[tuple[float, int, str]] = deque()
+        self.shut: dict[str, int] = {}
 
     def run(self) -> None:
         """Until the watcher hangs up."""
@@ -60,8 +62,9 @@ class Sentry:
             began = time.monotonic()
             while changes.waiting and time.monotonic() < began + _SLICE and changes.size <= MAX_NAMES:
                 changes.scan()
+            reopened = self._reopened()
             if changes.suspect:
-                self._look()
+                self._look(reopened)
             self._check_limits()
             self._poll()
             self._pass_on()
@@ -72,11 +75,12 @@ class Sentry:
         if changes.queue is not None:
             events.register(changes.queue, select.POLLIN)
         is_polling = changes.queue is None or changes.unwatched
-        idle = 50 if changes.batch else 500 if is_polling else None
+        idle = 50 if changes.batch or self.shut else 500 if is_polling else None
         ready = dict(events.poll(0 if changes.waiting else _GATHER * 1000 if changes.suspect else idle))
         if changes.queue in ready:
             self.last_event = time.monotonic()
-            time.sleep(0 if changes.waiting else _GATHER)
+            # At a moment that an agent cannot foresee, or it could take its file away just in time.
+            time.sleep(0 if changes.waiting else _GATHER * os.urandom(1)[0] / 128)
         if self.watcher.fileno() in ready:
             if not (said := self.watcher.recv(4096)):
                 return False
@@ -91,9 +95,21 @@ class Sentry:
         named = grants.guarded_paths(self.ctx.store, self.agent.uid, guards.NAMED)
         self.changes.follow(self.roots, named)
 
-    def _look(self) -> None:
+    def _reopened(self) -> set[str]:
+        """A chmod through a hard link raises no event at the first name."""
+        found = set()
+        for path, ctime in list(self.shut.items()):
+            now = opening.lstat(path)
+            if now is None or path in self.changes.suspect or now.st_ctime_ns != ctime:
+                del self.shut[path]
+                if now and path not in self.changes.suspect:
+                    found.add(path)
+        self.changes.suspect |= found
+        return found
+
+    def _look(self, reopened: set[str]) -> None:
         suspect, self.changes.suspect = self.changes.suspect, set()
-        now, counted = time.monotonic(), set[tuple[int, str]]()
+        now, counted = time.monotonic(), {(self.agent.uid, path) for path in reopened}
         for root in self.roots:
             if paths := {path for path in suspect if names.inside(path, root)}:
                 whole = frozenset(path[:-1] for path in paths if path.endswith("/"))
@@ -101,6 +117,7 @@ class Sentry:
                 tally = self.trees.hurry(root, survey.Focus(whole, alone=alone), self.agent.uid)
                 counted.update(tally.armed)
                 self.changes.suspect |= tally.again
+                self.shut |= tally.shut
                 for path in tally.private:
                     self.changes.block(path)
         for agent, path in counted:
@@ -128,6 +145,9 @@ class Sentry:
         if changes.size > MAX_NAMES or is_behind:
             control.halt(self.ctx, self.agent.uid, "its grants have more folders than can be watched")
             changes.give_up()
+        if len(self.shut) > budget.MAX_GUARDS:
+            control.halt(self.ctx, self.agent.uid, "it made more git configs than can be watched")
+            self.shut.clear()
 
     def _poll(self) -> None:
         now, changes = time.monotonic(), self.changes

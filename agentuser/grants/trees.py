@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from agentuser.model.lists import Lists
 
 # A change to one of these moves no folder's ctime, and may yet change what it needs.
-_CHECKED_AT_LAUNCH = frozenset({guards.PRIVATE, guards.PROTECTED, guards.WATCHED, guards.SEARCHED})
+_CHECKED_AT_LAUNCH = guards.JUDGED | {guards.PRIVATE, guards.PROTECTED, guards.SEARCHED}
 
 
 class Trees:

@@ -113,17 +113,24 @@ class Verdicts:
 
     def _gits_while_live(self, case: Case) -> bool:
         """git copies the mode of a config to the next one, so it could not go on from a withheld one."""
-        node, job = case.node, self.job
+        node, job, content = case.node, self.job, self._read(case.node)
+        if self.protection.is_rewritable(node):  # which is empty for a moment each time
+            return False if content == b"" or self._passes(case, content) else self._disarm(case, content)
         if not {node.stat.st_uid, case.parent.stat.st_uid} <= job.running:
             return self._refresh_or_disarm(case)
-        # In the agent's own folder. The owner's git refuses that, unless it is told to trust all.
-        if self._passes(case, content := self._read(node)):
-            return False
+        # In the agent's own folder. The owner's git refuses that, but not as a submodule.
+        if content is not None and self._passes(case, content):
+            if _age(node) >= _WRITE_TIME:
+                self._refresh(case, content, None)
+            else:  # `git init` and `git clone` replace it many times
+                self.tally.again.add(node.path)
+            return True
         if node.name not in GIT_CONFIGS or job.owner.uid == 0 or node.stat.st_nlink > 1:
             return self._disarm(case, content)
         if node.stat.st_mode & 0o077:
             self.writer.by_root.now(node.fd, node.path, Change(mode=node.stat.st_mode & 0o700))
             self._note_armed(case)
+        self.tally.shut[node.path] = node.stat.st_ctime_ns
         return True
 
     def _refresh_or_disarm(self, case: Case) -> bool:
@@ -144,8 +151,10 @@ class Verdicts:
             return False
         fd = os.open(node.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent.fd)
         try:
-            if node.name == ".git":
-                self.protection.note_made(fd)
+            if case.is_gits:  # noted, so that it does not pass for the owner's under another name
+                self.tally.kept.append(Kept(node.path, inodes.identity(fd), False, baseline.mode, content))
+                if node.name != "config" and not parent.made:  # a mount would stop git's next change
+                    self.protection.note_made(fd)
             elif not parent.made and self.protection.record.is_tracked(node.path):
                 self.tally.kept.append(Kept(node.path, inodes.identity(fd), True, baseline.mode, content))
         finally:
@@ -156,9 +165,11 @@ class Verdicts:
     def _disarm(self, case: Case, content: bytes | None) -> bool:
         node, parent, agent = case.node, case.parent, min(case.suspects)
         replacement = None
-        if kept := versions.kept_content(self.job.store, node.path):
+        is_config = case.is_gits and node.name in GIT_CONFIGS
+        has_no_owners = is_config and parent.stat.st_uid in self.job.agents
+        if not has_no_owners and (kept := versions.kept_content(self.job.store, node.path)):
             replacement = kept[0], self._target(case, acl.from_mode(kept[1]))
-        elif case.is_gits and node.name in GIT_CONFIGS:
+        elif is_config:
             harmless = self._harmless_config(case, content) or ""
             replacement = harmless.encode(), self._target(case, self._inherited(case, 0o666))
         self._open_folder(parent)

@@ -1,5 +1,6 @@
 """Which of the owner's git settings an agent gets, and which of the agent's may go back."""
 
+import posixpath
 import re
 
 from agentuser.model import credentials, gitconfig
@@ -56,6 +57,17 @@ def may_go_back(name: str, given: Values) -> bool:
     if section == "branch":
         return key in _TRACKING and gitconfig.is_harmless(f"branch.{key}", given)
     return section in ("remote", "submodule") and gitconfig.is_harmless(name, given)
+
+
+def moves_a_submodule(config: str, name: str, given: Values) -> bool:
+    """To another place in its project, as `git mv` does. `config` is the path of the file that says so."""
+    project, is_submodule, _ = config.partition("/.git/modules/")
+    if not (
+        is_submodule and name == "core.worktree" and len(given) == 1 and gitconfig.is_harmless(name, given)
+    ):
+        return False
+    place = posixpath.normpath(posixpath.join(posixpath.dirname(config), given[0] or ""))
+    return place.startswith(f"{project}/") and len(given[0] or "") <= _MAX_TEXT
 
 
 def needs_no_word(real: Settings, changes: Settings) -> Settings:

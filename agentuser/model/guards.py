@@ -20,6 +20,7 @@ MOUNTED = COVERED | READ_ONLY | {UNPROTECTED}
 
 # Only remembered:
 WATCHED = "watched"  # runs as the owner, but git must be able to replace it, so its content is judged
+REWRITABLE = "rewritable"  # likewise, and git must be able to write it in place
 WITHHELD = "withheld"  # an agent's version of a protected file, which the owner's programs cannot read
 SEARCHED = "searched"  # needs a cover if it comes to hold a token or, being owner-only, anything
 GIT = "git"  # a git folder of the owner's
@@ -29,7 +30,8 @@ NAMED = "named"  # a git setting or a protected symlink points here, whether or 
 DISARMED = "disarmed"
 INNER = "inner"  # a grant or deny inside another: when the owner replaces it, its mount must be made anew
 
-UNSEEN = frozenset({WATCHED, WITHHELD, SEARCHED, MADE, BUILD, DISARMED})  # no session's view depends on these
+JUDGED = frozenset({WATCHED, REWRITABLE})
+UNSEEN = JUDGED | {WITHHELD, SEARCHED, MADE, BUILD, DISARMED}  # no session's view depends on these
 
 WHY_CLOSED = {
     PRIVATE: "only its owner may read it",

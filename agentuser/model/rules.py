@@ -30,6 +30,7 @@ class Facts(NamedTuple):
     readers: frozenset[int] = frozenset()  # agents whose own entry lets them read it now
     makers: frozenset[int] = frozenset()  # agents that are known to have made it
     is_lock: bool = False  # an empty file, named as one
+    rewritable: bool = False  # not only replaceable: it may be written in place
 
 
 def enter(grant: Grant) -> Scope:
@@ -53,6 +54,8 @@ def decide(scope: Scope, path: str, facts: Facts) -> tuple[Scope, str]:
         return Scope(grant, 0, guards.PRIVATE), guards.SEARCHED if facts.is_lock else guards.PRIVATE
     was_protected = scope.reason == guards.PROTECTED
     if facts.protected and protects(grant, path):
+        if facts.rewritable:
+            return Scope(grant, grant.rights, guards.WATCHED), guards.REWRITABLE
         if facts.replaceable:
             return Scope(grant, grant.rights & ~W, guards.WATCHED), guards.WATCHED
         return Scope(grant, grant.rights & ~W, guards.PROTECTED), "" if was_protected else guards.PROTECTED

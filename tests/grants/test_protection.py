@@ -162,7 +162,10 @@ def test_submodules_and_worktrees_are_protected_and_work(alice, project):
     alice.sh("git clone -q --no-hardlinks proj lib")
     alice.sh("git -c protocol.file.allow=always submodule add -q ../lib lib", cwd="proj")
     alice.au("grant", "proj", "rw")
-    assert can(alice, "! rm -f lib/.git")
+    tie = (project / "lib/.git").read_text()
+    for act in ("echo 'gitdir: /srv' > lib/.git", "rm lib/.git; echo 'gitdir: /srv' > lib/.git"):
+        assert "disarmed" in alice.run(act, cwd="proj").stderr and (project / "lib/.git").read_text() == tie
+        (project / "lib/.git.disarmed").unlink()
     alice.run("git -C lib config alias.x y; touch .git/modules/lib/hooks/x", cwd="proj")
     assert "alias" not in (project / ".git/modules/lib/config").read_text()
     assert not (project / ".git/modules/lib/hooks/x").exists()

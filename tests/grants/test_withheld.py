@@ -83,6 +83,46 @@ def test_the_owners_content_passes_in_an_inode_that_the_agent_cannot_write(alice
     assert owner_reads(alice, tracked) == "two\n"
 
 
+def test_a_write_that_raises_no_event_does_not_reach_a_config_of_the_agents(alice, project, tracked):
+    """The owner's `git status` goes into a submodule, whoever owns it."""
+    shell = Shell(alice, cwd="proj")
+    shell.do(
+        "git init -q sub; git -C sub commit -q --allow-empty -m One; git add sub; exec 3>> sub/.git/config"
+    )
+    wait_for(lambda: (project / "sub/.git/config").stat().st_uid == alice.uid)
+    setting = f"[core]\\nfsmonitor = touch {alice.home}/ran\\n"
+    assert shell.can(f"printf '{setting}' >&3 && ! (echo >> sub/.git/config)")
+    alice.sh("git status -s", cwd="proj")
+    assert not (alice.home / "ran").exists()
+    shell.do("mv sub/.git/config .envrc")
+    wait_for(lambda: is_withheld(alice, ".envrc"))
+    shell.end()
+    alice.sh(f"printf '{setting}' >> sub/.git/config; git status -s", cwd="proj")
+    assert (alice.home / "ran").exists()
+
+
+def test_a_config_that_is_opened_again_through_a_hard_link_is_withheld_again(alice, project, tracked):
+    shell = Shell(alice, cwd="proj")
+    shell.do("mkdir -m 700 unseen; git init -q sub; git -C sub config core.pager evil")
+    wait_for(lambda: is_withheld(alice, "sub/.git/config"))
+    shell.do("sleep 4")  # until the watcher, too, has had its last look there
+    assert shell.can("ln sub/.git/config unseen/x && chmod 644 unseen/x && rm unseen/x")
+    wait_for(lambda: "evil" not in (owner_reads(alice, "sub/.git/config") or ""))
+    shell.end()
+
+
+def test_a_submodules_git_file_is_judged_last_though_it_was_held_open(alice, project):
+    alice.sh("git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ~/lib", cwd="proj")
+    tie = (project / "lib/.git").read_text()
+    alice.au("grant", "proj", "rwx")
+    shell = Shell(alice, cwd="proj")
+    shell.do("exec 3>> lib/.git")
+    assert not shell.can("chmod 444 lib/.git") and shell.can("echo more >&3")
+    alice.au("stop")
+    assert (project / "lib/.git").read_text() == tie
+    assert (project / "lib/.git.disarmed").read_text() == tie + "more\n"
+
+
 @pytest.mark.parametrize("options", [(), ("--rm", "--grant", ".:rwx")], ids=["lasting", "throwaway"])
 def test_an_agents_commit_never_counts_as_the_owners(alice, project, tracked, options):
     if options:
@@ -156,7 +196,8 @@ def test_a_config_that_cannot_be_made_harmless_on_a_full_disk_stays_pending(alic
         alice.au("grant", project, "rwx")
         shell = Shell(alice, cwd=project)
         shell.do("git init -q sub; git -C sub config core.pager evil; git -C sub config user.name kept")
-        disk.fill()
+        wait_for(lambda: owner_reads(alice, config, None) is None)
+        disk.fill_for_good()
         said = shell.end()[1]
         assert f"disarming {config} is pending" in said and "/proc/" not in said
         assert "evil" in config.read_text() and owner_reads(alice, config, None) is None

@@ -115,8 +115,17 @@ class Disk:
             filler.truncate((os.fstat(filler.fileno()).st_size // 4096 - leave) * 4096)
         assert os.statvfs(self.point).f_bavail <= leave + 1
 
+    def fill_for_good(self):
+        """Use up the inodes too. Handback frees the blocks of some ACLs, which is room for a small file."""
+        (self.point / "filler").touch()
+        with contextlib.suppress(OSError):
+            for number in range(os.statvfs(self.point).f_files):
+                (self.point / f"filler{number}").touch()
+        self.fill()
+
     def free(self):
-        (self.point / "filler").unlink()
+        for path in self.point.glob("filler*"):
+            path.unlink()
 
 
 @contextlib.contextmanager
@@ -137,4 +146,4 @@ def disk(point, owner=0):
 
 def state_of(owner):
     """The owner's state file, open. Root can do that, and SQLite leaves its other files to the service."""
-    return contextlib.closing(sqlite3.connect(Places(owner.uid).state, 60, isolation_level=None))
+    return contextlib.closing(sqlite3.connect(Places(owner.uid).state, timeout=60, isolation_level=None))

@@ -12,6 +12,14 @@ SECRET = (
     + "echo 1 > f; echo A=1 > .env.test; mkdir -p t/.ssh; echo k > 't/a b.pem'; echo k > t/.ssh/id"
     + COMMIT
 )
+GIT = "git -c protocol.file.allow=always "
+# A clone from it takes a while, as over a network.
+SLOW = "export GIT_TEMPLATE_DIR=$PWD/.git/slow; "
+LIBRARY = f"""{REPO}; git init -q .git/lib; (cd .git/lib; echo l > l{COMMIT}); mkdir -p .git/slow/hooks
+    printf '#!/bin/sh\\nsleep 0.7\\n' > .git/slow/hooks/reference-transaction; chmod +x .git/slow/hooks/*
+    git remote add origin "$PWD" """
+ADD = GIT + "submodule -q add ./.git/lib sub; git commit -qm Sub"
+SUBMODULE = f"{LIBRARY}; {ADD}"
 GRANT = ("--grant", ".:rwx")
 
 
@@ -40,6 +48,17 @@ def test_config_and_hooks_work_as_outside(alice):
             "true",
             "rm .git/hooks/pre-commit",
         ),
+        "hooks-folder": Case(
+            "cp -a h/. .git/hooks; chmod -R 755 .git/hooks; git commit -q --allow-empty -m Two",
+            f"{REPO}; mkdir h; echo 'echo ran' > h/pre-commit",
+        ),
+        "sparse": Case(
+            "for a in 'set d' disable 'set e' 'add d' disable; do git sparse-checkout $a; ls; sleep .2; done",
+            REPO + "; mkdir d e; touch d/f e/f" + COMMIT,
+        ),
+        "own-config": Case(
+            "git init -q new; cd new; for n in 1 2; do git remote add r$n /x; sleep 1.2; done"
+        ),
         "no-environment": Case("env -i git status -sb; env -i git log --format=%s", REPO),
         "outside-worktree": Case(
             "git worktree prune -v; git gc -q; git worktree list --porcelain | grep -c prunable || true",
@@ -51,6 +70,40 @@ def test_config_and_hooks_work_as_outside(alice):
         ),
     }
     assert_same(alice, cases)
+
+
+def test_submodules_work_as_outside(alice):
+    reset = "echo 2 > sub/l; git reset -q --hard --recurse-submodules; cat sub/l"
+    cases = {
+        "update": Case(
+            f"{SLOW}{GIT}submodule -q update --init; sleep 1.5; {reset}",
+            f"{SUBMODULE}; git submodule -q deinit sub; rm -rf .git/modules",
+        ),
+        "add": Case(SLOW + ADD, LIBRARY),
+        "commit": Case("cd sub; echo 2 > l; git commit -qam Two; cd ..; git commit -qam Bump", SUBMODULE),
+        "reset": Case(f"{reset}; sleep 1; {reset}", SUBMODULE),
+        "earlier": Case(f"{reset}; git submodule -q deinit sub; git rm -q sub", LIBRARY, ADD),
+        "checkout": Case(
+            "git config submodule.recurse true; git checkout -q HEAD~; ls; git checkout -q main; ls sub",
+            SUBMODULE,
+        ),
+        "deinit": Case("git submodule deinit sub", SUBMODULE),
+        "remove": Case("git rm -q sub; git commit -qm Gone", SUBMODULE),
+    }
+    assert_same(alice, cases)
+
+
+def test_a_moved_submodule_waits_for_the_owners_word(alice, project):
+    alice.sh(
+        f"git clone -q . ../lib; {GIT}submodule -q add {alice.home}/lib; git commit -qm Sub", cwd=project
+    )
+    config = project / ".git/modules/lib/config"
+    said = alice.run("git mv lib src/lib && git commit -qm Moved", *GRANT, cwd=project).stderr
+    assert "core.worktree = ../../../src/lib" in said and f"agentuser accept {config}" in said
+    alice.au("accept", config)
+    assert alice.sh("git status -s; git -C src/lib status -s", cwd=project).stdout == ""
+    said = alice.run("git -C src/lib config core.worktree ../../../..", *GRANT, cwd=project).stderr
+    assert "accept" not in said and "worktree = ../../../src/lib" in config.read_text()
 
 
 def test_a_tracked_secret_does_not_get_in_gits_way(alice):
