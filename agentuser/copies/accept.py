@@ -91,9 +91,9 @@ def _accept(draft: Opened, paths: list[str], request: requests.Accept, result: A
         merge.carry_out(None)
         result["branches"] = [_branch(draft, suffix) for suffix in tips]
     else:
-        draft.save(durably=True)
-        has_work = tips or not all(step.is_done for step in merge.steps)
-        kept = _checkpoint(draft, result) if has_work else []
+        with draft.put_away():
+            has_work = tips or not all(step.is_done for step in merge.steps)
+            kept = _checkpoint(draft, result) if has_work else []
         with Writer(top, draft.row.shelf, Meter(ctx.progress), durably=True) as writer:
             merge.carry_out(writer)
         if is_whole and draft.notes["refs"]:
@@ -101,8 +101,9 @@ def _accept(draft: Opened, paths: list[str], request: requests.Accept, result: A
                 _bring_commits(draft, tips, gate, merge, result)
             except Error as error:
                 merge.conflicts[".git"] = f"the commits cannot be brought: {error.message}"
-        undo.reopen(ctx, root)
-        checkpoints.finish(ctx, kept, checkpoints.Standing([], []), [])
+        with draft.put_away():
+            undo.reopen(ctx, root)
+            checkpoints.finish(ctx, kept, checkpoints.Standing([], []), [])
     waiting.accept_from_draft(draft, request, paths, result)
     if is_whole:
         merge.held |= dict.fromkeys(

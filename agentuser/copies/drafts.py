@@ -78,6 +78,16 @@ class Opened:
         kept = [name for pair in self.notes["undos"].values() for name in pair]
         self.shelf.sweep({self.base.name, self.now.name, self.base.pack.name, *kept})
 
+    @contextmanager
+    def put_away(self) -> Iterator[None]:
+        """Saved, and out of memory while another tree's listing is there."""
+        self.save(durably=True)
+        self.base.folders = self.now.folders = {}
+        yield
+        base = snapshots.load(self.shelf, self.base.name)
+        self.now.folders = snapshots.load(self.shelf, self.now.name, base).folders
+        self.base.folders = dict(base.folders)
+
     def save_notes(self) -> None:
         copies.update_draft(self.ctx.store, self.row._replace(notes=json.dumps(self.notes)))
 
