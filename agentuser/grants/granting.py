@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from agentuser.grants.job import Tally
 
 MAX_GRANTS = 500  # for each agent
+_WALKS_ON_A_FULL_DISK = 3
 
 
 def trees(ctx: Context, proposed: Iterable[Grant] = ()) -> Trees:
@@ -169,8 +170,12 @@ def remount(ctx: Context, uids: set[int], *, takes_away: bool = False) -> None:
 
 
 def _clean(ctx: Context, found: Trees, root: str) -> bool:
+    """ext4 needs a free block to change an ACL that inodes share, and one walk may free some for the next."""
     try:
-        failures = found.walk(root).skipped["unwritable"]
+        for _ in range(_WALKS_ON_A_FULL_DISK):
+            tally = found.walk(root)
+            if not ((failures := tally.skipped["unwritable"]) and tally.written):
+                break
     except Busy:
         raise
     except (Error, OSError) as error:
