@@ -47,8 +47,6 @@ def _make(fd: int, wanted: op.Change, owner: int) -> int:
     try:
         if wanted.mode is not None:
             os.chmod(path, wanted.mode)
-        if wanted.group is not None:
-            descriptors.chown(fd, -1, wanted.group)
         if wanted.access is not None:
             os.setxattr(path, _ACCESS, bytes.fromhex(wanted.access))
         if wanted.default:
