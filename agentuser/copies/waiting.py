@@ -80,7 +80,8 @@ def _settle(
             named.append(change)
             result["remotes"] += [name] * (section != "branch" and name not in result["remotes"])
         elif section != "branch" and not (paths or request.remotes):
-            why = f"{git_changes.describe(change)}; to take it: agentuser accept --remote {quote(name)}"
+            which = f"--remote {quote(name)}" if name else quote(change.config)
+            why = f"{git_changes.describe(change)}; to take it: agentuser accept {which}"
             result["held"].append({"path": change.config, "reason": why})
     if named and not request.dry_run:
         git_changes.apply(ctx, named)

@@ -25,7 +25,7 @@ from agentuser.protocol import wire
 from agentuser.protocol.session import Answer, Wish
 from agentuser.protocol.wire import Channel
 from agentuser.session.live import LiveSession
-from agentuser.store import agents, grants
+from agentuser.store import agents, grants, versions
 
 _GUARDED = guards.COVERED | guards.READ_ONLY | guards.JUDGED | {guards.NAMED}
 _LINKS_TRUSTED = 5  # seconds for which a count of links stands
@@ -106,8 +106,8 @@ class _Court:
         inode = _Inode(ctx, fd, found)
         if not inode.is_open_to(grant) or (
             not inode.baseline.user & W and self._is_guarded(grant, path, is_folder)
-        ):
-            return False
+        ):  # `chmod -R u+w` on the agent's own clone changes nothing there, and need not fail
+            return wish.mode == stat.S_IMODE(found.st_mode) and versions.is_in_a_clone(ctx.store, path)
         if wish.times:
             return _set_times(fd, found, wish)
         if (asked := inode.asked(wish)) is None:

@@ -19,7 +19,7 @@ from agentuser.store import grants
 
 _NO_AGENT = 0xFFFFFFFE  # stands in, in a dry run, for the uid of an agent that is yet to be made
 _MAX_LISTED = 1000
-_PROTECTED = (guards.PROTECTED, *guards.JUDGED)
+_PROTECTED = (guards.PROTECTED, guards.WATCHED)
 _SKIPPED = ("symlinks", "mounts", "hard_links", "not_yours", "setgid", "unreadable", "unwritable")
 
 

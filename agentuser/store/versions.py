@@ -101,6 +101,10 @@ def kept_files(store: Store) -> list[Kept]:
     return [Kept(*row) for row in store.rows("SELECT path, identity, is_own, mode, NULL FROM kept")]
 
 
+def is_in_a_clone(store: Store, path: str) -> bool:
+    return bool(store.value("SELECT 1 FROM kept WHERE path = ? AND NOT is_own", path))
+
+
 def kept_content(store: Store, path: str) -> tuple[bytes, int] | None:
     rows = store.raw_rows("SELECT content, mode FROM kept WHERE path = ? AND content IS NOT NULL", path)
     return (rows[0][0], rows[0][1]) if rows else None

@@ -100,6 +100,7 @@ def test_a_moved_submodule_waits_for_the_owners_word(alice, project):
     config = project / ".git/modules/lib/config"
     said = alice.run("git mv lib src/lib && git commit -qm Moved", *GRANT, cwd=project).stderr
     assert "core.worktree = ../../../src/lib" in said and f"agentuser accept {config}" in said
+    assert f"agentuser accept {config}" in alice.au("accept", cwd=project).stdout
     alice.au("accept", config)
     assert alice.sh("git status -s; git -C src/lib status -s", cwd=project).stdout == ""
     said = alice.run("git -C src/lib config core.worktree ../../../..", *GRANT, cwd=project).stderr

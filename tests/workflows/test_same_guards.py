@@ -52,6 +52,7 @@ def test_what_the_agent_cloned_earlier_can_be_used_and_removed(alice):
     clone, worktree = "git clone -q --no-hardlinks . copy", "git worktree add -q tree other"
     cases = {
         "clone": Case("rm -rf copy", BRANCHES, clone),
+        "writable": Case("git init -q new; sleep 2; chmod -R u+w copy new; rm -r copy new", BRANCHES, clone),
         "init": Case("rm -rf deep", earlier="git init -q deep/er"),
         "configured": Case(
             "cd copy; git remote add b ../b; git checkout -q other; git remote; cd ..; mv copy c; rm -rf c",
