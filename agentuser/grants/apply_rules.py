@@ -116,7 +116,7 @@ class Applier:
             wants = tuple(want for want in wants if want[1])
         self._count(node, scopes)
         # What an agent can write may have changed since it was judged.
-        is_open = facts.rewritable and not taking and targets.holders(current, job.agents, W)
+        is_open = facts.rewritable and not taking and targets.holders(current, job.started.keys(), W)
         self._remember(node, parent, scopes, baseline if facts.protected and not is_open else None)
         if is_too_new and not taking:
             self.tally.unsettled.add(parent.path)

@@ -87,6 +87,12 @@ def test_submodules_work_as_outside(alice):
             "git config submodule.recurse true; git checkout -q HEAD~; ls; git checkout -q main; ls sub",
             SUBMODULE,
         ),
+        "owners-move": Case(
+            "sleep 1",
+            SUBMODULE,
+            "true",
+            'git clone -q .git/lib $BESIDE; echo "gitdir: $BESIDE/.git" > sub/.git',
+        ),
         "deinit": Case("git submodule deinit sub", SUBMODULE),
         "remove": Case("git rm -q sub; git commit -qm Gone", SUBMODULE),
     }
