@@ -45,8 +45,10 @@ def save(store: Store, root: str, began: float, stamps: Stamps | None) -> None:
         grants.set_folder_index(store, root, None)
         return
     paths = [os.fsencode(path[len(root) + 1 :] or ".") for path in stamps]
-    inodes, times = map(list, zip(*stamps.values(), strict=True))
-    grants.set_folder_index(store, root, marshal.dumps((began, paths, inodes, times)))
+    inodes, times = ([one[part] for one in stamps.values()] for part in (0, 1))
+    raw = marshal.dumps((began, paths, inodes, times), 2)  # later versions keep a table of every number
+    del paths, inodes, times  # SQLite makes two more copies
+    grants.set_folder_index(store, root, raw)
 
 
 def stamps_of(index: Index, root: str) -> Stamps:

@@ -339,7 +339,8 @@ class Trees:
         """While an agent is at work, the older index stays: it shows handback every folder used."""
         writers = {row.agent for row in self.rows if row.rights & W and self._holds(root, row.path)}
         if not (writers & self.running or tally.skipped["unwritable"]):
-            index.save(self.store, root, began, None if tally.folders is None else unchanged | tally.folders)
+            stamps = unchanged | tally.folders if unchanged and tally.folders is not None else tally.folders
+            index.save(self.store, root, began, stamps)
 
     def _guards(self, rows: Iterable[Grant]) -> list[Guard]:
         return [guard for agent in {row.agent for row in rows} for guard in grants.guards(self.store, agent)]
