@@ -46,6 +46,8 @@ def _make(fd: int, wanted: op.Change, owner: int) -> int:
     path = descriptors.link_to(fd)
     try:
         if wanted.mode is not None:
+            if wanted.group is not None:  # first, so that a setgid bit never lands on the old group
+                descriptors.chown(fd, -1, wanted.group)
             os.chmod(path, wanted.mode)
         if wanted.access is not None:
             os.setxattr(path, _ACCESS, bytes.fromhex(wanted.access))

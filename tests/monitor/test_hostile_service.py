@@ -215,6 +215,17 @@ def test_a_change_gives_no_special_bit_and_no_strangers_group(monitor, refused, 
     assert (path.stat().st_uid, path.stat().st_gid) == (mine.user.uid, mine.user.gid)
 
 
+def test_a_change_that_fails_halfway_leaves_no_folder_setgid_to_a_strangers_group(monitor, mine):
+    folder = mine.folder / "foreign"
+    folder.mkdir()
+    os.chown(folder, mine.agent, 1)
+    fd = monitor.fd(folder)
+    assert monitor.ask(changes(op.Change(0o2777, mine.user.gid, "00")), fd).values != [0]
+    assert not (folder.stat().st_gid == 1 and folder.stat().st_mode & 0o2000)
+    assert monitor.ask(changes(op.Change(0o2777, mine.user.gid)), fd).values == [0]
+    assert folder.stat().st_gid == mine.user.gid and folder.stat().st_mode & 0o2000
+
+
 def test_on_the_owners_setgid_folder_only_entries_change(monitor, refused, mine):
     folder = mine.folder / "setgid"
     folder.mkdir()
