@@ -99,11 +99,11 @@ class Sentry:
         """A chmod through a hard link raises no event at the first name."""
         found = set()
         for path, ctime in list(self.shut.items()):
-            now = opening.lstat(path)
-            if now is None or path in self.changes.suspect or now.st_ctime_ns != ctime:
+            if path in self.changes.suspect or (now := opening.lstat(path)) is None:
                 del self.shut[path]
-                if now and path not in self.changes.suspect:
-                    found.add(path)
+            elif now.st_ctime_ns != ctime:
+                del self.shut[path]
+                found.add(path)
         self.changes.suspect |= found
         return found
 
@@ -145,7 +145,7 @@ class Sentry:
         if changes.size > MAX_NAMES or is_behind:
             control.halt(self.ctx, self.agent.uid, "its grants have more folders than can be watched")
             changes.give_up()
-        if len(self.shut) > budget.MAX_GUARDS:
+        if sum(map(budget.weight, self.shut)) > budget.MAX_GUARDS:
             control.halt(self.ctx, self.agent.uid, "it made more git configs than can be watched")
             self.shut.clear()
 

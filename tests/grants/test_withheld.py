@@ -111,6 +111,14 @@ def test_a_config_that_is_opened_again_through_a_hard_link_is_withheld_again(ali
     shell.end()
 
 
+def test_an_agent_with_more_withheld_configs_than_can_be_watched_loses_its_session(alice, project, tracked):
+    script = """echo '[core] pager = evil' > evil; deep=$(seq -s/ 100); mkdir -p $deep
+        for n in $(seq {}); do install -Dm 600 evil $deep/r$n/.git/config; done; sleep {}"""
+    alice.run(script.format(10, 2) + "; rm -r 1", cwd="proj")
+    done = alice.run(script.format(120, 60), cwd="proj", check=False)
+    assert done.returncode == 143 and "more git configs than can be watched" in done.stderr
+
+
 def test_a_submodules_git_file_is_judged_last_though_it_was_held_open(alice, project):
     alice.sh("git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ~/lib", cwd="proj")
     tie = (project / "lib/.git").read_text()
