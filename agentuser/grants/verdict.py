@@ -81,7 +81,7 @@ class Verdicts:
         if node.stat.st_uid not in (job.owner.uid, *job.agents):
             return self._disarm(case, None)
         if node.stat.st_nlink > 1:  # its other name could be used to open it again
-            return self._refresh_or_disarm(case)
+            return self._refresh_or_disarm(case, self._read(node))
         passes = self._passes(case, content := self._read(node))
         if passes and self._let_pass(case):
             return True
@@ -117,7 +117,7 @@ class Verdicts:
         if self.protection.is_rewritable(node):  # which is empty for a moment each time
             return False if content == b"" or self._passes(case, content) else self._disarm(case, content)
         if not {node.stat.st_uid, case.parent.stat.st_uid} <= job.running:
-            return self._refresh_or_disarm(case)
+            return self._refresh_or_disarm(case, content)
         # In the agent's own folder. The owner's git refuses that, but not as a submodule.
         if content is not None and self._passes(case, content):
             if _age(node) >= _WRITE_TIME:
@@ -133,8 +133,7 @@ class Verdicts:
         self.tally.shut[node.path] = node.stat.st_ctime_ns
         return True
 
-    def _refresh_or_disarm(self, case: Case) -> bool:
-        content = self._read(case.node)
+    def _refresh_or_disarm(self, case: Case, content: bytes | None) -> bool:
         if content is None or not self._passes(case, content):
             return self._disarm(case, content)
         self._refresh(case, content, None)
