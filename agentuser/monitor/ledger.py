@@ -22,7 +22,7 @@ UID_RANGES = ((1879048192, 2147352575), (65536, 99999), (60578, 61183))
 FULL_DISK = "check that its disk is not full; if an agent has filled it, stop it, then reset or destroy it"
 
 
-class Entry(Message):
+class Entry(Message, tag="Entry"):
     """One owner's. Uids come in pairs, and none is ever forgotten: a copied file can carry one anywhere."""
 
     service: int
@@ -38,7 +38,7 @@ class Entry(Message):
         self.agents.append((self.agents.pop()[0] if follows else uid, uid))
 
 
-class Ledger(Message):
+class Ledger(Message, tag="Ledger"):
     format: int
     owners: dict[str, Entry]
     upgrading: bool = False  # format 1's file still holds something

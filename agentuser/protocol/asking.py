@@ -12,22 +12,22 @@ class Plea(Message):
     """From the agent. One to a connection, and a `Verdict` comes back."""
 
 
-class WantsHost(Plea):
+class WantsHost(Plea, tag="WantsHost"):
     host: str
     reason: str
 
 
-class WantsPath(Plea):
+class WantsPath(Plea, tag="WantsPath"):
     path: str
     rights: str
     reason: str
 
 
-class WantsSignature(Plea):
+class WantsSignature(Plea, tag="WantsSignature"):
     commit: AnyText
 
 
-class Verdict(Message):
+class Verdict(Message, tag="Verdict"):
     yes: bool
     text: AnyText = ""  # the signature, or why not
 

@@ -9,7 +9,7 @@ Outlets = list[tuple[Rule, str]]  # each rule, with the label under which its by
 OpenHosts = list[tuple[Rule, str, float | None]]  # the same, and when each expires
 
 
-class SwappedToken(Message):
+class SwappedToken(Message, tag="SwappedToken"):
     name: str  # its secret's
     token: str
     hosts: list[Rule]
@@ -23,19 +23,19 @@ class SwappedToken(Message):
     patience: int  # how long a new credential may still take; 0 after a failure
 
 
-class SshKey(Message):
+class SshKey(Message, tag="SshKey"):
     name: str
     credential: str  # as `tokens/ssh.py` mints it
     expires: float
 
 
-class SwapSettings(Message):
+class SwapSettings(Message, tag="SwapSettings"):
     tokens: list[SwappedToken]
     keys: list[SshKey]
     open: OpenHosts  # where the agent may send anything, without a token
 
 
-class Start(Message):
+class Start(Message, tag="Start"):
     """Comes first, and is answered too. Brings the resolver's socket, and then the listeners."""
 
     forbidden: Sequence[AnyText]
@@ -46,7 +46,7 @@ class ToGateway(Message):
     """The gateway sends one `Answer` to each, in order."""
 
 
-class Configure(ToGateway):
+class Configure(ToGateway, tag="Configure"):
     """Replaces the rules. Once in a session, it brings the listener for the ssh-agent."""
 
     granted: Outlets
@@ -55,14 +55,14 @@ class Configure(ToGateway):
     swap: SwapSettings | None  # None leaves the swap as it is
 
 
-class PublishPort(ToGateway):
+class PublishPort(ToGateway, tag="PublishPort"):
     """Brings the listeners on the host's loopback."""
 
     port: int
     outlet: str
 
 
-class Finish(ToGateway):
+class Finish(ToGateway, tag="Finish"):
     """The agent is gone: pass on its last bytes, and report the rest."""
 
 
@@ -70,11 +70,11 @@ class FromGateway(Message):
     """A `Failure` in place of one is the gateway's last word."""
 
 
-class Answer(FromGateway):
+class Answer(FromGateway, tag="Answer"):
     certificates: str = ""  # of the swap's authorities, as PEM
 
 
-class Report(FromGateway):
+class Report(FromGateway, tag="Report"):
     # The fields of `model.traffic.Event`. An agent chooses the text, and must not get a report refused by it.
     events: Sequence[tuple[AnyText, AnyText, int, AnyText, AnyText, bool, int, int, int]]
     sent: dict[str, int]  # bytes for each outlet, since the last report

@@ -3,7 +3,7 @@
 from agentuser.protocol.wire import AnyText, Failure, Message
 
 
-class Issued(Message):
+class Issued(Message, tag="Issued"):
     """Has a `value` only after minting."""
 
     rotated: str  # the refresh token now in force, which must be stored even after a failure

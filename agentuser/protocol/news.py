@@ -7,44 +7,44 @@ class News(Message):
     pass
 
 
-class Notice(News):
+class Notice(News, tag="Notice"):
     """For the caller's stderr."""
 
     text: AnyText
     hint: AnyText
 
 
-class Progress(News):
+class Progress(News, tag="Progress"):
     done: int
 
 
-class Streams(News):
+class Streams(News, tag="Streams"):
     """The session is ready, and these are the descriptors that come along. See `session/supervisor.py`."""
 
     names: list[str]
 
 
-class Stopped(News):
+class Stopped(News, tag="Stopped"):
     """The command was suspended."""
 
 
-class Asked(News):
+class Asked(News, tag="Asked"):
     """A request waits for the owner."""
 
     text: AnyText
 
 
-class Over(News):
+class Over(News, tag="Over"):
     """The session has no process left, so its last output can be passed on."""
 
     code: int
 
 
-class Partial(News):
+class Partial(News, tag="Partial"):
     """One of many results, for a request that goes on until the caller hangs up."""
 
     value: object
 
 
-class Result(News):
+class Result(News, tag="Result"):
     value: object  # of the type that the request declares

@@ -22,50 +22,50 @@ class Operation(Message, Generic[R]):
     FDS: ClassVar[tuple[str, ...] | None] = ()  # None for a batch
 
 
-class Number(Message):
+class Number(Message, tag="Number"):
     value: int
 
 
-class Numbers(Message):
+class Numbers(Message, tag="Numbers"):
     values: list[int]
 
 
-class Text(Message):
+class Text(Message, tag="Text"):
     value: str
 
 
 # Accounts
 
 
-class ReserveUid(Operation[Number]):
+class ReserveUid(Operation[Number], tag="ReserveUid"):
     """Two uids that were never used: an agent's, and after it its gateway's."""
 
 
-class Uids(Message):
+class Uids(Message, tag="Uids"):
     first: int
     last: int
     room: int  # for this many more agents
     users: list[str]  # of other owners' agents, as /etc/passwd shows them to anyone
 
 
-class CountUids(Operation[Uids]):
+class CountUids(Operation[Uids], tag="CountUids"):
     """For `doctor`."""
 
 
-class AddAccount(Operation[Text]):
+class AddAccount(Operation[Text], tag="AddAccount"):
     """For the uid that was reserved last. Replies with the user's name."""
 
     agent: int
     name: str
 
 
-class RemoveAccount(Operation[Done]):
+class RemoveAccount(Operation[Done], tag="RemoveAccount"):
     """With its home. Also after half an `AddAccount`, and again."""
 
     agent: int
 
 
-class EmptyHome(Operation[Number]):
+class EmptyHome(Operation[Number], tag="EmptyHome"):
     """Replies 1 if it had anything in it."""
 
     agent: int
@@ -74,19 +74,19 @@ class EmptyHome(Operation[Number]):
 # Processes
 
 
-class EndProcesses(Operation[Number]):
+class EndProcesses(Operation[Number], tag="EndProcesses"):
     """All of the agent's, in a session or not. Replies with their number."""
 
     agent: int
 
 
-class ViewProcesses(Operation[Done]):
+class ViewProcesses(Operation[Done], tag="ViewProcesses"):
     """For a host whose /proc hides them. Replies with a /proc that holds this agent's alone."""
 
     agent: int
 
 
-class OpenMemoryMap(Operation[Done]):
+class OpenMemoryMap(Operation[Done], tag="OpenMemoryMap"):
     """Replies with smaps_rollup of an agent's process."""
 
     FDS = ("the process's folder in /proc",)
@@ -95,7 +95,7 @@ class OpenMemoryMap(Operation[Done]):
 # An agent's inodes
 
 
-class Change(Message):
+class Change(Message, tag="Change"):
     """Made in this order. ACLs are in hex, and an empty default ACL removes it."""
 
     mode: int | None = None
@@ -104,20 +104,20 @@ class Change(Message):
     default: str | None = None
 
 
-class ChangeInodes(Operation[Numbers]):
+class ChangeInodes(Operation[Numbers], tag="ChangeInodes"):
     """The changes go to the descriptors in order. Replies with an errno, or 0, for each descriptor."""
 
     FDS = None
     changes: list[tuple[Change, int]]  # each with how many descriptors it is for
 
 
-class OpenFile(Operation[Done]):
+class OpenFile(Operation[Done], tag="OpenFile"):
     """Replies with an agent's file, open for reading."""
 
     FDS = ("the file",)
 
 
-class GiveFile(Operation[Done]):
+class GiveFile(Operation[Done], tag="GiveFile"):
     """One of the owner's files becomes the agent's."""
 
     FDS = ("the file",)
@@ -127,13 +127,13 @@ class GiveFile(Operation[Done]):
 # A session. A monitor runs one at most.
 
 
-class PrepareSession(Operation[Done]):
+class PrepareSession(Operation[Done], tag="PrepareSession"):
     """Start loading PAM on one core, while the service works on another."""
 
     with_account: bool = False  # and what `AddAccount` needs
 
 
-class StartSession(Operation[Text]):
+class StartSession(Operation[Text], tag="StartSession"):
     """Replies with any cgroup, a channel to the first process, the network's sockets, and git's folder."""
 
     FDS = ("the session's lock", "the folder of its files, which the agent is to read")
@@ -146,11 +146,11 @@ class StartSession(Operation[Text]):
     cpu_percent: int = 0
 
 
-class AwaitSession(Operation[Number]):
+class AwaitSession(Operation[Number], tag="AwaitSession"):
     """Replies with the first process's pid (as it sees it) and pidfd and, unless bare, its view's root."""
 
 
-class ChangeMounts(Operation[Number]):
+class ChangeMounts(Operation[Number], tag="ChangeMounts"):
     """One step in the session's view, as `monitor/mounts.py` describes. Replies with an errno, or 0."""
 
     FDS = None
@@ -159,22 +159,22 @@ class ChangeMounts(Operation[Number]):
     name: str = ""  # of an entry in a folder that is passed
 
 
-class SetRedirects(Operation[Done]):
+class SetRedirects(Operation[Done], tag="SetRedirects"):
     """Send the agent's connections to the gateway: all that leave loopback, and these on it."""
 
     loopback: list[tuple[int, int, int]]  # an IPv4 address, its prefix length and a port
     wait: bool  # until it is in force
 
 
-class StartGateway(Operation[Done]):
+class StartGateway(Operation[Done], tag="StartGateway"):
     """Replies with a channel to it."""
 
 
-class StopGateway(Operation[Done]):
+class StopGateway(Operation[Done], tag="StopGateway"):
     pass
 
 
-class EndSession(Operation[Number]):
+class EndSession(Operation[Number], tag="EndSession"):
     """With `wait`, replies 1 once its last process is known to be gone."""
 
     wait: bool
@@ -198,7 +198,7 @@ class AuditLine(NamedTuple):
 UNFINISHED = "unfinished"
 
 
-class Record(Operation[Number]):
+class Record(Operation[Number], tag="Record"):
     """The monitor adds the time and who is asking. Replies with the record's number."""
 
     name: AnyText
@@ -208,15 +208,15 @@ class Record(Operation[Number]):
     finishes: int | None = None  # the number of such a record
 
 
-class OpenAuditLog(Operation[Done]):
+class OpenAuditLog(Operation[Done], tag="OpenAuditLog"):
     """Replies with the files of the owner's own log, the newest first."""
 
 
-class CheckHost(Operation[Text]):
+class CheckHost(Operation[Text], tag="CheckHost"):
     """For `doctor`. Changes nothing, and replies with what it found."""
 
     check: Literal["sudoers", "pam", "namespaces", "seccomp"]
 
 
-class Connect(Operation[Done]):
+class Connect(Operation[Done], tag="Connect"):
     """Replies with another channel to this monitor, for a child of the service."""

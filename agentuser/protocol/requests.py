@@ -15,7 +15,7 @@ R_co = TypeVar("R_co", bound=results.Noted, covariant=True)
 MAX_RECORDS = 10_000  # the highest `limit` of a `Log`
 
 
-class Hello(Message):
+class Hello(Message, tag="Hello"):
     """Comes before the request."""
 
     version: str
@@ -34,7 +34,7 @@ class Request(Message, Generic[R_co]):
 # Agents
 
 
-class Create(Request[results.CreateResult]):
+class Create(Request[results.CreateResult], tag="Create"):
     """For an agent that exists, sets its lifetime and profiles."""
 
     ACTION = "create"
@@ -44,7 +44,7 @@ class Create(Request[results.CreateResult]):
     dry_run: bool = False
 
 
-class Destroy(Request[results.DestroyResult]):
+class Destroy(Request[results.DestroyResult], tag="Destroy"):
     ACTION = "destroy"
     agent: str
     dry_run: bool = False
@@ -52,23 +52,23 @@ class Destroy(Request[results.DestroyResult]):
     keep_drafts: bool = False  # or leave those for `accept`
 
 
-class Reset(Request[results.ResetResult]):
+class Reset(Request[results.ResetResult], tag="Reset"):
     ACTION = "reset"
     agent: str
     force: bool = False
 
 
-class Stop(Request[results.StopResult]):
+class Stop(Request[results.StopResult], tag="Stop"):
     ACTION = "stop"
     agent: str
 
 
-class Gc(Request[results.GcResult]):
+class Gc(Request[results.GcResult], tag="Gc"):
     ACTION = "gc"
     wait: bool = True  # or else skip what another command is at work on
 
 
-class Purge(Request[results.PurgeResult]):
+class Purge(Request[results.PurgeResult], tag="Purge"):
     """Every agent and secret of this owner. Only root may ask."""
 
     ACTION = "purge"
@@ -77,7 +77,7 @@ class Purge(Request[results.PurgeResult]):
 # Paths
 
 
-class Grant(Request[results.GrantResult]):
+class Grant(Request[results.GrantResult], tag="Grant"):
     ACTION = "grant"
     agent: str
     path: str
@@ -92,7 +92,7 @@ class Grant(Request[results.GrantResult]):
     dry_run: bool = False
 
 
-class Deny(Request[results.DenyResult]):
+class Deny(Request[results.DenyResult], tag="Deny"):
     ACTION = "deny"
     agent: str
     path: str
@@ -100,7 +100,7 @@ class Deny(Request[results.DenyResult]):
     dry_run: bool = False
 
 
-class Revoke(Request[results.RevokeResult]):
+class Revoke(Request[results.RevokeResult], tag="Revoke"):
     ACTION = "revoke"
     agent: str
     path: str
@@ -109,7 +109,7 @@ class Revoke(Request[results.RevokeResult]):
     forget: bool = False  # give up the pending revokes of this path, whichever agent's
 
 
-class Sync(Request[results.SyncResult]):
+class Sync(Request[results.SyncResult], tag="Sync"):
     ACTION = "sync"
     agent: str
     dry_run: bool = False
@@ -118,7 +118,7 @@ class Sync(Request[results.SyncResult]):
 # The network
 
 
-class NetAllow(Request[results.NetAllowResult]):
+class NetAllow(Request[results.NetAllowResult], tag="NetAllow"):
     ACTION = "net.allow"
     agent: str
     host: str
@@ -128,14 +128,14 @@ class NetAllow(Request[results.NetAllowResult]):
     dry_run: bool = False
 
 
-class NetRevoke(Request[results.NetRevokeResult]):
+class NetRevoke(Request[results.NetRevokeResult], tag="NetRevoke"):
     ACTION = "net.revoke"
     agent: str
     host: str
     dry_run: bool = False
 
 
-class Publish(Request[results.PublishResult]):
+class Publish(Request[results.PublishResult], tag="Publish"):
     ACTION = "net.publish"
     agent: str
     port: int
@@ -143,7 +143,7 @@ class Publish(Request[results.PublishResult]):
     dry_run: bool = False
 
 
-class Unpublish(Request[results.UnpublishResult]):
+class Unpublish(Request[results.UnpublishResult], tag="Unpublish"):
     ACTION = "net.unpublish"
     agent: str
     port: int
@@ -153,7 +153,7 @@ class Unpublish(Request[results.UnpublishResult]):
 # Secrets and tokens
 
 
-class SecretAdd(Request[results.SecretAddResult]):
+class SecretAdd(Request[results.SecretAddResult], tag="SecretAdd"):
     ACTION = "secret.add"
     name: str
     value: str = ""
@@ -167,13 +167,13 @@ class SecretAdd(Request[results.SecretAddResult]):
     dry_run: bool = False
 
 
-class SecretRemove(Request[results.SecretRemoveResult]):
+class SecretRemove(Request[results.SecretRemoveResult], tag="SecretRemove"):
     ACTION = "secret.remove"
     name: str
     dry_run: bool = False
 
 
-class TokenIssue(Request[results.TokenIssueResult]):
+class TokenIssue(Request[results.TokenIssueResult], tag="TokenIssue"):
     ACTION = "token.issue"
     agent: str
     secret: str
@@ -185,7 +185,7 @@ class TokenIssue(Request[results.TokenIssueResult]):
     dry_run: bool = False
 
 
-class TokenRevoke(Request[results.TokenRevokeResult]):
+class TokenRevoke(Request[results.TokenRevokeResult], tag="TokenRevoke"):
     ACTION = "token.revoke"
     agent: str
     secret: str
@@ -214,7 +214,7 @@ class Signing(NamedTuple):
     environment: dict[str, str]
 
 
-class Run(Request[results.RunResult]):
+class Run(Request[results.RunResult], tag="Run"):
     ACTION = "run"
     agent: str
     argv: list[str]
@@ -274,32 +274,32 @@ class AboutSession(Message):
     paths: Sequence[str] = ()
 
 
-class Diff(AboutSession, Request[copies.DiffResult]):
+class Diff(AboutSession, Request[copies.DiffResult], tag="Diff"):
     ACTION = "diff"
     stat: bool = False
 
 
-class Undo(AboutSession, Request[copies.UndoResult]):
+class Undo(AboutSession, Request[copies.UndoResult], tag="Undo"):
     ACTION = "undo"
     dry_run: bool = False
 
 
-class Accept(AboutSession, Request[copies.AcceptResult]):
+class Accept(AboutSession, Request[copies.AcceptResult], tag="Accept"):
     ACTION = "accept"
     remotes: Sequence[str] = ()
     dry_run: bool = False
 
 
-class Review(AboutSession, Request[copies.ReviewResult]):
+class Review(AboutSession, Request[copies.ReviewResult], tag="Review"):
     ACTION = "review"
 
 
-class Checkpoints(Request[copies.CheckpointsResult]):
+class Checkpoints(Request[copies.CheckpointsResult], tag="Checkpoints"):
     ACTION = "checkpoints"
     agent: str | None = None
 
 
-class Approve(Request[asking.ApproveResult]):
+class Approve(Request[asking.ApproveResult], tag="Approve"):
     ACTION = "approve"
     id: int
     deny: bool = False
@@ -311,26 +311,26 @@ class Approve(Request[asking.ApproveResult]):
 # Requests that only read
 
 
-class ListRequests(Request[asking.RequestsResult]):
+class ListRequests(Request[asking.RequestsResult], tag="ListRequests"):
     ACTION = "requests"
     agent: str | None = None
 
 
-class ListAgents(Request[results.ListAgentsResult]):
+class ListAgents(Request[results.ListAgentsResult], tag="ListAgents"):
     ACTION = "list"
 
 
-class Show(Request[results.ShowResult]):
+class Show(Request[results.ShowResult], tag="Show"):
     ACTION = "show"
     agent: str
 
 
-class Ps(Request[results.PsResult]):
+class Ps(Request[results.PsResult], tag="Ps"):
     ACTION = "ps"
     agent: str | None = None
 
 
-class Log(Request[results.LogResult]):
+class Log(Request[results.LogResult], tag="Log"):
     ACTION = "log"
     agent: str | None = None
     limit: int = 100
@@ -338,37 +338,37 @@ class Log(Request[results.LogResult]):
     follow: bool = False  # until the caller hangs up, send batches as `Partial`; the first even if empty
 
 
-class WhyPath(Request[results.WhyPathResult]):
+class WhyPath(Request[results.WhyPathResult], tag="WhyPath"):
     ACTION = "why.path"
     agent: str
     path: str
 
 
-class NetList(Request[results.NetListResult]):
+class NetList(Request[results.NetListResult], tag="NetList"):
     ACTION = "net.list"
     agent: str
 
 
-class WhyHost(Request[results.WhyHostResult]):
+class WhyHost(Request[results.WhyHostResult], tag="WhyHost"):
     ACTION = "why.host"
     agent: str
     host: str
 
 
-class SecretList(Request[results.SecretListResult]):
+class SecretList(Request[results.SecretListResult], tag="SecretList"):
     ACTION = "secret.list"
 
 
-class TokenList(Request[results.TokenListResult]):
+class TokenList(Request[results.TokenListResult], tag="TokenList"):
     ACTION = "token.list"
     agent: str | None = None
 
 
-class Exposure(Request[results.ExposureResult]):
+class Exposure(Request[results.ExposureResult], tag="Exposure"):
     ACTION = "exposure"
     agent: str
 
 
-class Inspect(Request[results.InspectResult]):
+class Inspect(Request[results.InspectResult], tag="Inspect"):
     ACTION = "inspect"
     host: bool = True  # or else only the owner's "leftovers"

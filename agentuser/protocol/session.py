@@ -9,15 +9,15 @@ class Opening(Message):
     """From the service to init, before the command starts."""
 
 
-class HomeHas(Opening):
+class HomeHas(Opening, tag="HomeHas"):
     path: str
 
 
-class Answer(Message):
+class Answer(Message, tag="Answer"):
     yes: bool
 
 
-class Command(Opening):
+class Command(Opening, tag="Command"):
     """The last of them. A bare session's comes with its folder."""
 
     argv: list[str]
@@ -36,7 +36,7 @@ class Command(Opening):
     groups: list[int]  # the owner's
 
 
-class Signal(Message):
+class Signal(Message, tag="Signal"):
     """To init. The first is 0, which starts the command."""
 
     number: int
@@ -46,31 +46,31 @@ class Event(Message):
     """From init, which is the agent's process and so is not trusted."""
 
 
-class Ready(Event):
+class Ready(Event, tag="Ready"):
     streams: list[str]  # the names of the descriptors that come along
 
 
-class Suspended(Event):
+class Suspended(Event, tag="Suspended"):
     pass
 
 
-class NoFolder(Event):
+class NoFolder(Event, tag="NoFolder"):
     """The agent cannot enter the folder, so it starts in its home."""
 
 
-class CannotRun(Event):
+class CannotRun(Event, tag="CannotRun"):
     errno: int
 
 
-class Exited(Event):
+class Exited(Event, tag="Exited"):
     code: int
 
 
-class NeedsJudge(Event):
+class NeedsJudge(Event, tag="NeedsJudge"):
     """Comes with a socket, on which init sends each `Wish` and gets an `Answer`: whether it was done."""
 
 
-class Wish(Message):
+class Wish(Message, tag="Wish"):
     """Comes with a descriptor of an inode of the owner's. With no field set, it asks for no change."""
 
     mode: int | None = None
@@ -82,7 +82,7 @@ class Order(Message):
     """To a supervisor, from another service of the same owner."""
 
 
-class Cut(Order):
+class Cut(Order, tag="Cut"):
     """Take this from the session at once, whatever the state file says."""
 
     kind: Literal["grant", "rights", "host", "port", "secret", "stored secret"]
@@ -91,24 +91,24 @@ class Cut(Order):
     keep_running: bool = False
 
 
-class Follow(Order):
+class Follow(Order, tag="Follow"):
     """Bring the session in line with the state file."""
 
     keep_running: bool
     lifts: Cut | None = None  # the state file has it now
 
 
-class Halt(Order):
+class Halt(Order, tag="Halt"):
     reason: AnyText
     do: str = "stop"  # by this, a supervisor from state format 1 knows the message too
 
 
-class Outcome(Message):
+class Outcome(Message, tag="Outcome"):
     ended: AnyText  # why, or nothing
     partial: list[str]  # paths that it may still be using though it has lost them
 
 
-class StandIns(Message):
+class StandIns(Message, tag="StandIns"):
     """To a supervisor, from the child that has made them."""
 
     shown: dict[str, str]  # for each path, what to mount there

@@ -3,7 +3,7 @@
 from agentuser.protocol.wire import Message
 
 
-class Start(Message):
+class Start(Message, tag="Start"):
     """To the PAM holder, with the lock, the service's channel and, unless bare, the network."""
 
     agent: int
@@ -18,11 +18,11 @@ class Stage(Message):
     """To the monitor, from the PAM holder or from the first process while that is root."""
 
 
-class Built(Stage):
+class Built(Stage, tag="Built"):
     """With the first process's pidfd and, unless bare, its mount namespace, root and hidden folder."""
 
     pid: int
 
 
-class Ended(Stage):
+class Ended(Stage, tag="Ended"):
     pass

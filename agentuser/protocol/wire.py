@@ -29,18 +29,23 @@ AnyText = Annotated[str, "unchecked"]
 
 @dataclass_transform()
 class Message:
-    """Its annotations are its fields, as in a dataclass, which would cost each launch 15 ms to import."""
+    """Its annotations are its fields, as in a dataclass, which would cost each launch 15 ms to import.
 
+    Its `tag` is its name on the wire and on disk, so a class can be renamed without changing either.
+    A class without one only groups others, and cannot be sent.
+    """
+
+    TAG: ClassVar[str] = ""
     FIELDS: ClassVar[dict[str, Any]] = {}
-    FAMILY: ClassVar[dict[str, type["Message"]]] = {}  # the class and all that derive from it, by name
+    FAMILY: ClassVar[dict[str, type["Message"]]] = {}  # the class and all that derive from it, by tag
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, tag: str = "") -> None:
         super().__init_subclass__()
         own = {name: kind for name, kind in cls.__annotations__.items() if not name.isupper()}
-        cls.FIELDS, cls.FAMILY = cls.FIELDS | own, {}
+        cls.TAG, cls.FIELDS, cls.FAMILY = tag, cls.FIELDS | own, {}
         for base in cls.__mro__:
-            if issubclass(base, Message):
-                base.FAMILY[cls.__name__] = cls
+            if tag and issubclass(base, Message):
+                base.FAMILY[tag] = cls
 
     def __init__(self, *values: Any, **named: Any) -> None:
         named.update(zip(self.FIELDS, values, strict=False))
@@ -54,7 +59,7 @@ class Message:
 M = TypeVar("M", bound=Message)
 
 
-class Failure(Message):
+class Failure(Message, tag="Failure"):
     """May come in place of any message. Receiving it raises."""
 
     error: AnyText
@@ -62,7 +67,7 @@ class Failure(Message):
     code: int
 
 
-class Done(Message):
+class Done(Message, tag="Done"):
     """A reply that has nothing to say."""
 
 
@@ -78,7 +83,7 @@ def parse(body: bytes, family: type[M]) -> M:
         fields = None
     if type(fields) is not dict:
         raise usage("a message is not a JSON object")
-    if fields.get("type") == "Failure":
+    if fields.get("type") == Failure.TAG:
         failed = _message(fields, Failure)
         raise Error(failed.error, failed.hint, failed.code)
     return _message(fields, family)
@@ -133,7 +138,7 @@ def _value(value: Any, kind: Any) -> Any:
 
 
 def encode(message: Message) -> bytes:
-    body = json.dumps(message, default=lambda inner: {"type": type(inner).__name__, **vars(inner)}).encode()
+    body = json.dumps(message, default=lambda inner: {"type": inner.TAG, **vars(inner)}).encode()
     return len(body).to_bytes(4, "big") + body
 
 
