@@ -150,7 +150,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
     ) -> results.GrantResult:
         """Give an agent r, rx, rw or rwx on a path, in place of any grant or deny that it had there."""
         return self._ask(
-            requests.Grant(
+            requests.GrantPath(
                 agent=agent,
                 path=absolute(path),
                 rights=letters.show(letters.parse(rights)),
@@ -272,7 +272,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
             raise usage("the command must be a list of words", f"for a shell: ['sh', '-c', {command!r}]")
         given, capture, cwd = options.get("input"), options.get("capture_output"), options.get("cwd")
         rest = {key: value for key, value in options.items() if key not in ("input", "capture_output", "cwd")}
-        run = launch.Run(command, agent, rm, cwd=os.fspath(cwd) if cwd else None, **rest)  # type: ignore[arg-type]
+        run = launch.RunSettings(command, agent, rm, cwd=os.fspath(cwd) if cwd else None, **rest)  # type: ignore[arg-type]
         with ExitStack() as stack:
             memory = [stack.enter_context(open(memory_file("stream"), "w+b", 0)) for _ in range(3)]
             memory[0].write(given or b"")

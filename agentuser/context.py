@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from agentuser import errors
 from agentuser.errors import Error
 from agentuser.model import names
-from agentuser.model.policy import Mandate
+from agentuser.model.policy import CallerInfo
 from agentuser.model.records import Agent
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import Notice, Progress
@@ -23,9 +23,11 @@ _MAX_DETAIL = 4000
 
 
 class Context:
-    def __init__(self, mandate: Mandate, monitor: Monitor, channel: Channel | None, cwd: str = "") -> None:
-        self.mandate = mandate
-        self.owner, self.by_root, self.policy, self.host_lists = mandate
+    def __init__(
+        self, caller_info: CallerInfo, monitor: Monitor, channel: Channel | None, cwd: str = ""
+    ) -> None:
+        self.caller_info = caller_info
+        self.owner, self.by_root, self.policy, self.host_lists = caller_info
         self.monitor = monitor
         self.channel = channel
         self.cwd = cwd  # the caller's

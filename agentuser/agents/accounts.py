@@ -10,7 +10,7 @@ from agentuser.model.owner import Owner
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import AddAccount, EndProcesses, RemoveAccount, ReserveUid
 from agentuser.quoting import quote
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import agents, database
 from agentuser.store.locks import Lock
 

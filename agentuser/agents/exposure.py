@@ -147,7 +147,7 @@ def _reads(store: Store, agent: Agent) -> list[results.ExposedPath]:
     """What its sessions could read, and what is granted for the next one."""
     held = _grants(store, agent)
     rows = exposed.paths(store, agent.uid)
-    rows += [exposed.ExposedPath(g.path, bool(g.rights & rights.W), g.sensitive, None) for g in held]
+    rows += [exposed.ExposedPathRow(g.path, bool(g.rights & rights.W), g.sensitive, None) for g in held]
     granted = {grant.path for grant in held}
     reads: dict[str, results.ExposedPath] = {}
     for path, writable, sensitive, since in rows:

@@ -7,7 +7,7 @@ from agentuser.errors import Error
 from agentuser.model import names, rules
 from agentuser.model.records import Agent
 from agentuser.model.rights import W
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import agents, grants
 
 

@@ -6,7 +6,7 @@ import psutil
 
 from agentuser.context import Context
 from agentuser.protocol.results import Process
-from agentuser.session.usage import living_thread, reading
+from agentuser.running.usage import living_thread, reading
 
 
 def describe(ctx: Context, uid: int) -> list[Process]:

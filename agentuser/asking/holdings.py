@@ -40,7 +40,7 @@ def _has_host(ctx: Context, session: SessionRecord, wanted: hosts.Rule) -> bool:
     held = [grant.rule for grant in granted if grant.session in (None, session.id)]
     for _, secret in tokens.session_tokens(ctx.store, session.agent, session.id):
         held += secrets.rules(secret)
-    limits = hosts.Limits(ctx.policy.forbidden_hosts, ctx.policy.allow_any_host)
+    limits = hosts.HostLimits(ctx.policy.forbidden_hosts, ctx.policy.allow_any_host)
     return not any(limits.forbids(wanted.host, port) for port in wanted.ports) and all(
         hosts.best(filter(limits.permits_width, held), wanted.host, port) for port in wanted.ports
     )

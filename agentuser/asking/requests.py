@@ -8,7 +8,7 @@ from agentuser.agents import exposure
 from agentuser.asking import holdings
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import granting, name_lists
+from agentuser.grants import granting
 from agentuser.grants.checks import Target
 from agentuser.model import display, hosts, lifetimes, names, rights, rules, view
 from agentuser.model.records import Agent, SessionRecord
@@ -16,10 +16,11 @@ from agentuser.network import requests as network
 from agentuser.protocol import requests
 from agentuser.protocol.asking import ApproveResult, RequestInfo, RequestsResult
 from agentuser.quoting import quote
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import agents, asks, grants, traffic
 from agentuser.store.asks import Ask
 from agentuser.store.traffic import NetGrant
+from agentuser.tree import name_lists
 
 _COUNTED = 10_000
 

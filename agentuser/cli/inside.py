@@ -8,7 +8,7 @@ from agentuser import layout
 from agentuser.cli import messages
 from agentuser.errors import Error, usage
 from agentuser.model import hosts, rights, units
-from agentuser.protocol.asking import Plea, Verdict, WantsHost, WantsPath, WantsSignature
+from agentuser.protocol.asking import AskReply, AskRequest, WantsHost, WantsPath, WantsSignature
 from agentuser.protocol.wire import Channel
 
 USAGE = "agentuser ask HOST[:PORT] | PATH RIGHTS [--reason TEXT] [--wait D]"
@@ -45,7 +45,7 @@ def _ask(arguments: list[str]) -> int:
         else:
             words.append(word)
     wait = 0.5 if given["--wait"] in ("0", "0s") else units.parse_duration(given["--wait"])
-    plea: Plea
+    plea: AskRequest
     if len(words) == 2:
         path = os.path.abspath(os.path.expanduser(words[0]))
         plea = WantsPath(path, rights.show(rights.parse(words[1])), given["--reason"])
@@ -77,11 +77,11 @@ def _sign() -> int:
     return 0
 
 
-def _plead(plea: Plea, seconds: float | None) -> Verdict:
+def _plead(plea: AskRequest, seconds: float | None) -> AskReply:
     if not os.path.exists(desk := os.environ.get("AGENTUSER_DESK", f"{layout.RUN_DIR}/desk")):
         raise Error("`ask` works only inside a session", "as the owner, use `agentuser grant` or `net allow`")
     with socket.socket(socket.AF_UNIX) as sock:
         sock.connect(desk)
         sock.settimeout(seconds)
         (channel := Channel(sock)).tell(plea)
-        return channel.receive(Verdict) or Verdict(False, "the session takes no requests")
+        return channel.receive(AskReply) or AskReply(False, "the session takes no requests")

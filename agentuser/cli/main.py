@@ -33,9 +33,9 @@ def main() -> int:
             except run.WantsHelp:
                 arguments = ["run", "--help"]
         if {"revoke", "deny", "stop"}.intersection(arguments[:2]):
-            from agentuser.cli import hurry
+            from agentuser.cli import early_send
 
-            hurry.send_ahead(arguments)
+            early_send.send_ahead(arguments)
         from agentuser.cli import app
 
         return app.main(arguments)

@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> int:
         if "--checkpoint" in given and "--no-checkpoint" in given:
             raise usage("--checkpoint and --no-checkpoint contradict each other", "leave one out")
         named = one.get("--agent") or (None if "--rm" in given else os.environ.get("AGENTUSER_AGENT"))
-        run = launch.Run(
+        run = launch.RunSettings(
             command=command,
             agent=named or None,
             rm="--rm" in given,

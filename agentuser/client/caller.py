@@ -25,7 +25,7 @@ class AsOwner:
         _switch(*self._before)
 
 
-class Caller:
+class FrontEndUser:
     """Inside `with`, root has only the rights of the owner that it acts for, who chose what is read."""
 
     def __init__(self, owner: str | None) -> None:

@@ -30,7 +30,7 @@ _KINDS = {
 _SIGNS = {"add": "+", "remove": "-", "change": "~", "repair": "~"}
 
 
-class Client(Protocol):
+class PolicyTarget(Protocol):
     """`api.Client`, which this layer cannot import. `_KINDS` names more of its methods."""
 
     owner: str | None
@@ -50,11 +50,11 @@ class Client(Protocol):
     def secret_list(self) -> results.SecretListResult: ...
 
 
-class Request(Protocol):
+class ClientCall(Protocol):
     def __call__(self, *, dry_run: bool) -> Changed: ...
 
 
-class Step(NamedTuple):
+class PlannedChange(NamedTuple):
     """One request. `before` and `after` are None for what does not exist."""
 
     owner: str
@@ -63,7 +63,7 @@ class Step(NamedTuple):
     name: str | int
     before: Settings | None
     after: Settings | None
-    request: Request
+    request: ClientCall
     testable: bool = True  # false if it needs something that is yet to be made
 
     @property
@@ -96,7 +96,7 @@ class Step(NamedTuple):
 
 
 def converge(
-    caller: Client,
+    caller: PolicyTarget,
     file: str,
     check: bool,
     prune: bool,
@@ -117,7 +117,7 @@ def converge(
 
     wanted = fleet.parse(_read(file), source, resolve)
 
-    due: list[tuple[Step, Changed]] = []
+    due: list[tuple[PlannedChange, Changed]] = []
     for owner, part in wanted.by_owner(default).items():
         client = type(caller)(owner, on_progress=caller.on_progress)
         with fleet.located(source):
@@ -145,7 +145,7 @@ def converge(
     return {"changed": bool(changes), "changes": changes, "notes": notes}
 
 
-def _due(steps: Iterable[Step]) -> Iterator[tuple[Step, Changed]]:
+def _due(steps: Iterable[PlannedChange]) -> Iterator[tuple[PlannedChange, Changed]]:
     """The steps that would change something, each with the result of its dry run."""
     for step in steps:
         with fleet.located(step.subject):
@@ -157,23 +157,25 @@ def _due(steps: Iterable[Step]) -> Iterator[tuple[Step, Changed]]:
 class _Planner:
     """The steps for one owner."""
 
-    def __init__(self, client: Client, owner: str, allow_missing: bool) -> None:
+    def __init__(self, client: PolicyTarget, owner: str, allow_missing: bool) -> None:
         self.client, self.owner, self.allow_missing = client, owner, allow_missing
         self.shown = {agent["name"]: agent for agent in client.agents() if agent["owner"] == owner}
         self.stored = {item["name"]: fleet.secret_settings(item) for item in client.secret_list()["secrets"]}
         self.new_secrets: set[str] = set()  # and those whose change revokes their tokens
 
-    def steps(self, wanted: fleet.Fleet, prune: bool) -> Iterator[Step]:
+    def steps(self, wanted: fleet.Fleet, prune: bool) -> Iterator[PlannedChange]:
         for name, shown in self.shown.items():
             if prune and not shown["throwaway"] and all(plan.name != name for plan in wanted.agents):
                 before = fleet.plan_of(shown).settings
-                yield Step(self.owner, name, "agent", name, before, None, partial(self.client.destroy, name))
+                yield PlannedChange(
+                    self.owner, name, "agent", name, before, None, partial(self.client.destroy, name)
+                )
         for secret in wanted.secrets:
             yield from self._secret(secret)
         for agent in wanted.agents:
             yield from self._agent(agent)
 
-    def _secret(self, plan: SecretPlan) -> Iterator[Step]:
+    def _secret(self, plan: SecretPlan) -> Iterator[PlannedChange]:
         before, after = self.stored.get(plan.name), plan.settings
         if before == after:
             return
@@ -185,27 +187,29 @@ class _Planner:
         if before is None or any(before.get(key) != after.get(key) for key in ("hosts", "local", "issuer")):
             self.new_secrets.add(plan.name)
         request = partial(self.client.secret_add, plan.name, **after)
-        yield Step(self.owner, None, "secret", plan.name, before, after, request, not needs_value)
+        yield PlannedChange(self.owner, None, "secret", plan.name, before, after, request, not needs_value)
 
-    def _agent(self, plan: AgentPlan) -> Iterator[Step]:
+    def _agent(self, plan: AgentPlan) -> Iterator[PlannedChange]:
         """In an order in which a running session never has more than before or than after."""
         shown = self.shown.get(plan.name)
         now = fleet.plan_of(shown) if shown else None
         held = now.entries if now else {kind: {} for kind in _KINDS}
         wanted = plan.entries
 
-        def step(kind: str, key: str | int, after: Settings | None) -> Step:
+        def step(kind: str, key: str | int, after: Settings | None) -> PlannedChange:
             word, add, remove = _KINDS[kind]
             method = getattr(self.client, remove if after is None else add)
             request = partial(method, key, agent=plan.name, **(after or {}))
             if after is not None:
                 extra = {"ahead": True} if kind == DENY else {"accept_exposure": plan.accept_exposure}
                 request = partial(request, **extra)
-            found = Step(self.owner, plan.name, word, key, held[kind].get(key), after, request)
+            found = PlannedChange(self.owner, plan.name, word, key, held[kind].get(key), after, request)
             return found if after is None else self._foreseen(found, kind, request)
 
         request = partial(self.client.create, plan.name, **plan.settings)
-        yield Step(self.owner, plan.name, "agent", plan.name, now and now.settings, plan.settings, request)
+        yield PlannedChange(
+            self.owner, plan.name, "agent", plan.name, now and now.settings, plan.settings, request
+        )
         for kind in OUTLETS:
             yield from (step(kind, key, None) for key in held[kind] if key not in wanted[kind])
         yield from (step(DENY, path, {}) for path in wanted[DENY] if path not in held[DENY])
@@ -223,7 +227,7 @@ class _Planner:
         for kind in OUTLETS:
             yield from (step(kind, key, settings) for key, settings in wanted[kind].items())
 
-    def _foreseen(self, step: Step, kind: str, request: Callable[..., Changed]) -> Step:
+    def _foreseen(self, step: PlannedChange, kind: str, request: Callable[..., Changed]) -> PlannedChange:
         """A dry run sees the host as it is, not as the steps before it will leave it."""
         name = str(step.name)
         if kind == TOKEN and name in self.new_secrets:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agentuser import __version__, layout
 from agentuser.client import causes, everyone, launch
-from agentuser.client.caller import Caller
+from agentuser.client.caller import FrontEndUser
 from agentuser.client.connection import Requester
 from agentuser.client.results import DoctorResult
 from agentuser.errors import Error
@@ -34,7 +34,7 @@ test "$(cat given)" = given || echo 'cannot read its grant'
 
 
 def examine(client: Requester) -> DoctorResult:
-    caller, ended = Caller(client.owner), list[RunResult]()
+    caller, ended = FrontEndUser(client.owner), list[RunResult]()
     checks = health.run(
         {
             "kernel": _kernel,
@@ -125,7 +125,7 @@ def _schedule() -> str:
     )
 
 
-def _acls(caller: Caller) -> str:
+def _acls(caller: FrontEndUser) -> str:
     places = [place for place in (caller.home, os.path.realpath("/proc/self/cwd")) if os.path.isdir(place)]
     for place in places:
         if filesystems.ignores_acls(kind := filesystems.kind_at(place, inodes.mount_table())):
@@ -141,7 +141,7 @@ def _acls(caller: Caller) -> str:
     return "work in " + " and ".join(dict.fromkeys(places)) if places else "there is no home to check"
 
 
-def _session(client: Requester, run: launch.Run) -> tuple[str, RunResult]:
+def _session(client: Requester, run: launch.RunSettings) -> tuple[str, RunResult]:
     """What a throwaway agent's command printed, and how it ended. Raises unless it succeeds."""
     said: list[tuple[str, str]] = []
     quiet = Requester(client.owner, on_notice=lambda *notice: said.append(notice))
@@ -178,7 +178,7 @@ def _network(client: Requester) -> str:
         threading.Thread(target=_greet, args=[server], daemon=True).start()
         command = ["/bin/bash", "-c", f'read -r line < /dev/tcp/127.0.0.1/{port} && test "$line" = hello']
         try:
-            _session(client, launch.Run(command, net=[f"localhost:{port}"], cwd="/"))
+            _session(client, launch.RunSettings(command, net=[f"localhost:{port}"], cwd="/"))
         except Error as error:
             if "host policy" in error.message:
                 raise Caution(f"not tried: {error.message}", error.hint) from None
@@ -196,7 +196,7 @@ def _greet(server: socket.socket) -> None:
         pass
 
 
-def _trial(client: Requester, caller: Caller, bare: bool, ended: list[RunResult]) -> str:
+def _trial(client: Requester, caller: FrontEndUser, bare: bool, ended: list[RunResult]) -> str:
     with caller:
         top = Path(tempfile.mkdtemp(prefix="agentuser-doctor-", dir=_scratch(caller)))
     try:
@@ -205,7 +205,7 @@ def _trial(client: Requester, caller: Caller, bare: bool, ended: list[RunResult]
             project.mkdir()
             (project / "given").write_text("given\n")
             (top / "private").touch(0o600)
-        run = launch.Run(["/bin/sh", "-c", _TRIAL], cwd=str(project), bare=bare)
+        run = launch.RunSettings(["/bin/sh", "-c", _TRIAL], cwd=str(project), bare=bare)
         wrong, result = _session(client, run)
         ended.append(result)
         if wrong:
@@ -218,7 +218,7 @@ def _trial(client: Requester, caller: Caller, bare: bool, ended: list[RunResult]
     return "a throwaway agent wrote in its grant, saw nothing beside it, and is gone" + " (--bare)" * bare
 
 
-def _scratch(caller: Caller) -> str:
+def _scratch(caller: FrontEndUser) -> str:
     for folder in ("/tmp", "/var/tmp", caller.home):
         try:
             os.getxattr(folder, acl.ACCESS)

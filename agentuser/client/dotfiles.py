@@ -4,8 +4,8 @@ import os
 import stat
 from collections.abc import Iterator
 
-from agentuser.client.caller import Caller
-from agentuser.linux.reading import MAX_SMALL, read_small
+from agentuser.client.caller import FrontEndUser
+from agentuser.linux.opening import MAX_SMALL, read_small
 from agentuser.model import names
 
 MAX_SIZE = 512 << 10
@@ -13,17 +13,17 @@ MAX_SIZE = 512 << 10
 _MAX_ENTRIES = 2000
 
 
-def config_home(caller: Caller) -> str:
+def config_home(caller: FrontEndUser) -> str:
     chosen = variable(caller, "XDG_CONFIG_HOME")
     return chosen if chosen.startswith("/") else f"{caller.home}/.config"
 
 
-def variable(caller: Caller, name: str) -> str:
+def variable(caller: FrontEndUser, name: str) -> str:
     """Root's own variables say nothing about the owner that it acts for."""
     return "" if caller.is_switched else os.environ.get(name, "")
 
 
-def read(caller: Caller, path: str, most: int = MAX_SIZE) -> bytes:
+def read(caller: FrontEndUser, path: str, most: int = MAX_SIZE) -> bytes:
     """Nothing for what is missing, unreadable or too large."""
     try:
         with caller:
@@ -33,14 +33,14 @@ def read(caller: Caller, path: str, most: int = MAX_SIZE) -> bytes:
     return raw if len(raw) <= most else b""
 
 
-def read_by_its_name(caller: Caller, name: str) -> bytes:
+def read_by_its_name(caller: FrontEndUser, name: str) -> bytes:
     """For a file of the home that is passed on as it is: every link must keep the name."""
     with caller:
         is_kept = os.path.basename(os.path.realpath(f"{caller.home}/{name}")) == os.path.basename(name)
     return read(caller, f"~/{name}", MAX_SMALL) if is_kept else b""
 
 
-def texts_in(caller: Caller, top: str) -> Iterator[tuple[str, str]]:
+def texts_in(caller: FrontEndUser, top: str) -> Iterator[tuple[str, str]]:
     """Each text file beneath a folder, by its relative name."""
     left, seen = [("", top)], 0
     for prefix, folder in left:
@@ -61,12 +61,12 @@ def texts_in(caller: Caller, top: str) -> Iterator[tuple[str, str]]:
                 yield prefix + name, found
 
 
-def text(caller: Caller, path: str) -> str:
+def text(caller: FrontEndUser, path: str) -> str:
     raw = read(caller, path)
     return "" if b"\0" in raw else os.fsdecode(raw)
 
 
-def _followed(caller: Caller, path: str) -> str:
+def _followed(caller: FrontEndUser, path: str) -> str:
     """The first link counts. A further one, which an agent may have made, must keep the name or be root's."""
     path = caller.home + path[1:] if path.startswith("~/") else path
     if not path.startswith("/"):
@@ -82,7 +82,7 @@ def _followed(caller: Caller, path: str) -> str:
     return real
 
 
-def _is_settled(folder: str, caller: Caller) -> bool:
+def _is_settled(folder: str, caller: FrontEndUser) -> bool:
     """Whether it is the home or one of its dot folders, and no part of a repository."""
     real = os.path.realpath(folder)
     above = (one for one in (real, *names.ancestors(real)) if one.startswith(f"{caller.home}/"))

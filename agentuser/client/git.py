@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 
 from agentuser.client import dotfiles
-from agentuser.client.caller import Caller
-from agentuser.model import git_settings, gitconfig
-from agentuser.model.gitconfig import Settings
+from agentuser.client.caller import FrontEndUser
+from agentuser.git import git_settings, gitconfig
+from agentuser.git.gitconfig import Settings
 
 _PROGRAMS = ("/usr/bin/git", "/usr/local/bin/git")
 _FILES = {  # the name in the request, and where git looks when the setting is not there
@@ -27,7 +27,7 @@ _ALSO_FROM_REPOSITORY = (
 _SYSTEM = ("/usr/", "/bin/", "/etc/", "/opt/")
 
 
-def read(cwd: str, caller: Caller) -> Settings:
+def read(cwd: str, caller: FrontEndUser) -> Settings:
     """From git itself, so that conditional includes count. Reading settings runs none of them."""
     settings: Settings = {}
     for scope, name, value in _listed(cwd, caller):
@@ -36,7 +36,7 @@ def read(cwd: str, caller: Caller) -> Settings:
     return settings
 
 
-def for_session(settings: Settings, caller: Caller) -> dict[str, str]:
+def for_session(settings: Settings, caller: FrontEndUser) -> dict[str, str]:
     """The text of the config, and of each file that it names."""
     texts = {}
     for setting, (name, default) in _FILES.items():
@@ -68,7 +68,7 @@ def _is_remotes_url(name: str) -> bool:
     return name.startswith("remote.") and name.endswith((".url", ".pushurl"))
 
 
-def _listed(cwd: str, caller: Caller) -> Iterator[tuple[str, str, str | None]]:
+def _listed(cwd: str, caller: FrontEndUser) -> Iterator[tuple[str, str, str | None]]:
     program = next(filter(os.path.exists, _PROGRAMS), None)
     if program is None:
         return

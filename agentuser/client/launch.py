@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from agentuser.client import git, relay, settings, spawn, tools
-from agentuser.client.caller import Caller
+from agentuser.client.caller import FrontEndUser
 from agentuser.client.connection import Connection, Requester
 from agentuser.client.paths import absolute, current
 from agentuser.errors import printable, usage
-from agentuser.grants.git_layout import OWN_FOLDER
+from agentuser.git.outside_folders import OWN_FOLDER
 from agentuser.model import names, rights, units
 from agentuser.model.toolchains import COMMAND, TOOL, Need
 from agentuser.protocol import requests
@@ -20,7 +20,7 @@ _KEPT = ("TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR", "LANG", "LANGUAGE", "T
 _PROXIES = ("https_proxy", "http_proxy", "all_proxy", "no_proxy")
 
 
-class Run(NamedTuple):
+class RunSettings(NamedTuple):
     command: Sequence[str] = ()
     agent: str | None = None
     rm: bool = False
@@ -43,7 +43,9 @@ class Run(NamedTuple):
     cpus: float | None = None
 
 
-def launch(client: Requester, run: Run, fds: relay.Fds, connection: Connection | None = None) -> RunResult:
+def launch(
+    client: Requester, run: RunSettings, fds: relay.Fds, connection: Connection | None = None
+) -> RunResult:
     """The result has the command's exit code. `connection` may be one that is starting already."""
     connection, is_over = connection or Connection(client.owner), False
     try:
@@ -79,7 +81,7 @@ def _offer_git_folder(client: Requester, request: requests.Run, fds: relay.Fds) 
     return [folder] * (os.read(fds[0], 1024).strip().lower() in (b"y", b"yes"))
 
 
-def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
+def _request(run: RunSettings, owner: str | None, fds: relay.Fds) -> requests.Run:
     if run.rm and run.agent:
         raise usage("--rm makes a fresh agent, so it cannot be given a name", "leave out --rm or --agent")
     hosts = list(run.net)
@@ -88,7 +90,7 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
 
         hosts = [parse(host).text for host in hosts]  # a pasted URL may hold a password
     cwd = os.path.realpath(absolute(run.cwd)) if run.cwd else current()
-    caller, environment = Caller(owner), os.environ
+    caller, environment = FrontEndUser(owner), os.environ
     kept = {k: v for k, v in environment.items() if k in _KEPT or (k.startswith("LC_") and k.isidentifier())}
     request = requests.Run(
         agent=names.check_agent(run.agent or names.DEFAULT_AGENT),
@@ -133,7 +135,7 @@ def _request(run: Run, owner: str | None, fds: relay.Fds) -> requests.Run:
     return request
 
 
-def _add_profiles(request: requests.Run, run: Run, caller: Caller) -> bool:
+def _add_profiles(request: requests.Run, run: RunSettings, caller: FrontEndUser) -> bool:
     """Returns whether they ask for signed commits."""
     # A launch without a profile does not wait for these, or for TOML.
     from agentuser.client import profiles
@@ -155,7 +157,7 @@ def _add_profiles(request: requests.Run, run: Run, caller: Caller) -> bool:
     return profile.sign
 
 
-def _needs(request: requests.Run, caller: Caller, programs: Sequence[str] = ()) -> list[Need]:
+def _needs(request: requests.Run, caller: FrontEndUser, programs: Sequence[str] = ()) -> list[Need]:
     tracer = tools.Tracer(request.cwd, caller.home, request.path)
     with caller:
         needs = tracer.program(COMMAND, request.argv[0]) + tracer.project()

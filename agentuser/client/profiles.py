@@ -9,11 +9,11 @@ from typing import Any, TypeVar, cast
 
 from agentuser import layout
 from agentuser.client import dotfiles
-from agentuser.client.caller import Caller
+from agentuser.client.caller import FrontEndUser
 from agentuser.client.connection import Requester
 from agentuser.client.results import ProfileInfo, ProfileSummary
 from agentuser.errors import Error, usage
-from agentuser.linux.reading import read_small
+from agentuser.linux.opening import read_small
 from agentuser.model import credentials, lists, mcp, names, profiles, tomlfile, tomltext
 from agentuser.model.profiles import Profile
 from agentuser.model.toolchains import Want, is_too_wide
@@ -31,7 +31,7 @@ _MAX_COPIES = 1 << 20  # of all folders together
 class ProfileMethods(Requester):
     def profiles(self) -> list[ProfileSummary]:
         """Every profile's name, description and source. One that cannot be read has an `error`."""
-        caller, listed = Caller(self.owner), list[ProfileSummary]()
+        caller, listed = FrontEndUser(self.owner), list[ProfileSummary]()
         for name in _names(caller):
             try:
                 found, fault = _load(caller, name), None
@@ -44,7 +44,7 @@ class ProfileMethods(Requester):
 
     def profile(self, name: str) -> ProfileInfo:
         """A profile, with all that it includes."""
-        found = _load(Caller(self.owner), name)
+        found = _load(FrontEndUser(self.owner), name)
         return cast(ProfileInfo, {**found._asdict(), "keys": [key._asdict() for key in found.keys]})
 
     def _from_profiles(self, wanted: Iterable[str]) -> list[FromProfile]:
@@ -52,7 +52,7 @@ class ProfileMethods(Requester):
         found: list[FromProfile] = []
         for name in wanted:
             with suppress(Error):
-                profile = _load(Caller(self.owner), name)
+                profile = _load(FrontEndUser(self.owner), name)
                 given = [("host", host) for host in profile.hosts]
                 given += [("port", str(port)) for port in profile.publish]
                 given += [("token", f"{key.name} at {', '.join(key.hosts)}") for key in profile.keys]
@@ -64,7 +64,7 @@ class ProfileMethods(Requester):
             self.profile(name)
 
 
-def load(caller: Caller, wanted: Iterable[str]) -> Profile:
+def load(caller: FrontEndUser, wanted: Iterable[str]) -> Profile:
     found = profiles.combine(_load(caller, name) for name in wanted)
     if not found.programs:
         return found
@@ -73,7 +73,7 @@ def load(caller: Caller, wanted: Iterable[str]) -> Profile:
     return profiles.combine([managers, found])._replace(name=found.name)
 
 
-def add_to(request: Run, caller: Caller, profile: Profile, given: Iterable[str]) -> None:
+def add_to(request: Run, caller: FrontEndUser, profile: Profile, given: Iterable[str]) -> None:
     """Add a profile to a request that has its `needs`. `given` are the variables that were set by hand."""
     env, home = dict(profile.env), caller.home
     patterns = [_at_real_place(pattern, home) for pattern in profile.folders]
@@ -117,7 +117,7 @@ def _at_real_place(pattern: str, home: str) -> str:
     return pattern
 
 
-def _key_entries(caller: Caller, key: profiles.Key) -> list[RunKey]:
+def _key_entries(caller: FrontEndUser, key: profiles.Key) -> list[RunKey]:
     """Without a value, an entry stands for the stored secret that has its variable."""
     # Root's own keys must not go where another user's profile says.
     trusted = not (caller.acts_for_another and key.source.startswith(_folders(caller)[0]))
@@ -128,13 +128,13 @@ def _key_entries(caller: Caller, key: profiles.Key) -> list[RunKey]:
     return [RunKey(key.name, key.header, hosts, variable) for variable in key.env]
 
 
-def _folders(caller: Caller) -> list[str]:
+def _folders(caller: FrontEndUser) -> list[str]:
     """The first that has a name wins. None of them is in a project."""
     tops = (f"{caller.home}/{layout.OWNER_CONFIG_DIR}", layout.CONFIG_DIR, layout.DATA_DIR)
     return [f"{top}/profiles/" for top in tops]
 
 
-def _names(caller: Caller) -> list[str]:
+def _names(caller: FrontEndUser) -> list[str]:
     found = set()
     for folder in _folders(caller):
         listed = _read(caller, folder, lambda path: os.listdir(path) if os.path.isdir(path) else [])
@@ -142,7 +142,7 @@ def _names(caller: Caller) -> list[str]:
     return sorted(found)
 
 
-def _read(caller: Caller, path: str, read: Callable[[str], T]) -> T:
+def _read(caller: FrontEndUser, path: str, read: Callable[[str], T]) -> T:
     try:
         with caller if path.startswith(_folders(caller)[0]) else nullcontext():
             return read(path)
@@ -150,7 +150,7 @@ def _read(caller: Caller, path: str, read: Callable[[str], T]) -> T:
         raise Error(f"cannot read {path}: {error.strerror}", "make it readable, or remove it") from None
 
 
-def _sources(caller: Caller, name: str) -> Iterator[tuple[str, bytes]]:
+def _sources(caller: FrontEndUser, name: str) -> Iterator[tuple[str, bytes]]:
     if "/" in name or name.endswith(".toml"):
         raise usage(
             "a profile is given by its name, never by a path: an agent could edit a project's file",
@@ -162,7 +162,7 @@ def _sources(caller: Caller, name: str) -> Iterator[tuple[str, bytes]]:
             yield path, raw
 
 
-def _load(caller: Caller, name: str, within: tuple[str, ...] = ()) -> Profile:
+def _load(caller: FrontEndUser, name: str, within: tuple[str, ...] = ()) -> Profile:
     """A profile that includes its own name gets the one that it hides."""
     sources = list(_sources(caller, name))
     path, raw = next((source for source in sources if source[0] not in within), ("", b""))
@@ -177,7 +177,7 @@ def _load(caller: Caller, name: str, within: tuple[str, ...] = ()) -> Profile:
     return profiles.combine([*parts, own])._replace(name=name, source=path, description=own.description)
 
 
-def _copies(caller: Caller, profile: Profile) -> dict[str, str]:
+def _copies(caller: FrontEndUser, profile: Profile) -> dict[str, str]:
     """Text files only. In a folder, what holds a secret stays behind."""
     found, room = {}, _MAX_COPIES
     for name in profile.copy:
@@ -194,7 +194,7 @@ def _copies(caller: Caller, profile: Profile) -> dict[str, str]:
     return found
 
 
-def _home_files(caller: Caller, profile: Profile, cwd: str) -> tuple[dict[str, str], list[Want]]:
+def _home_files(caller: FrontEndUser, profile: Profile, cwd: str) -> tuple[dict[str, str], list[Want]]:
     found, wants = dict(profile.files), list[Want]()
     for name in {**profile.settings, **profile.mcp}:
         owners = _settings(name, dotfiles.read_by_its_name(caller, name))

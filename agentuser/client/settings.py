@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator
 
 from agentuser.client import dotfiles
-from agentuser.client.caller import Caller
-from agentuser.model import credentials, gitconfig, tool_settings
-from agentuser.model.gitconfig import Settings
+from agentuser.client.caller import FrontEndUser
+from agentuser.git import gitconfig
+from agentuser.git.gitconfig import Settings
+from agentuser.model import credentials, tool_settings
 from agentuser.model.roots import CA_BUNDLES
 from agentuser.model.tool_settings import NPMRC, Cleaner
 from agentuser.model.toolchains import LeftOut
@@ -47,7 +48,7 @@ _AUTHORITY_VARIABLES = (
 _SYSTEM = ("/usr/", "/etc/", "/lib/")
 
 
-def add_to(request: Run, caller: Caller, git: Settings) -> None:
+def add_to(request: Run, caller: FrontEndUser, git: Settings) -> None:
     """After any profile. A variable that is set already stays."""
     cleaner, request.store = Cleaner(caller.home), _pnpm_store(request, caller)
     found = {
@@ -82,7 +83,7 @@ def add_to(request: Run, caller: Caller, git: Settings) -> None:
     request.left_out = list(dict.fromkeys([*cleaner.left_out, *_git_logins(git)]))
 
 
-def _npmrcs(request: Run, caller: Caller) -> Iterator[str]:
+def _npmrcs(request: Run, caller: FrontEndUser) -> Iterator[str]:
     """npm looks for the system's file under its prefix, which a profile moves into the agent's home."""
     node = next((f"{top}/node" for top in request.path if os.path.isfile(f"{top}/node")), "")
     prefix = os.path.dirname(os.path.dirname(os.path.realpath(node))) if node else ""
@@ -93,19 +94,19 @@ def _npmrcs(request: Run, caller: Caller) -> Iterator[str]:
     yield _npm_variable(caller, "userconfig") or f"{caller.home}/{NPMRC}"
 
 
-def _npm_variable(caller: Caller, key: str) -> str:
+def _npm_variable(caller: FrontEndUser, key: str) -> str:
     name = f"npm_config_{key}"
     return dotfiles.variable(caller, name) or dotfiles.variable(caller, name.upper())
 
 
-def _pnpm_store(request: Run, caller: Caller) -> str:
+def _pnpm_store(request: Run, caller: FrontEndUser) -> str:
     """node_modules records the store's path, and pnpm refuses to work on one that names another."""
     data = dotfiles.variable(caller, "XDG_DATA_HOME") or f"{caller.named_home}/.local/share"
     store = f"{dotfiles.variable(caller, 'PNPM_HOME') or data + '/pnpm'}/store"
     return store if os.path.isdir(store) and not (request.read_all or request.bare) else ""
 
 
-def _terminfo(term: str, caller: Caller) -> dict[str, str]:
+def _terminfo(term: str, caller: FrontEndUser) -> dict[str, str]:
     folders = [os.environ.get("TERMINFO", ""), "~/.terminfo", *os.environ.get("TERMINFO_DIRS", "").split(":")]
     for folder in folders if term and "/" not in term and term[0] != "." else ():
         raw = dotfiles.read(caller, f"{folder}/{term[0]}/{term}") if folder else b""
@@ -114,7 +115,7 @@ def _terminfo(term: str, caller: Caller) -> dict[str, str]:
     return {}
 
 
-def _authorities(named: list[str], caller: Caller) -> str:
+def _authorities(named: list[str], caller: FrontEndUser) -> str:
     """The certificates that the system's bundle lacks."""
     bundles = [os.path.realpath(path) for path in CA_BUNDLES if os.path.exists(path)] if any(named) else []
     others = [one for one in dict.fromkeys(named) if one and os.path.realpath(one) not in bundles]

@@ -6,9 +6,9 @@ import shutil
 import subprocess
 
 from agentuser import layout
-from agentuser.client.caller import Caller
+from agentuser.client.caller import FrontEndUser
 from agentuser.errors import Error
-from agentuser.model.gitconfig import Settings
+from agentuser.git.gitconfig import Settings
 from agentuser.protocol.requests import Signing
 
 _PROGRAMS = {"openpgp": "gpg", "x509": "gpgsm", "ssh": "ssh-keygen"}
@@ -19,7 +19,7 @@ _KEPT = (
 )
 
 
-def find(settings: Settings, caller: Caller) -> Signing:
+def find(settings: Settings, caller: FrontEndUser) -> Signing:
     def setting(name: str) -> str:
         return settings.get(name, [""])[-1] or ""
 

@@ -8,7 +8,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 
-from agentuser.grants import git_layout
+from agentuser.git import outside_folders
 from agentuser.model import names
 from agentuser.model.toolchains import PROJECT, Need, is_too_wide
 
@@ -88,8 +88,8 @@ class Tracer:
         if top is None:
             return
         if top != self.cwd:
-            yield Need(PROJECT, git_layout.OWN_FOLDER, f"{top}/.git", top, "rw")
-        yield from git_layout.needs(top, self.home)
+            yield Need(PROJECT, outside_folders.OWN_FOLDER, f"{top}/.git", top, "rw")
+        yield from outside_folders.needs(top, self.home)
 
 
 def _places(path: str) -> list[str]:

@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.copies import checkpoints, compare, snapshots, summary
+from agentuser.copies.store import compare, snapshots, summary
+from agentuser.copies.undo import checkpoints
 from agentuser.errors import Error, usage
 from agentuser.model import names
 from agentuser.protocol.requests import AboutSession

@@ -4,10 +4,11 @@ import os
 import stat
 
 from agentuser.context import Context
-from agentuser.copies import choose, compare, snapshots, spans, summary
-from agentuser.copies.compare import Change
-from agentuser.copies.snapshots import Entry, Snapshot
+from agentuser.copies import choose, spans
 from agentuser.copies.spans import Span
+from agentuser.copies.store import compare, snapshots, summary
+from agentuser.copies.store.compare import PathChange
+from agentuser.copies.store.snapshots import FileEntry, Snapshot
 from agentuser.model import display, lines
 from agentuser.protocol import requests
 from agentuser.protocol.copies import CheckpointInfo, CheckpointsResult, DiffResult, FileDiff
@@ -57,7 +58,7 @@ def diff(ctx: Context, request: requests.Diff) -> DiffResult:
     return result
 
 
-def _describe(span: Span, change: Change, most: int) -> FileDiff:
+def _describe(span: Span, change: PathChange, most: int) -> FileDiff:
     old, new = change.old, change.new
     entry = new or old
     assert entry
@@ -94,13 +95,13 @@ def _describe(span: Span, change: Change, most: int) -> FileDiff:
     return item
 
 
-def _content(snapshot: Snapshot, entry: Entry | None, most: int) -> bytes | None:
+def _content(snapshot: Snapshot, entry: FileEntry | None, most: int) -> bytes | None:
     if entry and (entry.is_file or not entry.mode):
         return snapshot.read(entry, most)
     return os.fsencode(entry.text) if entry else b""
 
 
-def _start(snapshot: Snapshot, entry: Entry | None) -> bytes:
+def _start(snapshot: Snapshot, entry: FileEntry | None) -> bytes:
     return (entry and snapshot.read(entry._replace(size=min(entry.size, 8000)), 8000)) or b""
 
 

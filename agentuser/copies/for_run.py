@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from agentuser.agents import exposure
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import granting, opening
+from agentuser.grants import granting, validity
 from agentuser.model import display, guards, names, rights, risks, rules, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.protocol.copies import Branch
@@ -20,13 +20,13 @@ from agentuser.store.copies import Checkpoint, Draft
 from agentuser.store.locks import Lock
 
 if TYPE_CHECKING:
-    from agentuser.copies.checkpoints import Standing
+    from agentuser.copies.undo.checkpoints import Standing
 
 _MANY_DELETED = 10
 _NAMED = 3
 
 
-class Copies:
+class RunCopies:
     """Made under no lock and before the session counts as running, so that it delays no revoke."""
 
     def __init__(self, ctx: Context, request: Run, name: str) -> None:
@@ -41,7 +41,7 @@ class Copies:
         self.drafts = copies.drafts_of(ctx.store, name)
         if not (request.draft or self.drafts or any(grant.rights & rights.W for grant in held)):
             return
-        from agentuser.copies import checkpoints  # a launch with nothing to write does not need it
+        from agentuser.copies.undo import checkpoints  # a launch with nothing to write does not need it
 
         standing = checkpoints.Standing(held, grants.guards(ctx.store, agent.uid) if agent else [])
         if request.bare and (request.draft or self.drafts):
@@ -71,7 +71,7 @@ class Copies:
 
     def _make_draft(self, cwd: str, standing: "Standing", agent: Agent | None) -> None:
         """Of the repository around the folder, if the agent may write that, or else of the folder itself."""
-        from agentuser.copies import drafts
+        from agentuser.copies.drafts import drafts
 
         ctx, around = self.ctx, rules.nearest(standing.grants, cwd)
         if around and not around.rights:
@@ -98,7 +98,7 @@ class Copies:
             copies.delete_checkpoints(self.ctx.store, self.rows)
         for draft in self.drafts:
             if (row := copies.draft(self.ctx.store, draft.id)) and not row.first_session:
-                from agentuser.copies import drafts
+                from agentuser.copies.drafts import drafts
 
                 drafts.delete(self.ctx, row)
 
@@ -111,14 +111,14 @@ class Copies:
         findings = reviews.findings(ctx.store, agent.uid)
         sealed = []
         for draft in self.drafts:
-            from agentuser.copies import drafts
+            from agentuser.copies.drafts import drafts
 
             try:
                 drafts.after_session(ctx, draft, bool(agent.throwaway))
             except (OSError, Error) as error:
                 ctx.notice(f"the draft is kept, but cannot be looked at: {ctx.explain(error).message}")
         if self.rows:
-            from agentuser.copies import checkpoints, expiry
+            from agentuser.copies.undo import checkpoints, expiry
 
             sealed = checkpoints.finish(ctx, self.rows, checkpoints.Standing([], self._guards), findings)
             expiry.expire(ctx)
@@ -153,7 +153,7 @@ class Copies:
         """As the session will have them. One that cannot be made is reported when its turn comes."""
         ctx, uid = self.ctx, agent.uid if agent else 0
         held = view.in_session(grants.in_force(ctx.store, uid, time.time()), None)
-        held = rules.reachable(held, opening.stale(held))
+        held = rules.reachable(held, validity.stale(held))
         asked = {path: rights.parse(letters) for path, letters in request.grants.items()}
         if request.here and not rules.nearest(held, request.cwd):
             asked.setdefault(request.cwd, rights.RWX)
@@ -169,7 +169,7 @@ class Copies:
         return [
             g
             for g in by_path.values()
-            if not (g.rights and opening.forbidden_by(ctx.policy, ctx.owner, g.path))
+            if not (g.rights and validity.forbidden_by(ctx.policy, ctx.owner, g.path))
             if g.socket_user is None
         ]
 

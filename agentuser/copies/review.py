@@ -6,15 +6,16 @@ import time
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.copies import choose, rebuilt, spans, summary
-from agentuser.grants import opening, survey
-from agentuser.grants.walker import Folder
-from agentuser.linux import inodes
+from agentuser.copies import choose, spans
+from agentuser.copies.store import build_dirs, summary
+from agentuser.linux import inodes, opening
+from agentuser.linux.walker import Folder
 from agentuser.model import display, guards, names, risks, rules
 from agentuser.protocol import requests
 from agentuser.protocol.copies import ReviewResult, Risk
 from agentuser.quoting import quote
 from agentuser.store import reviews
+from agentuser.tree import survey
 
 MAX_LISTED = 5000
 
@@ -62,9 +63,9 @@ def not_compared(findings: Sequence[Finding], compared: Sequence[str] = ()) -> l
 
     def is_rebuilt(folder: str) -> bool:
         if folder not in known:
-            marks = rebuilt.lists()["markers"] | rebuilt.lists()["sources"]
+            marks = build_dirs.lists()["markers"] | build_dirs.lists()["sources"]
             holds = [name for name in marks if os.path.lexists(f"{folder}/{name}")]
-            known[folder] = rebuilt.looks_rebuilt("", holds)
+            known[folder] = build_dirs.looks_rebuilt("", holds)
         return known[folder]
 
     return [

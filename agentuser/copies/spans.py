@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from agentuser.context import Context
-from agentuser.copies import checkpoints, drafts, snapshots, summary
-from agentuser.copies.checkpoints import Standing
-from agentuser.copies.snapshots import Snapshot
-from agentuser.copies.summary import Summary
+from agentuser.copies.drafts import drafts
+from agentuser.copies.store import snapshots, summary
+from agentuser.copies.store.snapshots import Snapshot
+from agentuser.copies.store.summary import Summary
+from agentuser.copies.undo import checkpoints
+from agentuser.copies.undo.checkpoints import Standing
 from agentuser.errors import Error
 from agentuser.protocol.copies import Chosen
 from agentuser.store import grants, reviews

@@ -10,7 +10,7 @@ from agentuser.gateway import hello, proxy, splice
 from agentuser.linux import connections
 from agentuser.model import addresses, hosts, traffic
 from agentuser.model.addresses import Range
-from agentuser.model.hosts import Limits, Rule
+from agentuser.model.hosts import HostLimits, Rule
 
 TIMEOUT = 30  # seconds to connect, for a proxy to answer, and for each part of a TLS hello
 RECEIVE_BUFFER = 1 << 19
@@ -30,7 +30,7 @@ class Refusal(Exception):
         super().__init__(self.reason)
 
 
-class Connection:
+class RelayedConnection:
     """Served by one thread. Others may call `cut`, and read the counts."""
 
     def __init__(self, client: socket.socket, host: str, port: int, outlet: str) -> None:
@@ -111,14 +111,14 @@ class Connection:
             raise Refusal(self.ended)
 
 
-class Inbound(Connection):
+class Inbound(RelayedConnection):
     """From the host's loopback to a published port."""
 
     def serve(self, make_inside: Callable[[int], socket.socket]) -> None:
         self._relay(self._dial(LOOPBACK, self.port, make_inside), self.client)
 
 
-class Outbound(Connection):
+class Outbound(RelayedConnection):
     """From the agent to a host that a rule covers."""
 
     def __init__(
@@ -128,7 +128,7 @@ class Outbound(Connection):
         port: int,
         outlet: str,
         rule: Rule,
-        limits: Limits,
+        limits: HostLimits,
         proxies: proxy.Settings,
     ) -> None:
         super().__init__(client, host, port, outlet)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from agentuser.errors import Error
 from agentuser.gateway.server import Gateway
-from agentuser.protocol.gateway import Start
+from agentuser.protocol.gateway import GatewayStart
 from agentuser.protocol.wire import Channel, failure
 
 RunInside = Callable[[Callable[[], None]], None]
@@ -18,7 +18,7 @@ RunInside = Callable[[Callable[[], None]], None]
 def main(channel: Channel, run_inside: RunInside) -> NoReturn:
     """`channel` leads to the service. `run_inside` queues work for a thread in the session's network."""
     try:
-        if start := channel.receive(Start):
+        if start := channel.receive(GatewayStart):
             Gateway(channel, start, functools.partial(_make_inside, run_inside)).run()
     except BaseException as error:
         channel.tell(failure(Error(f"{type(error).__name__}: {error}")))

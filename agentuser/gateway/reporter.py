@@ -4,8 +4,8 @@ import threading
 import time
 
 from agentuser.model import traffic
-from agentuser.model.traffic import Event
-from agentuser.protocol.gateway import Report
+from agentuser.model.traffic import TrafficEvent
+from agentuser.protocol.gateway import TrafficReport
 
 BURST = 2000  # records; denials have an allowance of their own
 PER_SECOND = 20
@@ -37,8 +37,8 @@ class Reporter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._allowances = {denied: Allowance(BURST, PER_SECOND) for denied in (False, True)}
-        self._events: dict[object, Event] = {}
-        self._overflow: dict[object, Event] = {}
+        self._events: dict[object, TrafficEvent] = {}
+        self._overflow: dict[object, TrafficEvent] = {}
         self._overflow_due = 0.0
         self._sent: dict[str, int] = {}
 
@@ -55,7 +55,9 @@ class Reporter:
         times: int = 1,
     ) -> None:
         most = traffic.MAX_TEXT
-        event = Event(action, host[:most], port, detail[:most], result[:most], denied, sent, received, times)
+        event = TrafficEvent(
+            action, host[:most], port, detail[:most], result[:most], denied, sent, received, times
+        )
         with self._lock:
             key: object = event[:6] if denied else object()
             table = self._events
@@ -75,7 +77,7 @@ class Reporter:
             with self._lock:
                 self._sent[outlet] = self._sent.get(outlet, 0) + sent
 
-    def drain(self, last: bool = False) -> list[Report]:
+    def drain(self, last: bool = False) -> list[TrafficReport]:
         with self._lock:
             events, sent = list(self._events.values()), self._sent
             self._events, self._sent = {}, {}
@@ -84,4 +86,4 @@ class Reporter:
                 self._overflow, self._overflow_due = {}, time.monotonic() + _OVERFLOW_SECONDS
         events = [event._replace(times=event.times or 1) for event in events]
         starts = range(0, max(len(events), bool(sent)), _PER_MESSAGE)
-        return [Report(events[at : at + _PER_MESSAGE], {} if at else sent) for at in starts]
+        return [TrafficReport(events[at : at + _PER_MESSAGE], {} if at else sent) for at in starts]

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from agentuser.gateway import dns, proxy
-from agentuser.gateway.connection import Connection, Inbound, Outbound, Refusal, describe, tune
+from agentuser.gateway.connection import Inbound, Outbound, Refusal, RelayedConnection, describe, tune
 from agentuser.gateway.reporter import Allowance, Reporter
 from agentuser.linux import connections
 from agentuser.linux.loop import Loop
 from agentuser.model import hosts, traffic
 from agentuser.model.hosts import Rule
-from agentuser.protocol.gateway import Answer, Configure, Finish, PublishPort, Start, ToGateway
+from agentuser.protocol.gateway import Configure, Finish, GatewayAnswer, GatewayStart, PublishPort, ToGateway
 from agentuser.protocol.wire import Channel
 
 if TYPE_CHECKING:
@@ -41,10 +41,12 @@ class _Open:
 
 
 class Gateway:
-    def __init__(self, channel: Channel, start: Start, make_inside: Callable[[int], socket.socket]) -> None:
+    def __init__(
+        self, channel: Channel, start: GatewayStart, make_inside: Callable[[int], socket.socket]
+    ) -> None:
         self._channel = channel
         self._make_inside = make_inside
-        self._limits = hosts.Limits(start.forbidden, allow_any=True)
+        self._limits = hosts.HostLimits(start.forbidden, allow_any=True)
         self._proxies = proxy.Settings(start.proxy)
         self._loop = Loop()
         self._reporter = Reporter()
@@ -55,19 +57,19 @@ class Gateway:
         self._published: dict[int, list[socket.socket]] = {}
         self._swap: Swap | None = None
         self._new = Allowance(NEW_BURST, NEW_PER_SECOND)
-        self._open: dict[Connection, _Open] = {}
+        self._open: dict[RelayedConnection, _Open] = {}
         self._lock = threading.Lock()  # for `_open`
         self._running = True
 
     def run(self) -> None:
-        self._channel.send(Answer())
+        self._channel.send(GatewayAnswer())
         self._loop.watch(self._channel.fileno(), self._obey)
         self._tick()
         while self._running:
             self._loop.step()
 
     def _obey(self) -> None:
-        answer = Answer()
+        answer = GatewayAnswer()
         match self._channel.receive(ToGateway):
             case Configure() as settings:
                 answer = self._configure(settings)
@@ -85,14 +87,14 @@ class Gateway:
         for listener in self._published[port]:
             self._listen(listener, functools.partial(self._admit_inbound, port, outlet))
 
-    def _configure(self, settings: Configure) -> Answer:
+    def _configure(self, settings: Configure) -> GatewayAnswer:
         self._granted, self._tokens = dict(settings.granted), dict(settings.tokens)
-        answer = Answer()
+        answer = GatewayAnswer()
         if settings.swap:
             from agentuser.gateway.swap.admission import Swap  # cryptography is slow, and only tokens need it
 
             self._swap = self._swap or Swap(self._reporter.log)
-            answer = Answer(self._swap.configure(settings.swap, self._channel.take_fds()))
+            answer = GatewayAnswer(self._swap.configure(settings.swap, self._channel.take_fds()))
         for port in self._published.keys() - set(settings.ports):
             for listener in self._published.pop(port):
                 self._loop.unwatch(listener.fileno())
@@ -106,7 +108,7 @@ class Gateway:
             self._listen(listener, self._admit_outbound)
         return answer
 
-    def _outdated(self, connection: Connection) -> str:
+    def _outdated(self, connection: RelayedConnection) -> str:
         if not isinstance(connection, Outbound):
             return "" if connection.port in self._published else "closed: no longer published"
         rule = self._rule_for(connection.host, connection.port)
@@ -179,7 +181,7 @@ class Gateway:
         connection = Inbound(client, hosts.LOCALHOST, port, outlet)
         self._begin(connection, functools.partial(connection.serve, self._make_inside))
 
-    def _begin(self, connection: Connection, serve: Callable[[], None]) -> None:
+    def _begin(self, connection: RelayedConnection, serve: Callable[[], None]) -> None:
         with self._lock:
             room = len(self._open) < MAX_CONNECTIONS
             if room:
@@ -195,7 +197,7 @@ class Gateway:
         self._log(connection, f"over the limit of {MAX_CONNECTIONS} connections", denied=True)
         _turn_away(connection.client)
 
-    def _serve(self, connection: Connection, serve: Callable[[], None]) -> None:
+    def _serve(self, connection: RelayedConnection, serve: Callable[[], None]) -> None:
         result, denied = traffic.OK, False
         try:
             while not self._may_open() and not connection.ended:
@@ -215,7 +217,7 @@ class Gateway:
         with self._lock:
             return self._new.take()
 
-    def _end(self, connection: Connection, result: str, denied: bool = False) -> None:
+    def _end(self, connection: RelayedConnection, result: str, denied: bool = False) -> None:
         if connection.ended:
             result, denied = connection.ended, False
         elif result == traffic.OK:
@@ -226,14 +228,19 @@ class Gateway:
                 self._log(connection, result, denied, connection.sent, connection.received)
 
     def _log(
-        self, connection: Connection, result: str, denied: bool = False, sent: int = 0, received: int = 0
+        self,
+        connection: RelayedConnection,
+        result: str,
+        denied: bool = False,
+        sent: int = 0,
+        received: int = 0,
     ) -> None:
         detail = traffic.INBOUND if isinstance(connection, Inbound) else ""
         self._reporter.log(
             "connect", connection.host, connection.port, result, denied, sent, received, detail
         )
 
-    def _connections(self) -> list[Connection]:
+    def _connections(self) -> list[RelayedConnection]:
         with self._lock:
             return list(self._open)
 

@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from agentuser import layout
 from agentuser.errors import Error, usage
-from agentuser.grants import acls, opening, sockets
-from agentuser.grants.apply_rules import secret_places
-from agentuser.linux import descriptors, inodes
+from agentuser.grants import sockets, validity
+from agentuser.linux import descriptors, inodes, opening
 from agentuser.model import acl, filesystems, names, rights
 from agentuser.model.lists import Lists
 from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
 from agentuser.model.rights import R, W, X
 from agentuser.quoting import quote
+from agentuser.tree import acls
+from agentuser.tree.apply_rules import secret_places
 
 _MAX_STEPS = 10_000
 _KERNELS = ("/proc", "/sys", "/dev", "/run")
@@ -82,7 +83,7 @@ def grantable(
         )
     if any(names.inside(real, ours) or names.inside(ours, real) for ours in map(os.path.realpath, _OURS)):
         raise refuse("that would reach agentuser's own files", "grant a project's folder")
-    if forbidden := opening.forbidden_by(policy, owner, real):
+    if forbidden := validity.forbidden_by(policy, owner, real):
         raise refuse(
             f"host policy forbids granting {forbidden}",
             f"grant a narrower path, or ask an admin ({layout.CONFIG})",

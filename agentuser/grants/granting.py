@@ -8,19 +8,21 @@ from typing import TYPE_CHECKING
 from agentuser import errors
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import name_lists, opening, pending
+from agentuser.grants import pending
 from agentuser.grants.trees import Trees
+from agentuser.linux import opening
 from agentuser.model import lifetimes, names, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W
 from agentuser.protocol.session import Followed
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import agents, grants, journal
 from agentuser.store.locks import Busy
+from agentuser.tree import name_lists
 
 if TYPE_CHECKING:
     from agentuser.grants.checks import Target
-    from agentuser.grants.job import Tally
+    from agentuser.tree.state import WalkResult
 
 MAX_GRANTS = 500  # for each agent
 _WALKS_ON_A_FULL_DISK = 3
@@ -81,22 +83,22 @@ def renew_sockets(ctx: Context, agent: Agent) -> None:
                     walk(ctx, row._replace(identity=target.identity))
 
 
-def walk(ctx: Context, grant: Grant, dry_run: bool = False, replaces: Grant | None = None) -> "Tally":
+def walk(ctx: Context, grant: Grant, dry_run: bool = False, replaces: Grant | None = None) -> "WalkResult":
     """Bring the grant's tree in line, with a tally of what the grant opens."""
-    from agentuser.grants.job import Tally  # most launches walk nothing
+    from agentuser.tree.state import WalkResult  # most launches walk nothing
 
     found = trees(ctx, [grant] if not grant.id else [])
     root = found.root_of(grant.path)
     if root is None and grant.rights:
         raise Error(f"{grant.path} was moved or replaced just now", "try again")
-    tally = found.walk(root, subject=grant, dry_run=dry_run) if root else Tally()
+    tally = found.walk(root, subject=grant, dry_run=dry_run) if root else WalkResult()
     if grant.traverse or (replaces and replaces.traverse):
         tally.written += found.traverse(grant, dry_run)
     remount(ctx, found.remount - {grant.agent} if grant.state == "adding" else found.remount)
     return tally
 
 
-def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None) -> "Tally":
+def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None) -> "WalkResult":
     """All or nothing."""
     held = grants.in_force(ctx.store, agent.uid, 0)
     if len(held) >= MAX_GRANTS and not replaces:

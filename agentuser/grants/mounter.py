@@ -11,12 +11,11 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 
 from agentuser.errors import Error
-from agentuser.grants import opening, walker
-from agentuser.linux import files, inodes
+from agentuser.linux import files, inodes, opening, walker
 from agentuser.linux.fsuid import AsService
 from agentuser.model import names, rules, view
 from agentuser.model.view import COVER, READ_ONLY, WRITABLE, Mount
-from agentuser.session.mounts import Mounts
+from agentuser.running.mounts import Mounts
 
 _AT_ONCE = 200  # mounts that are removed one by one, to learn whether a path is in use
 

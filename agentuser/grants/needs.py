@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import git_layout, granting, opening
+from agentuser.git import outside_folders
+from agentuser.grants import granting, validity
 from agentuser.grants.trees import closed_ancestors
 from agentuser.model import names, rights, rules, view
 from agentuser.model.records import Agent, Grant, SessionRecord
@@ -40,7 +41,7 @@ def provide(
 def _grant(ctx: Context, agent: Agent, record: SessionRecord, path: str, letters: int, what: str) -> None:
     """Never over a grant or deny that the owner has made there, unless its folder has been replaced."""
     held = rules.nearest(view.in_session(grants.in_force(ctx.store, agent.uid, time.time()), record.id), path)
-    if held and not opening.stale([held]):
+    if held and not validity.stale([held]):
         return
     target = granting.check(ctx, path, letters)
     if target.path != path:  # what the caller saw has just been swapped for a link
@@ -89,7 +90,7 @@ def name_git_folders(ctx: Context, name: str, grant: Grant) -> None:
         *(view.in_session(grants.in_force(ctx.store, agent.uid, time.time()), None) if agent else ()),
         grant,
     ]
-    for need in git_layout.needs(grant.path, os.path.realpath(ctx.owner.home)):
+    for need in outside_folders.needs(grant.path, os.path.realpath(ctx.owner.home)):
         letters = need.rights if grant.rights & rights.W else "r"
         in_system = any(names.inside(need.path, folder) for folder in ctx.policy.system_paths)
         if not (rules.nearest(held, need.path) or in_system):

@@ -6,14 +6,14 @@ Such a grant stays in the state file as `dropping`, even after its agent has gon
 import os
 
 from agentuser.context import Context
-from agentuser.grants import opening
+from agentuser.grants import validity
 from agentuser.grants.trees import Trees
-from agentuser.linux import inodes
+from agentuser.linux import inodes, opening
 from agentuser.model import names
 from agentuser.model.records import Grant
 from agentuser.protocol.results import Pending
 from agentuser.quoting import quote
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import agents, grants, reviews, versions
 
 
@@ -26,13 +26,13 @@ def disk_of(path: str) -> str:
 def note_disks(ctx: Context) -> None:
     """For grants from state format 1."""
     for row in grants.every(ctx.store):
-        if row.rights and not row.disk and row.socket_user is None and not opening.stale([row]):
+        if row.rights and not row.disk and row.socket_user is None and not validity.stale([row]):
             grants.set_disk(ctx.store, row, disk_of(row.path))
 
 
 def is_elsewhere(row: Grant) -> bool:
     """Whether its disk is not mounted where this process looks, as in a unit with PrivateTmp=yes."""
-    return bool(row.disk and opening.stale([row])) and row.disk != disk_of(row.path)
+    return bool(row.disk and validity.stale([row])) and row.disk != disk_of(row.path)
 
 
 def is_out_of_reach(trees: Trees, row: Grant) -> bool:
@@ -64,7 +64,7 @@ def name_of(ctx: Context, row: Grant) -> str:
 def entry(ctx: Context, row: Grant) -> Pending:
     if is_elsewhere(row):
         why, cure = "its disk is not mounted, or is out of this command's sight", "once it is back"
-    elif opening.stale([row]):
+    elif validity.stale([row]):
         why, cure = "it was moved, deleted or replaced", "once it is back"
     else:
         why, cure = "its disk is read-only" if _read_only(row) else "not all could be changed", "to try again"

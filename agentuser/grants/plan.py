@@ -4,8 +4,9 @@ import time
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.grants import opening
+from agentuser.grants import validity
 from agentuser.grants.trees import closed_ancestors
+from agentuser.linux import opening
 from agentuser.model import names, rules, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.model.view import COVER, Mount
@@ -32,7 +33,7 @@ def _drafts(ctx: Context, agent: Agent, session: int | None, held: list[Grant]) 
     }
 
 
-class Plan:
+class MountPlan:
     """What a session of this agent sees, as the state file and the owner's files stand now."""
 
     def __init__(
@@ -57,10 +58,10 @@ class Plan:
             held.append(view.plain_grant(root)._replace(agent=agent.uid, identity="draft"))
             self.guards = [guard for guard in self.guards if not names.inside(guard.path, root)]
         self.forbidden = [
-            g.path for g in held if g.rights and opening.forbidden_by(ctx.policy, ctx.owner, g.path)
+            g.path for g in held if g.rights and validity.forbidden_by(ctx.policy, ctx.owner, g.path)
         ]
         held = [grant._replace(rights=0) if grant.path in self.forbidden else grant for grant in held]
-        stale = opening.stale(grant for grant in held if grant.path not in drafts)
+        stale = validity.stale(grant for grant in held if grant.path not in drafts)
         self.grants: list[Grant] = [] if read_all else rules.reachable(held, stale)
         for path, mount in view.plan(self.grants, self.guards).items():
             if identity := mount.identity or opening.identity(path):
@@ -70,8 +71,8 @@ class Plan:
                 self.mounts[closed[-1]] = Mount(closed[-1], COVER)  # gives a way through, and shows nothing
         self.stale = [row.path for row in held if row.id in stale and row.path not in self.mounts]
 
-    def with_mounts(self, mounts: dict[str, Mount]) -> "Plan":
-        other = object.__new__(Plan)
+    def with_mounts(self, mounts: dict[str, Mount]) -> "MountPlan":
+        other = object.__new__(MountPlan)
         vars(other).update(vars(self), mounts=mounts)
         return other
 

@@ -6,16 +6,17 @@ import time
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, usage
-from agentuser.grants import checks, granting, needs, opening, pending
-from agentuser.grants.job import Tally
+from agentuser.grants import checks, granting, needs, pending, validity
 from agentuser.grants.plan import stale_notice
 from agentuser.grants.trees import closed_ancestors, inherits
+from agentuser.linux import opening
 from agentuser.model import display, guards, names, rights, rules, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W, X
 from agentuser.protocol import requests, results
 from agentuser.quoting import quote
 from agentuser.store import grants
+from agentuser.tree.state import WalkResult
 
 _NO_AGENT = 0xFFFFFFFE  # stands in, in a dry run, for the uid of an agent that is yet to be made
 _MAX_LISTED = 1000
@@ -23,7 +24,7 @@ _PROTECTED = (guards.PROTECTED, guards.WATCHED)
 _SKIPPED = ("symlinks", "mounts", "hard_links", "not_yours", "setgid", "unreadable", "unwritable")
 
 
-def grant(ctx: Context, request: requests.Grant) -> results.GrantResult:
+def grant(ctx: Context, request: requests.GrantPath) -> results.GrantResult:
     agent, dry_run = request.agent, request.dry_run
     wanted, found = rights.parse(request.rights), ctx.existing(agent, dry_run)
     target = granting.check(ctx, request.path, wanted, request.include_private)
@@ -104,7 +105,7 @@ def revoke(ctx: Context, request: requests.Revoke) -> results.RevokeResult:
     stuck = [row for row in grants.every(ctx.store) if row.state == "dropping" and row.path in spellings]
     # What is pending because its folder has gone from a disk that is there needs no more than this word.
     given_up = [
-        row for row in stuck if request.forget or (opening.stale([row]) and not pending.is_elsewhere(row))
+        row for row in stuck if request.forget or (validity.stale([row]) and not pending.is_elsewhere(row))
     ]
     if given_up and not dry_run:
         granting.forget(ctx, given_up)
@@ -154,7 +155,7 @@ def sync(ctx: Context, request: requests.Sync) -> results.SyncResult:
     }
 
 
-def _put(ctx: Context, name: str, new: Grant, dry_run: bool) -> tuple[bool, Tally]:
+def _put(ctx: Context, name: str, new: Grant, dry_run: bool) -> tuple[bool, WalkResult]:
     """The same grant again only repairs drift."""
     found = ctx.find(name)
     old = _lasting(ctx, found, new.path)
@@ -181,7 +182,9 @@ def _lasting(ctx: Context, agent: Agent | None, path: str) -> Grant | None:
 def _follow_move(ctx: Context, agent: Agent, path: str, identity: str) -> bool:
     """A granted folder that is named by its new path takes its grant, and those inside it, along."""
     held = grants.in_force(ctx.store, agent.uid, 0)
-    moved = [r for r in held if r.rights and r.identity == identity and r.path != path and opening.stale([r])]
+    moved = [
+        r for r in held if r.rights and r.identity == identity and r.path != path and validity.stale([r])
+    ]
     if not moved or any(names.inside(row.path, path) for row in held):
         return False
     inner = [row for row in held if names.inside(row.path, moved[0].path)]
@@ -189,7 +192,7 @@ def _follow_move(ctx: Context, agent: Agent, path: str, identity: str) -> bool:
     return True
 
 
-def _weigh_socket(ctx: Context, request: requests.Grant, gaining: Agent | None, path: str) -> None:
+def _weigh_socket(ctx: Context, request: requests.GrantPath, gaining: Agent | None, path: str) -> None:
     if gaining:
         exposure.check_outlet(ctx, gaining, request.accept_exposure)
     if request.include_private:
@@ -218,7 +221,7 @@ def _passable(ctx: Context, path: str) -> list[str]:
     return closed
 
 
-def _advise(ctx: Context, agent: str, grant: Grant, tally: Tally, passed: list[str]) -> None:
+def _advise(ctx: Context, agent: str, grant: Grant, tally: WalkResult, passed: list[str]) -> None:
     if grant.rights & W and not grant.rights & X and tally.executables:
         count = display.count(tally.executables, "executable file")
         ctx.notice(f"{count} will not run for the agent with rw; rwx would let them run")

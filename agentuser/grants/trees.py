@@ -12,20 +12,22 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from agentuser.context import Context
-from agentuser.grants import index, name_lists, opening, repositories, shortcut, survey
-from agentuser.grants.survey import Focus
-from agentuser.linux import inodes
+from agentuser.grants import validity
+from agentuser.linux import inodes, opening
 from agentuser.model import budget, guards, names, rules
 from agentuser.model.owner import Owner
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
-from agentuser.session import control
+from agentuser.protect import repositories
+from agentuser.running import control
 from agentuser.store import agents, grants, reviews, versions
 from agentuser.store.locks import Lock
+from agentuser.tree import index, name_lists, shortcut, survey
+from agentuser.tree.survey import Focus
 
 if TYPE_CHECKING:
-    from agentuser.grants.job import Job, Tally
     from agentuser.model.lists import Lists
+    from agentuser.tree.state import WalkConfig, WalkResult
 
 # A change to one of these moves no folder's ctime, and may yet change what it needs.
 _CHECKED_AT_LAUNCH = guards.JUDGED | {guards.PRIVATE, guards.PROTECTED, guards.SEARCHED}
@@ -61,7 +63,7 @@ class Trees:
     @property
     def stale(self) -> set[int]:
         if self._stale is None:
-            self._stale = set(opening.stale(self.rows))
+            self._stale = set(validity.stale(self.rows))
         return self._stale
 
     def in_force(self) -> list[Grant]:
@@ -95,17 +97,17 @@ class Trees:
 
     def walk(
         self, root: str, focus: Focus | None = None, subject: Grant | None = None, dry_run: bool = False
-    ) -> "Tally":
+    ) -> "WalkResult":
         """Bring the tree, or the part in focus, in line with the grants."""
-        from agentuser.grants.job import Tally  # most launches walk nothing
+        from agentuser.tree.state import WalkResult  # most launches walk nothing
 
         with self.holding(root) as outermost:
             if outermost is None:
-                return Tally()
+                return WalkResult()
             tally = None if focus or dry_run else self._by_shortcut(outermost, subject)
             return tally or self._walk(outermost, focus, subject, dry_run)
 
-    def _by_shortcut(self, root: str, subject: Grant | None) -> "Tally | None":
+    def _by_shortcut(self, root: str, subject: Grant | None) -> "WalkResult | None":
         """For a grant that comes or goes. `sync`, and the same grant again, always walk it all."""
         mine = [row for row in self.rows if self._holds(root, row.path)]
         if all(row.state == "live" for row in mine) or any(row.rights & W for row in mine):
@@ -116,7 +118,7 @@ class Trees:
         (changed, replaced, gone), stamps = index.compare(folders, root), index.stamps_of(folders, root)
         for path in replaced | gone:
             stamps.pop(path, None)
-        from agentuser.grants.apply_rules import secret_places
+        from agentuser.tree.apply_rules import secret_places
 
         secrets = {
             p for p in secret_places(self.owner.home, self.lists().home_secret) if names.inside(p, root)
@@ -132,7 +134,7 @@ class Trees:
         tally.opened, tally.skipped = known.opened, tally.skipped | Counter(known.skipped)
         return tally
 
-    def _walk(self, root: str, focus: Focus | None, subject: Grant | None, dry_run: bool) -> "Tally":
+    def _walk(self, root: str, focus: Focus | None, subject: Grant | None, dry_run: bool) -> "WalkResult":
         began = survey.now()
         job = self._job(root, focus, subject, dry_run)
         tally = self._run(job)
@@ -149,20 +151,20 @@ class Trees:
         self._save(job, tally, began)
         return tally
 
-    def _again(self, job: "Job", tally: "Tally", paths: set[str]) -> None:
+    def _again(self, job: "WalkConfig", tally: "WalkResult", paths: set[str]) -> None:
         """Walk these paths once more, with what the first walk has found."""
         if paths:
             focus = Focus(frozenset(map(names.parent, paths)), deep=frozenset(paths))
             tally.add(self._run(job._replace(known=list(tally.guards), focus=focus)))
 
-    def hurry(self, root: str, focus: Focus, agent: int) -> "Tally":
+    def hurry(self, root: str, focus: Focus, agent: int) -> "WalkResult":
         """For the agent's sentry, without the tree's lock: deal with protected files alone."""
-        from agentuser.grants.job import Tally
-        from agentuser.grants.reconcile import reconcile
+        from agentuser.tree.state import WalkResult
+        from agentuser.tree.walk import reconcile
 
         self.read_state()
         if agent not in self.running or self.root_of(root) != root:
-            return Tally()
+            return WalkResult()
         tally = reconcile(self._job(root, focus)._replace(hurried=True, progress=None))
         if tally.findings or tally.kept:
             with self.store:
@@ -248,8 +250,8 @@ class Trees:
 
     def _job(
         self, root: str, focus: Focus | None, subject: Grant | None = None, dry_run: bool = False
-    ) -> "Job":
-        from agentuser.grants.job import Job  # most launches walk nothing
+    ) -> "WalkConfig":
+        from agentuser.tree.state import WalkConfig  # most launches walk nothing
 
         in_force = self.in_force()
         traverse: dict[str, set[int]] = {}
@@ -258,7 +260,7 @@ class Trees:
                 traverse.setdefault(path, set()).add(grant.agent)
         former = [row for row in self.rows if self._holds(root, row.path)]
         known = self._guards(former)
-        return Job(
+        return WalkConfig(
             owner=self.owner,
             store=self.store,
             monitor=self.ctx.monitor,
@@ -284,9 +286,9 @@ class Trees:
             progress=self.ctx.progress,
         )
 
-    def _run(self, job: "Job") -> "Tally":
+    def _run(self, job: "WalkConfig") -> "WalkResult":
         """The tally's guards are complete: those that the walk did not look at again are carried over."""
-        from agentuser.grants.reconcile import reconcile  # most launches walk nothing
+        from agentuser.tree.walk import reconcile  # most launches walk nothing
 
         tally = reconcile(job)
         if job.focus:
@@ -302,7 +304,7 @@ class Trees:
             tally.trim()
         return tally
 
-    def _save(self, job: "Job", tally: "Tally", began: float) -> None:
+    def _save(self, job: "WalkConfig", tally: "WalkResult", began: float) -> None:
         old, new = set(job.known), tally.guards
         self._enforce_limits(job, tally, new - old)
         with self.store:
@@ -319,7 +321,7 @@ class Trees:
         for stuck in tally.stuck:
             self.ctx.notice_once(*stuck.explained)
 
-    def _enforce_limits(self, job: "Job", tally: "Tally", added: set[Guard]) -> None:
+    def _enforce_limits(self, job: "WalkConfig", tally: "WalkResult", added: set[Guard]) -> None:
         """A cover does not stop a process that is inside, and the guards beneath it are about to go."""
         too_deep = (
             f"more than {budget.MAX_DEPTH:,} levels deep, or with paths over {budget.MAX_PATH >> 10} KiB"
@@ -335,7 +337,7 @@ class Trees:
                 if guard.agent in self.running and (holder := agents.by_uid(self.store, guard.agent)):
                     control.stop(self.ctx, holder, reason)
 
-    def _index(self, root: str, began: float, tally: "Tally", unchanged: index.Stamps) -> None:
+    def _index(self, root: str, began: float, tally: "WalkResult", unchanged: index.Stamps) -> None:
         """While an agent is at work, the older index stays: it shows handback every folder used."""
         writers = {row.agent for row in self.rows if row.rights & W and self._holds(root, row.path)}
         if not (writers & self.running or tally.skipped["unwritable"]):

@@ -6,14 +6,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from agentuser.context import Context
-from agentuser.grants import acls, checks, granting, opening
-from agentuser.grants.plan import Plan, stale_notice
+from agentuser.grants import checks, granting
+from agentuser.grants.plan import MountPlan, stale_notice
+from agentuser.linux import opening
 from agentuser.model import guards, names, rights, rules, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import RWX, R, W, X
 from agentuser.protocol import requests, results
 from agentuser.quoting import quote
 from agentuser.store.locks import Busy
+from agentuser.tree import acls
 
 _RIGHTS = {"read": R, "write": W, "execute": X}
 
@@ -34,7 +36,7 @@ def why_path(ctx: Context, request: requests.WhyPath) -> results.WhyPathResult:
         with suppress(Busy), ctx.tree_lock.without_waiting():
             trees.check_before_launch(found.uid)
         granting.remount(ctx, trees.remount)
-    plan = Plan(ctx, found, None) if found else None
+    plan = MountPlan(ctx, found, None) if found else None
     real = path if found and names.inside(path, found.home) else checks.resolve(path, "explain")
     grant = rules.nearest(plan.grants, real) if plan else None
     limits = _Why(ctx, agent, found, plan, real, grant).limits()
@@ -62,7 +64,13 @@ def why_path(ctx: Context, request: requests.WhyPath) -> results.WhyPathResult:
 
 class _Why:
     def __init__(
-        self, ctx: Context, name: str, agent: Agent | None, plan: Plan | None, path: str, grant: Grant | None
+        self,
+        ctx: Context,
+        name: str,
+        agent: Agent | None,
+        plan: MountPlan | None,
+        path: str,
+        grant: Grant | None,
     ) -> None:
         self.ctx = ctx
         self.name = name

@@ -75,7 +75,7 @@ WantedBy=timers.target
 }
 
 
-class Report:
+class SetupReport:
     """What was changed (in a dry run: what would be), and what the admin should know."""
 
     def __init__(self, dry_run: bool) -> None:
@@ -119,7 +119,7 @@ class Report:
         return True
 
 
-def install(users: Sequence[str], dry_run: bool = False) -> Report:
+def install(users: Sequence[str], dry_run: bool = False) -> SetupReport:
     """Install the running code for all users, and make `users` members of the group."""
     accounts = [_account(name) for name in users]
     with _changing_the_host(dry_run) as report:
@@ -146,7 +146,7 @@ def install(users: Sequence[str], dry_run: bool = False) -> Report:
     return report
 
 
-def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -> Report:
+def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -> SetupReport:
     """Undo `install`. `destroy_agents(dry_run)` destroys every agent and says which those were."""
     with _changing_the_host(dry_run) as report:
         # First, so that no member can make an agent that would be left behind.
@@ -180,11 +180,11 @@ def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -
 
 
 @contextlib.contextmanager
-def _changing_the_host(dry_run: bool) -> Iterator[Report]:
+def _changing_the_host(dry_run: bool) -> Iterator[SetupReport]:
     mask = os.umask(0o022)
     try:
         with _one_at_a_time():
-            yield Report(dry_run)
+            yield SetupReport(dry_run)
     except OSError as failure:
         where = printable(str(failure.filename or "the host"))
         raise Error(f"cannot change {where}: {failure.strerror}", "mend that, then run setup again") from None
@@ -227,7 +227,7 @@ def _group() -> grp.struct_group | None:
         return None
 
 
-def _add_members(report: Report, accounts: Sequence[pwd.struct_passwd]) -> None:
+def _add_members(report: SetupReport, accounts: Sequence[pwd.struct_passwd]) -> None:
     group = _group()
     if group is None:
         report.run(f"add the group {layout.GROUP}", "groupadd", "--system", layout.GROUP)
@@ -283,7 +283,7 @@ def _systemd_runs() -> bool:
     return os.path.isdir("/run/systemd/system")
 
 
-def _schedule_gc(report: Report) -> None:
+def _schedule_gc(report: SetupReport) -> None:
     if _systemd_runs():
         report.remove(_CRON)
         written = [report.write(path, text) for path, text in _UNITS.items()]
@@ -298,7 +298,7 @@ def _schedule_gc(report: Report) -> None:
             )
 
 
-def _remove_timer(report: Report) -> None:
+def _remove_timer(report: SetupReport) -> None:
     if _systemd_runs() and os.path.lexists(_TIMER_LINK):
         report.run(f"stop {_TIMER}", "systemctl", "disable", "--now", _TIMER)
     removed = [report.remove(path) for path in (_TIMER_LINK, *_UNITS)]

@@ -76,7 +76,7 @@ def _enter_in_ledger(old: OldState, owners: list[int]) -> None:
     """All agents' uids come first, so that no service gets one of them."""
     with ledger.changing() as book:
         for owner in owners:
-            entry = book.owners.setdefault(str(owner), ledger.Entry(0, [], {}))
+            entry = book.owners.setdefault(str(owner), ledger.OwnerEntry(0, [], {}))
             entry.agents, entry.accounts = [], {str(uid): user for uid, user in old.accounts(owner).items()}
             for uid in old.uids(owner):
                 entry.add(uid)

@@ -57,7 +57,7 @@ _NOTIF_RECV, _NOTIF_SEND, _NOTIF_SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _USER_NOTIF_FLAG_CONTINUE = _USER_NOTIF_FD_SYNC_WAKE_UP = 1
 
 
-class Call(NamedTuple):
+class InterceptedCall(NamedTuple):
     id: int
     pid: int
     name: str
@@ -85,7 +85,7 @@ class Listener:
         except OSError:
             pass
 
-    def receive(self) -> Call | None:
+    def receive(self) -> InterceptedCall | None:
         """None if its process has given up."""
         notice = bytearray(80)
         try:
@@ -93,9 +93,9 @@ class Listener:
         except OSError:
             return None
         number, pid, call, *arguments = struct.unpack("QI4xi12x6Q", notice)
-        return Call(number, pid, self._names[call], tuple(arguments))
+        return InterceptedCall(number, pid, self._names[call], tuple(arguments))
 
-    def answer(self, call: Call, is_done: bool) -> None:
+    def answer(self, call: InterceptedCall, is_done: bool) -> None:
         """The call succeeds, or else goes on to the kernel."""
         try:
             flags = 0 if is_done else _USER_NOTIF_FLAG_CONTINUE

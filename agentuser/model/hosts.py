@@ -75,7 +75,7 @@ class Rule(NamedTuple):
         return not _is_vast(block) if kind == "on-link" else addresses.kind(block) != "public"
 
 
-class Limits:
+class HostLimits:
     """What host policy lets nobody reach."""
 
     def __init__(self, forbidden: Iterable[str], allow_any: bool) -> None:

@@ -51,7 +51,7 @@ class Policy(NamedTuple):
         return Error(message, "see `agentuser list`, and destroy one")
 
 
-class Mandate(NamedTuple):
+class CallerInfo(NamedTuple):
     """What a monitor knows before it forks its service. None of it comes from a member."""
 
     owner: Owner

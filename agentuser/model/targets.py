@@ -12,7 +12,7 @@ def entries(baseline: Acl, wants: Entries, is_folder: bool) -> dict[int, int]:
     result = {}
     for uid, rights in wants:
         right = (rights | X if is_folder and rights else rights) & baseline.user
-        # The entry also marks each file that the agent could rename; see grants/protect.py.
+        # The entry also marks each file that the agent could rename; see protect/protection.py.
         if right != baseline.other or (is_folder and right) or rights & W:
             result[uid] = right
     return result

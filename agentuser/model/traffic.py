@@ -20,7 +20,7 @@ OTHERS = "(others)"  # the host of what was only counted, to keep the log bounde
 MAX_TEXT = 253
 
 
-class Event(NamedTuple):
+class TrafficEvent(NamedTuple):
     action: str
     host: str
     port: int  # 0 for a look-up
@@ -32,12 +32,12 @@ class Event(NamedTuple):
     times: int  # how many alike this stands for
 
 
-def checked(event: Event) -> Event:
+def checked(event: TrafficEvent) -> TrafficEvent:
     """An event from a gateway, which handles an agent's bytes and so is not trusted."""
     counts = (event.sent, event.received, event.times)
     if not (event.action in ACTIONS and 0 <= event.port < 65536 and all(map(is_count, counts))):
         raise Error("it sent a malformed record")
-    return Event._make(printable(field)[:MAX_TEXT] if type(field) is str else field for field in event)
+    return TrafficEvent._make(printable(field)[:MAX_TEXT] if type(field) is str else field for field in event)
 
 
 def is_count(value: int) -> bool:

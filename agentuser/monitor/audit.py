@@ -54,7 +54,7 @@ def to_syslog(call: Call, **given: object) -> None:
     fields = {"actor": call.caller.actor, "owner": call.owner.uid, **given}
     syslog.openlog("agentuser", syslog.LOG_PID, syslog.LOG_AUTHPRIV)
     syslog.syslog(printable(" ".join(f"{name}={value}" for name, value in fields.items())))
-    whose = {"owner_name": call.owner.name, "by_root": call.caller.mandate.by_root}
+    whose = {"owner_name": call.owner.name, "by_root": call.caller.caller_info.by_root}
     syslog.syslog("@cee:" + json.dumps({**fields, **whose}))
 
 

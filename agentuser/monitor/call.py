@@ -22,13 +22,13 @@ def require(condition: T | None, what: str) -> T:
 class Call:
     def __init__(self, caller: Caller, fds: list[int]) -> None:
         self.caller = caller
-        self.owner = caller.mandate.owner
-        self.policy = caller.mandate.policy
+        self.owner = caller.caller_info.owner
+        self.policy = caller.caller_info.policy
         self.fds = fds  # closed afterwards
         self.given: list[int] = []  # sent with the reply, and then closed
 
     @cached_property
-    def entry(self) -> ledger.Entry:
+    def entry(self) -> ledger.OwnerEntry:
         return ledger.read().owners[str(self.owner.uid)]
 
     def user_of(self, agent: int) -> str:

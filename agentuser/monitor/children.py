@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from agentuser import layout
 from agentuser.linux import credentials, process
-from agentuser.model.policy import Mandate
+from agentuser.model.policy import CallerInfo
 from agentuser.protocol.wire import Channel
 
 _GATEWAY_FILES = 3584  # two sockets and two pipes for each of 512 connections, and some to spare
@@ -21,20 +21,20 @@ Limits = dict[int, tuple[int, int]]
 
 
 class Caller(NamedTuple):
-    mandate: Mandate
+    caller_info: CallerInfo
     actor: str  # who typed the command, for the audit log
     service_uid: int
     limits: Limits  # the caller's own, which its sessions get
 
 
 def service(caller: Caller, front: Channel, monitor: Channel) -> None:
-    owner = caller.mandate.owner
+    owner = caller.caller_info.owner
     process.close_other_fds([front.fileno(), monitor.fileno()])
     process.set_name("agentuser-svc")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # its memory holds secrets
     _preload_unless_readable(caller, owner.uid, owner.gid, owner.groups)
     credentials.become(owner.uid, owner.gid, owner.groups, real=caller.service_uid)
-    importlib.import_module("agentuser.service.main").main(caller.mandate, front, monitor)
+    importlib.import_module("agentuser.service.main").main(caller.caller_info, front, monitor)
 
 
 def gateway(caller: Caller, uid: int, channel: Channel, network: int) -> None:
@@ -64,7 +64,7 @@ def gateway(caller: Caller, uid: int, channel: Channel, network: int) -> None:
 
 def _preload_unless_readable(caller: Caller, uid: int, gid: int, groups: Sequence[int]) -> None:
     """Root may run a copy from a closed folder. Members run the installed one, which all can read."""
-    if not caller.mandate.by_root or __file__.startswith(layout.INSTALL + "/"):
+    if not caller.caller_info.by_root or __file__.startswith(layout.INSTALL + "/"):
         return
     os.setgroups(groups)
     os.setegid(gid)

@@ -13,7 +13,7 @@ from agentuser.linux import credentials, descriptors, process
 from agentuser.monitor import cgroup, view
 from agentuser.monitor.children import Caller
 from agentuser.protocol import wire
-from agentuser.protocol.stages import Built, Start
+from agentuser.protocol.stages import Built, SessionStart
 from agentuser.protocol.wire import Channel
 
 _INIT = "agentuser.session.init"  # what it runs as the agent
@@ -21,7 +21,7 @@ _INIT = "agentuser.session.init"  # what it runs as the agent
 
 class Setting(NamedTuple):
     caller: Caller
-    start: Start
+    start: SessionStart
     from_pam: dict[str, str]
     syscalls: bytes
 
@@ -42,7 +42,7 @@ def main(setting: Setting, monitor: Channel, to_service: int, network: list[int]
         cgroup.write("/proc/self/oom_score_adj", "800")  # short of memory, the host ends the agent first
         if start.cgroup:
             cgroup.write(f"{start.cgroup}/cgroup.procs", "0")
-        handles = [] if start.bare else view.enter(setting.caller.mandate, start, network[0])
+        handles = [] if start.bare else view.enter(setting.caller.caller_info, start, network[0])
         kept = credentials.CAP_DAC_READ_SEARCH if start.read_all else None
         credentials.become(start.agent, start.agent, keep=kept)
         process.die_with_parent()

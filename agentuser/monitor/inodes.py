@@ -22,7 +22,7 @@ def change(call: Call, asked: op.ChangeInodes) -> op.Numbers:
     return op.Numbers([_make(fd, wanted, call.owner.uid) for fd, wanted in pairs])
 
 
-def _check(call: Call, found: os.stat_result, wanted: op.Change) -> None:
+def _check(call: Call, found: os.stat_result, wanted: op.InodeChange) -> None:
     is_folder, acls = stat.S_ISDIR(found.st_mode), (wanted.access or "", wanted.default or "")
     require(all(len(text) % 2 == 0 and not text.strip("0123456789abcdef") for text in acls), "a bad ACL")
     if found.st_uid == call.owner.uid and is_folder and found.st_mode & stat.S_ISGID:
@@ -32,7 +32,9 @@ def _check(call: Call, found: os.stat_result, wanted: op.Change) -> None:
         return
     call.user_of(found.st_uid)
     require(not (stat.S_ISBLK(found.st_mode) or stat.S_ISCHR(found.st_mode)), "a device")
-    require(not stat.S_ISLNK(found.st_mode) or wanted == op.Change(group=wanted.group), "a symlink's mode")
+    require(
+        not stat.S_ISLNK(found.st_mode) or wanted == op.InodeChange(group=wanted.group), "a symlink's mode"
+    )
     # A group that the owner is not in can only have come from a setgid folder.
     group = found.st_gid if wanted.group is None else wanted.group
     owners = group in (call.owner.gid, *call.owner.groups)
@@ -41,7 +43,7 @@ def _check(call: Call, found: os.stat_result, wanted: op.Change) -> None:
     require(not (wanted.mode or 0) & ~(0o777 | setgid), "a setuid, setgid or sticky bit")
 
 
-def _make(fd: int, wanted: op.Change, owner: int) -> int:
+def _make(fd: int, wanted: op.InodeChange, owner: int) -> int:
     """The owner changes last, so after a crash the inode is still the agent's and is taken again."""
     path = descriptors.link_to(fd)
     try:

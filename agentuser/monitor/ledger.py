@@ -22,7 +22,7 @@ UID_RANGES = ((1879048192, 2147352575), (65536, 99999), (60578, 61183))
 FULL_DISK = "check that its disk is not full; if an agent has filled it, stop it, then reset or destroy it"
 
 
-class Entry(Message, tag="Entry"):
+class OwnerEntry(Message, tag="Entry"):
     """One owner's. Uids come in pairs, and none is ever forgotten: a copied file can carry one anywhere."""
 
     service: int
@@ -40,7 +40,7 @@ class Entry(Message, tag="Entry"):
 
 class Ledger(Message, tag="Ledger"):
     format: int
-    owners: dict[str, Entry]
+    owners: dict[str, OwnerEntry]
     upgrading: bool = False  # format 1's file still holds something
 
     def next_uid(self, policy: Policy) -> tuple[int, int, int]:
@@ -126,7 +126,7 @@ def enrol(owner: Owner, policy: Policy) -> int:
         if any(one.holds(owner.uid) for one in ledger.owners.values()):
             raise Error(f"{owner.name} is an agent, and agents own no agents")
         with changing() as ledger:
-            ledger.owners.setdefault(str(owner.uid), Entry(ledger.fresh_uid(policy), [], {}))
+            ledger.owners.setdefault(str(owner.uid), OwnerEntry(ledger.fresh_uid(policy), [], {}))
     make_folders(owner.uid, service := ledger.owners[str(owner.uid)].service)
     return service
 

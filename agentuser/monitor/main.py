@@ -12,7 +12,7 @@ from agentuser import errors, layout
 from agentuser.errors import Error
 from agentuser.linux import process
 from agentuser.model import policy
-from agentuser.model.policy import Mandate
+from agentuser.model.policy import CallerInfo
 from agentuser.monitor import children, ledger, owners
 from agentuser.monitor.children import Caller, Limits
 from agentuser.protocol import wire
@@ -54,9 +54,9 @@ def _admit(sock: socket.socket) -> Caller:
     limits = _shed_callers_state()
     owner = owners.by_uid(owners.uid_of(name) if name else uid)
     host = host_policy()
-    mandate = Mandate(owner, not uid, host, _roots_file(f"{layout.CONFIG_DIR}/paths.toml"))
+    caller_info = CallerInfo(owner, not uid, host, _roots_file(f"{layout.CONFIG_DIR}/paths.toml"))
     actor = f"{actor[:64]} (as root)" if actor else owner.name if uid else owners.by_uid(0).name
-    return Caller(mandate, actor, ledger.enrol(owner, host), limits)
+    return Caller(caller_info, actor, ledger.enrol(owner, host), limits)
 
 
 def _peer(sock: socket.socket) -> int:

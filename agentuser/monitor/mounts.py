@@ -16,7 +16,7 @@ _SAFE = mounts.NO_SUID | mounts.NO_DEV
 _DESCRIPTORS = {"bind": 2, "map": 2, "flag": 2, "move": 2, "unpin": 0}  # one for the others
 
 
-class Mounts:
+class MountSteps:
     def __init__(self, agent: int, namespace: int, root: int, hidden: int) -> None:
         self._host = os.open("/proc/self/ns/mnt", os.O_RDONLY), os.open("/", os.O_PATH)
         self._agent, self._namespace, self._root, self._hidden = agent, namespace, root, hidden

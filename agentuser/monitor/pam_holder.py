@@ -17,7 +17,7 @@ from agentuser.monitor import first_process, processes, seccomp
 from agentuser.monitor.children import Caller
 from agentuser.monitor.pam_file import PAM_TEXT
 from agentuser.protocol import wire
-from agentuser.protocol.stages import Ended, Start
+from agentuser.protocol.stages import Ended, SessionStart
 from agentuser.protocol.wire import Channel
 
 
@@ -25,10 +25,10 @@ def hold(caller: Caller, monitor: Channel) -> None:
     from agentuser.linux.pam import PamError, Transaction  # 20 ms, spent beside the service's work
 
     process.set_name("agentuser-pam")
-    if (start := monitor.receive(Start)) is None:
+    if (start := monitor.receive(SessionStart)) is None:
         return
     lock, to_service, *network = monitor.take_fds()
-    user = owner = caller.mandate.owner.name
+    user = owner = caller.caller_info.owner.name
     try:
         syscalls = seccomp.program(start.nested, start.read_all)
         _ensure_pam_file()

@@ -12,11 +12,11 @@ from agentuser.linux import process, sockets
 from agentuser.monitor import cgroup, children, pam_holder
 from agentuser.monitor.call import Call, require
 from agentuser.monitor.children import Caller
-from agentuser.monitor.mounts import Mounts
+from agentuser.monitor.mounts import MountSteps
 from agentuser.monitor.network import Namespace
 from agentuser.protocol import operations as op
 from agentuser.protocol import wire
-from agentuser.protocol.stages import Built, Ended, Stage, Start
+from agentuser.protocol.stages import Built, Ended, SessionStart, Stage
 from agentuser.protocol.wire import Channel, Done
 
 
@@ -27,7 +27,7 @@ class Session:
         self._agent = self._gateway = 0  # a uid, and a pid
         self._cgroup = ""
         self._network: Namespace | None = None
-        self._mounts: Mounts | None = None
+        self._mounts: MountSteps | None = None
         self._niceness = os.getpriority(os.PRIO_PROCESS, 0)
         self._built = self._ending = self._ended = False
 
@@ -58,7 +58,7 @@ class Session:
         os.fchmod(folder, 0o2750)  # so that what the service makes there has the agent's group
         ours, theirs = Channel.pair()
         self._cgroup = "" if asked.bare else cgroup.make(asked)  # a bare one must keep a unit's firewall too
-        start = Start(asked.agent, user, asked.bare, asked.nested, asked.read_all, self._cgroup)
+        start = SessionStart(asked.agent, user, asked.bare, asked.nested, asked.read_all, self._cgroup)
         holder.tell(start, [lock, theirs.fileno(), *([self._network.fd] if self._network else [])])
         theirs.close()
         call.given += [one.detach() for one in (ours.sock, *(self._network.sockets if self._network else ()))]
@@ -74,7 +74,7 @@ class Session:
         if not isinstance(stage, Built):
             raise Error("the session ended while it was being set up", "see `agentuser doctor`")
         first, *view = holder.take_fds()
-        self._built, self._mounts = True, Mounts(self._agent, *view) if view else None
+        self._built, self._mounts = True, MountSteps(self._agent, *view) if view else None
         call.given += [first, *map(os.dup, view[1:2])]
         for pid in (0, self._service):
             process.make_urgent(pid)

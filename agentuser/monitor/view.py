@@ -8,8 +8,8 @@ import os
 from agentuser import layout
 from agentuser.linux import mounts, process
 from agentuser.linux.mounts import NO_DEV, NO_EXEC, NO_SUID, READ_ONLY
-from agentuser.model.policy import Mandate
-from agentuser.protocol.stages import Start
+from agentuser.model.policy import CallerInfo
+from agentuser.protocol.stages import SessionStart
 
 _HIDDEN = "run/.hidden"  # root's alone
 _SCRATCH = f"{_HIDDEN}/scratch"
@@ -21,7 +21,7 @@ _CPUS = "/sys/devices/system/cpu"  # where libc and runtimes count processors
 _NEVER_SHOWN = ("/proc", "/sys", "/dev", "/run")
 
 
-def enter(mandate: Mandate, start: Start, network: int) -> list[int]:
+def enter(caller_info: CallerInfo, start: SessionStart, network: int) -> list[int]:
     """As the first process of a new PID namespace, leave the host's others. Returns what `Mounts` needs."""
     os.umask(0o022)
     process.setns(network, process.CLONE_NEWNET)
@@ -33,12 +33,12 @@ def enter(mandate: Mandate, start: Start, network: int) -> list[int]:
     mounts.mount("tmpfs", layout.RUN_DIR, NO_SUID | NO_DEV, "mode=755,size=1m")
     os.chdir(layout.RUN_DIR)
     os.makedirs(_HIDDEN, 0o700)
-    _system(mandate.policy.system_paths, start.read_all)
-    _scratch(mandate.policy.tmp_size, start.agent, start.read_all)
+    _system(caller_info.policy.system_paths, start.read_all)
+    _scratch(caller_info.policy.tmp_size, start.agent, start.read_all)
     _devices()
     os.mkdir("proc")
     # The service has the owner's group, and so can count and measure the session's processes.
-    mounts.mount("proc", "proc", NO_SUID | NO_DEV | NO_EXEC, f"hidepid=2,gid={mandate.owner.gid}")
+    mounts.mount("proc", "proc", NO_SUID | NO_DEV | NO_EXEC, f"hidepid=2,gid={caller_info.owner.gid}")
     _bind(layout.home_of(start.user), layout.home_of(start.user), NO_SUID | NO_DEV)
     mounts.pivot_here()
     return [namespace, os.open("/", os.O_PATH), os.open(_HIDDEN, os.O_PATH)]

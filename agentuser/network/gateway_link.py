@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from agentuser.errors import Error, printable
-from agentuser.protocol.gateway import Answer, FromGateway, Report, Start, ToGateway
+from agentuser.protocol.gateway import FromGateway, GatewayAnswer, GatewayStart, ToGateway, TrafficReport
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.operations import StartGateway, StopGateway
 from agentuser.protocol.wire import Channel
@@ -47,11 +47,11 @@ class _Buffered(Channel):
 class GatewayLink:
     """Every method but `kill` raises Error, with the reason, once the gateway is of no more use."""
 
-    def __init__(self, monitor: Monitor, on_report: Callable[[Report], None]) -> None:
+    def __init__(self, monitor: Monitor, on_report: Callable[[TrafficReport], None]) -> None:
         self._monitor = monitor
         self._on_report = on_report
         self._unanswered = 0
-        self._answer = Answer()
+        self._answer = GatewayAnswer()
         sock = socket.socket(fileno=monitor.open(StartGateway())[0])
         sock.settimeout(PATIENCE)
         self._channel = _Buffered(sock)
@@ -59,7 +59,7 @@ class GatewayLink:
     def fileno(self) -> int:
         return self._channel.fileno()
 
-    def send(self, message: Start | ToGateway, fds: Sequence[int] = ()) -> None:
+    def send(self, message: GatewayStart | ToGateway, fds: Sequence[int] = ()) -> None:
         """The gateway answers each message, in order."""
         self._unanswered += 1
         try:
@@ -67,7 +67,7 @@ class GatewayLink:
         except OSError as error:
             raise _lost(error) from None
 
-    def wait(self, hurry: bool = False) -> Answer:
+    def wait(self, hurry: bool = False) -> GatewayAnswer:
         """The answer to the last message. An agent that keeps its gateway busy must not put off a revoke."""
         patience = _HURRIED if hurry and self._unanswered == 1 else PATIENCE
         deadline = time.monotonic() + patience
@@ -89,9 +89,9 @@ class GatewayLink:
         except Error as error:  # its last word, or a complaint that quotes it
             raise Error(printable(error.message[:_MAX_REASON])[:_MAX_REASON]) from None
         for message in messages:
-            if isinstance(message, Report):
+            if isinstance(message, TrafficReport):
                 self._on_report(message)
-            elif isinstance(message, Answer) and self._unanswered:
+            elif isinstance(message, GatewayAnswer) and self._unanswered:
                 self._unanswered -= 1
                 self._answer = message
             else:

@@ -11,9 +11,17 @@ from agentuser.linux.sockets import listen_on_loopback
 from agentuser.model import addresses, hosts
 from agentuser.model.hosts import Rule
 from agentuser.network.resolver import overlay_resolver
-from agentuser.protocol.gateway import Answer, Configure, Finish, Outlets, PublishPort, Start, SwapSettings
+from agentuser.protocol.gateway import (
+    Configure,
+    Finish,
+    GatewayAnswer,
+    GatewayStart,
+    Outlets,
+    PublishPort,
+    SwapSettings,
+)
 from agentuser.protocol.operations import SetRedirects
-from agentuser.session.live import LiveSession
+from agentuser.running.live import LiveSession
 from agentuser.store import traffic
 
 if TYPE_CHECKING:
@@ -35,7 +43,7 @@ class Network:
         self._session = session
         self._proxy = dict(proxy)
         policy = session.ctx.policy
-        self._limits = hosts.Limits(policy.forbidden_hosts, policy.allow_any_host)
+        self._limits = hosts.HostLimits(policy.forbidden_hosts, policy.allow_any_host)
         self._redirected = False
         self._granted: Outlets = []
         self._tokens: Outlets = []
@@ -59,7 +67,7 @@ class Network:
             if self._gateway:
                 self._guarded(self._configure)
 
-    def intercept(self, outlets: Outlets, settings: SwapSettings, fds: Sequence[int] = ()) -> Answer:
+    def intercept(self, outlets: Outlets, settings: SwapSettings, fds: Sequence[int] = ()) -> GatewayAnswer:
         """Set the tokens' rules, and pass `settings` to the gateway's swap. Its answer is untrusted."""
         self._tokens = [(rule, label) for rule, label in outlets if self._limits.permits_width(rule)]
         if self.alive:
@@ -156,14 +164,14 @@ class Network:
         self._gateway = gateway = GatewayLink(session.ctx.monitor, self._recorder.record)
         session.loop.watch(gateway.fileno(), lambda: self._guarded(gateway.read))
         fixed = {"https_proxy": policy.proxy, "no_proxy": ",".join(policy.no_proxy)}
-        start = Start(policy.forbidden_hosts, fixed if policy.proxy else self._proxy)
+        start = GatewayStart(policy.forbidden_hosts, fixed if policy.proxy else self._proxy)
         gateway.send(start, [sock.fileno() for sock in self._held])
         self._release(self._held)  # from here on they close with the gateway, and clients fail at once
         return gateway, self._recorder
 
     def _configure(
         self, swap: SwapSettings | None = None, fds: Sequence[int] = (), wait: bool = True
-    ) -> Answer:
+    ) -> GatewayAnswer:
         gateway, recorder = self._start()
         recorder.outlets |= {label for _, label in self._tokens + self._granted}
         recorder.outlets |= set(map(traffic.port_outlet, self._ports))
@@ -173,10 +181,10 @@ class Network:
                 self._release(socks)
         settings = self._granted, self._tokens, sorted(self._ports)
         if settings == self._in_force and swap is None:
-            return Answer()
+            return GatewayAnswer()
         self._in_force = settings
         gateway.send(Configure(*settings, swap), fds)
-        return gateway.wait(hurry=bool(self._session.cuts)) if wait else Answer()
+        return gateway.wait(hurry=bool(self._session.cuts)) if wait else GatewayAnswer()
 
     def _finish(self) -> None:
         self._configure(wait=False)

@@ -6,10 +6,10 @@ from collections import Counter
 from agentuser.errors import Error
 from agentuser.model import display, hosts, names, traffic
 from agentuser.model.hosts import Rule
-from agentuser.model.traffic import Event
-from agentuser.protocol.gateway import Report
+from agentuser.model.traffic import TrafficEvent
+from agentuser.protocol.gateway import TrafficReport
 from agentuser.quoting import quote
-from agentuser.session.live import LiveSession
+from agentuser.running.live import LiveSession
 from agentuser.store import asks, database
 from agentuser.store import traffic as stored
 
@@ -23,17 +23,17 @@ class Recorder:
     def __init__(self, session: LiveSession) -> None:
         self.outlets: set[str] = set()  # all that the gateway was ever given, and so may report on
         self._session = session
-        self._troubles: dict[tuple[str, int], Event] = {}
-        self._events: list[Event] = []  # not stored yet
+        self._troubles: dict[tuple[str, int], TrafficEvent] = {}
+        self._events: list[TrafficEvent] = []  # not stored yet
         self._sent: Counter[str] = Counter()
         self._refused: list[str] = []  # to become requests
         self._until_trim = 0
         self._warned = False
 
-    def record(self, report: Report) -> None:
+    def record(self, report: TrafficReport) -> None:
         if not (report.sent.keys() <= self.outlets and all(map(traffic.is_count, report.sent.values()))):
             raise Error("it sent malformed totals")
-        events = [traffic.checked(Event(*fields)) for fields in report.events]
+        events = [traffic.checked(TrafficEvent(*fields)) for fields in report.events]
         for event in events:
             self._remember(event)
         self._events += events[: _BACKLOG - len(self._events)]
@@ -87,7 +87,7 @@ class Recorder:
             more = display.count(len(events) - _NAMED, "more host")
             ctx.notice(f"and {least}{more}; see: agentuser log{denied}{'' if agent.throwaway else option}")
 
-    def _remember(self, event: Event) -> None:
+    def _remember(self, event: TrafficEvent) -> None:
         if event.action == "request" or event.detail == traffic.INBOUND or event.host == traffic.OTHERS:
             return
         if event.denied and event.host in self._session.own_hosts:
@@ -102,12 +102,12 @@ class Recorder:
             self._troubles[key] = event
 
 
-def _granted_since(event: Event, rules: list[Rule]) -> bool:
+def _granted_since(event: TrafficEvent, rules: list[Rule]) -> bool:
     covered = (rule.matches(event.host) and event.port in (0, *rule.ports) for rule in rules)
     return event.result == traffic.NOT_GRANTED and any(covered)
 
 
-def _line(event: Event, option: str, throwaway: bool) -> str:
+def _line(event: TrafficEvent, option: str, throwaway: bool) -> str:
     where = hosts.join(event.host, event.port)
     if not event.denied:
         return f"the connection to {where} {event.result}"

@@ -14,7 +14,7 @@ from agentuser.model.records import Agent
 from agentuser.model.traffic import FORBIDDEN, NEEDS_LOCAL, NOT_GRANTED
 from agentuser.protocol import requests, results
 from agentuser.quoting import quote
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import tokens, traffic
 from agentuser.store.database import Store
 from agentuser.store.traffic import NetGrant
@@ -203,8 +203,8 @@ def _ports(ctx: Context, agent: Agent | None) -> list[tuple[int, int | None]]:
     return traffic.published(ctx.store, agent.uid) if agent else []
 
 
-def _limits(ctx: Context) -> hosts.Limits:
-    return hosts.Limits(ctx.policy.forbidden_hosts, ctx.policy.allow_any_host)
+def _limits(ctx: Context) -> hosts.HostLimits:
+    return hosts.HostLimits(ctx.policy.forbidden_hosts, ctx.policy.allow_any_host)
 
 
 def _shown(grant: NetGrant) -> results.NetGrantInfo:

@@ -5,7 +5,7 @@ import socket
 
 from agentuser.layout import RESOLVER
 from agentuser.model import hosts
-from agentuser.session.files import SessionFiles
+from agentuser.running.files import SessionFiles
 
 
 def overlay_resolver(files: SessionFiles) -> None:

@@ -8,26 +8,26 @@ from agentuser.protocol.wire import AnyText, Message
 MAX_MESSAGE = 1 << 20
 
 
-class Plea(Message):
-    """From the agent. One to a connection, and a `Verdict` comes back."""
+class AskRequest(Message):
+    """From the agent. One to a connection, and a `AskReply` comes back."""
 
 
-class WantsHost(Plea, tag="WantsHost"):
+class WantsHost(AskRequest, tag="WantsHost"):
     host: str
     reason: str
 
 
-class WantsPath(Plea, tag="WantsPath"):
+class WantsPath(AskRequest, tag="WantsPath"):
     path: str
     rights: str
     reason: str
 
 
-class WantsSignature(Plea, tag="WantsSignature"):
+class WantsSignature(AskRequest, tag="WantsSignature"):
     commit: AnyText
 
 
-class Verdict(Message, tag="Verdict"):
+class AskReply(Message, tag="AskReply"):
     yes: bool
     text: AnyText = ""  # the signature, or why not
 

@@ -35,7 +35,7 @@ class SwapSettings(Message, tag="SwapSettings"):
     open: OpenHosts  # where the agent may send anything, without a token
 
 
-class Start(Message, tag="Start"):
+class GatewayStart(Message, tag="Start"):
     """Comes first, and is answered too. Brings the resolver's socket, and then the listeners."""
 
     forbidden: Sequence[AnyText]
@@ -43,7 +43,7 @@ class Start(Message, tag="Start"):
 
 
 class ToGateway(Message):
-    """The gateway sends one `Answer` to each, in order."""
+    """The gateway sends one `GatewayAnswer` to each, in order."""
 
 
 class Configure(ToGateway, tag="Configure"):
@@ -70,11 +70,11 @@ class FromGateway(Message):
     """A `Failure` in place of one is the gateway's last word."""
 
 
-class Answer(FromGateway, tag="Answer"):
+class GatewayAnswer(FromGateway, tag="Answer"):
     certificates: str = ""  # of the swap's authorities, as PEM
 
 
-class Report(FromGateway, tag="Report"):
+class TrafficReport(FromGateway, tag="Report"):
     # The fields of `model.traffic.Event`. An agent chooses the text, and must not get a report refused by it.
     events: Sequence[tuple[AnyText, AnyText, int, AnyText, AnyText, bool, int, int, int]]
     sent: dict[str, int]  # bytes for each outlet, since the last report

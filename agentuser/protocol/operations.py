@@ -95,7 +95,7 @@ class OpenMemoryMap(Operation[Done], tag="OpenMemoryMap"):
 # An agent's inodes
 
 
-class Change(Message, tag="Change"):
+class InodeChange(Message, tag="Change"):
     """Made in this order. ACLs are in hex, and an empty default ACL removes it."""
 
     mode: int | None = None
@@ -108,7 +108,7 @@ class ChangeInodes(Operation[Numbers], tag="ChangeInodes"):
     """The changes go to the descriptors in order. Replies with an errno, or 0, for each descriptor."""
 
     FDS = None
-    changes: list[tuple[Change, int]]  # each with how many descriptors it is for
+    changes: list[tuple[InodeChange, int]]  # each with how many descriptors it is for
 
 
 class OpenFile(Operation[Done], tag="OpenFile"):

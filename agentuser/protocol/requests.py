@@ -77,7 +77,7 @@ class Purge(Request[results.PurgeResult], tag="Purge"):
 # Paths
 
 
-class Grant(Request[results.GrantResult], tag="Grant"):
+class GrantPath(Request[results.GrantResult], tag="Grant"):
     ACTION = "grant"
     agent: str
     path: str

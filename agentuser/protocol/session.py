@@ -42,35 +42,35 @@ class Signal(Message, tag="Signal"):
     number: int
 
 
-class Event(Message):
+class InitEvent(Message):
     """From init, which is the agent's process and so is not trusted."""
 
 
-class Ready(Event, tag="Ready"):
+class Ready(InitEvent, tag="Ready"):
     streams: list[str]  # the names of the descriptors that come along
 
 
-class Suspended(Event, tag="Suspended"):
+class Suspended(InitEvent, tag="Suspended"):
     pass
 
 
-class NoFolder(Event, tag="NoFolder"):
+class NoFolder(InitEvent, tag="NoFolder"):
     """The agent cannot enter the folder, so it starts in its home."""
 
 
-class CannotRun(Event, tag="CannotRun"):
+class CannotRun(InitEvent, tag="CannotRun"):
     errno: int
 
 
-class Exited(Event, tag="Exited"):
+class Exited(InitEvent, tag="Exited"):
     code: int
 
 
-class NeedsJudge(Event, tag="NeedsJudge"):
-    """Comes with a socket, on which init sends each `Wish` and gets an `Answer`: whether it was done."""
+class NeedsChmodServer(InitEvent, tag="NeedsChmodServer"):
+    """Comes with a socket. On it init sends each `ChmodRequest`, and an `Answer` says if it was done."""
 
 
-class Wish(Message, tag="Wish"):
+class ChmodRequest(Message, tag="ChmodRequest"):
     """Comes with a descriptor of an inode of the owner's. With no field set, it asks for no change."""
 
     mode: int | None = None
@@ -78,11 +78,11 @@ class Wish(Message, tag="Wish"):
     times: tuple[int, int, int, int] | None = None  # as for utimensat
 
 
-class Order(Message):
+class SessionOrder(Message):
     """To a supervisor, from another service of the same owner."""
 
 
-class Cut(Order, tag="Cut"):
+class Cut(SessionOrder, tag="Cut"):
     """Take this from the session at once, whatever the state file says."""
 
     kind: Literal["grant", "rights", "host", "port", "secret", "stored secret"]
@@ -91,19 +91,19 @@ class Cut(Order, tag="Cut"):
     keep_running: bool = False
 
 
-class Follow(Order, tag="Follow"):
+class Follow(SessionOrder, tag="Follow"):
     """Bring the session in line with the state file."""
 
     keep_running: bool
     lifts: Cut | None = None  # the state file has it now
 
 
-class Halt(Order, tag="Halt"):
+class Halt(SessionOrder, tag="Halt"):
     reason: AnyText
     do: str = "stop"  # by this, a supervisor from state format 1 knows the message too
 
 
-class Outcome(Message, tag="Outcome"):
+class OrderOutcome(Message, tag="Outcome"):
     ended: AnyText  # why, or nothing
     partial: list[str]  # paths that it may still be using though it has lost them
 

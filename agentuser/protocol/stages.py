@@ -3,7 +3,7 @@
 from agentuser.protocol.wire import Message
 
 
-class Start(Message, tag="Start"):
+class SessionStart(Message, tag="Start"):
     """To the PAM holder, with the lock, the service's channel and, unless bare, the network."""
 
     agent: int

@@ -9,9 +9,9 @@ from agentuser.grants import pending
 from agentuser.model import display, lifetimes, names
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import EmptyHome
-from agentuser.service import leash, removal, reports
+from agentuser.running import control
+from agentuser.service import removal, reports, revoke_first
 from agentuser.service.recover import recover, recover_all
-from agentuser.session import control
 from agentuser.store import agents, copies, database, tokens
 from agentuser.store.copies import Draft
 
@@ -44,7 +44,7 @@ def destroy(ctx: Context, request: requests.Destroy) -> results.DestroyResult:
     name = request.agent
     found, had = ctx.find(name), copies.drafts_of(ctx.store, name)
     going = _drafts_that_go(ctx, name, "destroy", request.force, request.keep_drafts)
-    lost = removal.remove(ctx, found, leash.DESTROYED) if found and not request.dry_run else []
+    lost = removal.remove(ctx, found, revoke_first.DESTROYED) if found and not request.dry_run else []
     if not request.dry_run:
         _delete_drafts(ctx, going)
     return {"agent": name, "changed": bool(found or had), "unreachable": lost}
@@ -54,7 +54,7 @@ def _drafts_that_go(ctx: Context, name: str, verb: str, force: bool, keep: bool 
     rows = copies.drafts_of(ctx.store, name)
     if force or not rows:
         return rows
-    from agentuser.copies import drafts  # most agents have none
+    from agentuser.copies.drafts import drafts  # most agents have none
 
     holding = [row for row in rows if drafts.has_work(ctx, row)]
     if holding and not keep:
@@ -67,7 +67,7 @@ def _drafts_that_go(ctx: Context, name: str, verb: str, force: bool, keep: bool 
 
 def _delete_drafts(ctx: Context, rows: list[Draft]) -> None:
     for row in rows:
-        from agentuser.copies import drafts
+        from agentuser.copies.drafts import drafts
 
         drafts.delete(ctx, row)
 
@@ -81,7 +81,7 @@ def reset(ctx: Context, request: requests.Reset) -> results.ResetResult:
         raise Error(f"{name} is a throwaway agent", f"end it with: agentuser stop -a {name}")
     going = _drafts_that_go(ctx, name, "reset", request.force)
     before = exposure.exposure(ctx, requests.Exposure(name))
-    sessions, strays = accounts.end_processes(ctx, found, leash.RESET)
+    sessions, strays = accounts.end_processes(ctx, found, revoke_first.RESET)
     recover(ctx, name)
     had_files = ctx.monitor.ask(EmptyHome(found.uid)).value
     _delete_drafts(ctx, going)
@@ -96,7 +96,7 @@ def reset(ctx: Context, request: requests.Reset) -> results.ResetResult:
 def stop(ctx: Context, request: requests.Stop) -> results.StopResult:
     """Takes no lock before it acts, so a long walk cannot hold it up."""
     found = ctx.existing(request.agent)
-    sessions, strays = accounts.end_processes(ctx, found, leash.STOPPED) if found else ([], 0)
+    sessions, strays = accounts.end_processes(ctx, found, revoke_first.STOPPED) if found else ([], 0)
     changed = bool(sessions or strays)
     ctx.record_if_able(request.agent, "stop", {"sessions": sessions}, "ok" if changed else "unchanged")
     recover(ctx, request.agent)
@@ -104,7 +104,8 @@ def stop(ctx: Context, request: requests.Stop) -> results.StopResult:
 
 
 def gc(ctx: Context, request: requests.Gc) -> results.GcResult:
-    from agentuser.copies import drafts, expiry
+    from agentuser.copies.drafts import drafts
+    from agentuser.copies.undo import expiry
 
     done = recover_all(ctx, request.wait)
     if expired := [row for row in expiry.expire(ctx) if row.changes]:
@@ -129,7 +130,8 @@ def purge(ctx: Context, request: requests.Purge) -> results.PurgeResult:
         ctx.record(agent.name, "destroy", {"reason": "setup --remove"})
         destroyed.append({"owner": ctx.owner.name, "name": agent.name})
     tokens.erase_all(ctx.store)
-    from agentuser.copies import drafts, expiry
+    from agentuser.copies.drafts import drafts
+    from agentuser.copies.undo import expiry
 
     expiry.expire(ctx, everything=True)
     for row in copies.drafts(ctx.store):

@@ -8,8 +8,8 @@ from agentuser.model.hosts import Rule
 from agentuser.model.records import Grant
 from agentuser.model.toolchains import Want
 from agentuser.quoting import quote
-from agentuser.session.live import LiveSession
-from agentuser.store import tokens, told, traffic
+from agentuser.running.live import LiveSession
+from agentuser.store import notices_shown, tokens, traffic
 
 _MAX_LISTED = 20
 _MAX_WANTS = 50
@@ -48,7 +48,7 @@ def name_wants(session: LiveSession, wants: Sequence[Want], environment: Mapping
     ctx, agent = session.ctx, session.agent
     for want in wants[:_MAX_WANTS]:
         lacks, hint = _lacking(session, want, environment)
-        if lacks and told.is_news(ctx.store, f"{0 if agent.throwaway else agent.uid}: {lacks}"):
+        if lacks and notices_shown.is_news(ctx.store, f"{0 if agent.throwaway else agent.uid}: {lacks}"):
             ctx.notice(lacks, hint)
 
 

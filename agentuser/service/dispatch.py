@@ -8,7 +8,7 @@ from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.protocol import requests, results
 from agentuser.protocol.requests import Request
-from agentuser.service import leash
+from agentuser.service import revoke_first
 from agentuser.service.recover import recover, recover_all
 from agentuser.store import database
 
@@ -18,7 +18,7 @@ Q = TypeVar("Q", bound=Request[results.Noted])
 
 
 def carry_out(ctx: Context, request: Request[results.Noted]) -> object:
-    if isinstance(request, (*leash.TAKING_AWAY, requests.Run)):
+    if isinstance(request, (*revoke_first.TAKING_AWAY, requests.Run)):
         database.use_reserve(ctx.store)
     folder.note_shorthand(ctx)
     if isinstance(request, requests.Run):
@@ -65,7 +65,7 @@ def _handle(ctx: Context, request: Request[results.Noted]) -> object:
             return _changes(agents.destroy, ctx, request)
         case requests.Reset():
             return _changes(agents.reset, ctx, request)
-        case requests.Grant():
+        case requests.GrantPath():
             return _changes(grants.grant, ctx, request)
         case requests.Deny():
             return _changes(grants.deny, ctx, request)
@@ -122,7 +122,9 @@ def _handle(ctx: Context, request: Request[results.Noted]) -> object:
 
 def _about_copies(ctx: Context, request: object) -> results.Noted:
     """These hold a tree's shelf, and no agent's lock while they copy."""
-    from agentuser.copies import accept, diff, review, undo
+    from agentuser.copies import diff, review
+    from agentuser.copies.drafts import accept
+    from agentuser.copies.undo import undo
 
     recover_all(ctx)
     match request:
@@ -146,7 +148,7 @@ def _reads(handler: Callable[[Context, Q], results.Noted], ctx: Context, request
 def _changes(handler: Callable[[Context, Q], results.Changed], ctx: Context, request: Q) -> results.Changed:
     """Under its agent's lock, or the owner's if it names none; after recovering; and audited."""
     name = vars(request).get("agent")
-    if not isinstance(request, leash.TAKING_AWAY):
+    if not isinstance(request, revoke_first.TAKING_AWAY):
         recover_all(ctx)
     with ctx.lock if name is None else ctx.agent_lock(name):
         if name is not None and not any(reply.ended for reply in ctx.cut_off):
@@ -158,7 +160,7 @@ def _audited(handler: Callable[[Context, Q], results.Changed], ctx: Context, req
     """The first record is written before the host is changed, so that a crash leaves one too."""
     detail = {name: value for name, value in vars(request).items() if value and name not in UNLOGGED}
     agent = detail.pop("agent", "")
-    record = ctx.record_if_able if isinstance(request, leash.TAKING_AWAY) else ctx.record
+    record = ctx.record_if_able if isinstance(request, revoke_first.TAKING_AWAY) else ctx.record
     number = record(agent, request.ACTION, detail, result=None)
     ctx.left_pending = False
     try:

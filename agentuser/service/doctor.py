@@ -10,7 +10,7 @@ from typing import Literal
 from agentuser import layout
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import opening, pending
+from agentuser.grants import pending, validity
 from agentuser.linux import process
 from agentuser.linux.fsuid import AsService
 from agentuser.model import display, health, names
@@ -140,7 +140,7 @@ def _leftovers(ctx: Context, of_host: bool) -> str:
         if agent.state == "live" and not _has_account(agent.user, agent.uid):
             raise Caution(f"the account of {agent.name} is gone", f"agentuser destroy {agent.name}{whose}")
         held = grants.in_force(ctx.store, agent.uid, time.time())
-        stale = opening.stale(held)
+        stale = validity.stale(held)
         for path in (grant.path for grant in held if grant.id in stale):
             raise Caution(
                 f"{path} was moved, deleted or replaced since it was granted to {agent.name}",

@@ -4,12 +4,10 @@ import errno
 import os
 
 from agentuser import layout
-from agentuser.asking.live import Desk
 from agentuser.context import Context
-from agentuser.copies.for_run import Copies
-from agentuser.grants import needs, survey
-from agentuser.grants.live import View
-from agentuser.grants.watcher import Watcher
+from agentuser.copies.for_run import RunCopies
+from agentuser.git import session_config
+from agentuser.grants import needs
 from agentuser.model import display, names, rights, rules, view
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.model.toolchains import COMMAND, PROJECT, REMOTE, TOOL
@@ -20,16 +18,21 @@ from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
 from agentuser.protocol.session import Command
 from agentuser.quoting import quote
+from agentuser.running import control
+from agentuser.running.live import KILLED, LiveSession, Part
 from agentuser.service import briefing, removal
 from agentuser.service.recover import recover, recover_all
-from agentuser.session import control, git, limits
-from agentuser.session.handle import Handle
-from agentuser.session.live import LiveSession, Part
+from agentuser.session import limits
+from agentuser.session.ask_server import AskServerLink
+from agentuser.session.handle import SessionHandle
+from agentuser.session.live_mounts import LiveMounts
 from agentuser.session.supervisor import Supervisor
+from agentuser.session.watcher import Watcher
 from agentuser.store import reviews, sessions
 from agentuser.tokens import left_out
 from agentuser.tokens import requests as tokens
 from agentuser.tokens.live import Tokens
+from agentuser.tree import survey
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 # Codex and others run each command in a login shell, and Debian's /etc/profile replaces its PATH.
@@ -48,10 +51,10 @@ class Launch:
         request: Run,
         agent: Agent,
         record: SessionRecord,
-        handle: Handle,
+        handle: SessionHandle,
         chosen: limits.Chosen,
         is_first: bool,
-        copies: Copies,
+        copies: RunCopies,
     ) -> None:
         """Under the agent's lock: from here on, every change to the agent reaches this session."""
         assert ctx.channel
@@ -67,7 +70,7 @@ class Launch:
         reviews.begin(ctx.store, agent, survey.now())
         flags = {name: True for name in ("bare", "nested") if getattr(record, name)}
         ctx.record(agent.name, "run", {"session": record.id, "command": record.command, **flags})
-        self.view = View(self.session, request.read_all, handle.private, request.store)
+        self.view = LiveMounts(self.session, request.read_all, handle.private, request.store)
         self.limits = limits.Limits(self.session, handle, chosen, bool(request.memory or request.max_procs))
         self.links = [path for path in request.links[:_MAX_LINKS] if not (record.bare or self._in_view(path))]
         wanted = (need for need in request.needs[: needs.MAX_NEEDS] if need.path not in self.links)
@@ -83,9 +86,9 @@ class Launch:
             net = None if session.record.bare else Network(session, dict(self.request.proxy), handle.sockets)
             session.parts += [net] if net else []
             session.own_hosts = self.request.own_hosts
-            session.environment.update(git.configure(session.files, self.request.git))
+            session.environment.update(session_config.configure(session.files, self.request.git))
             if self.request.signing:
-                git.sign_commits(session.files)
+                session_config.sign_commits(session.files)
             if not self.request.read_all:
                 session.files.hide_hosts_passwords()
             self.view.git.prepare()
@@ -94,7 +97,7 @@ class Launch:
                 Watcher(session, recover),
                 self.limits,
             ]
-            others += [] if self.request.read_all else [Desk(session, self.request.signing)]
+            others += [] if self.request.read_all else [AskServerLink(session, self.request.signing)]
             session.parts[:0] = others
             for part in others:
                 part.refresh()
@@ -116,7 +119,7 @@ class Launch:
             self._end(f"failed: {error}")
             raise
         code, reason, hint = session.ending or (
-            limits.KILLED if supervisor.code is None else supervisor.code,
+            KILLED if supervisor.code is None else supervisor.code,
             "",
             "",
         )
@@ -143,9 +146,11 @@ class Launch:
         }
 
     def _start_judge(self, to_init: int) -> None:
-        from agentuser.grants.judge import Judge  # most commands change no mode of the owner's
+        from agentuser.session.chmod_server import (
+            ChmodServerLink,  # most commands change no mode of the owner's
+        )
 
-        self.session.parts.append(Judge(self.session, to_init))
+        self.session.parts.append(ChmodServerLink(self.session, to_init))
 
     def _start(self, command: Command) -> None:
         """A bare session has no mounts to lead it past closed folders, so it gets a descriptor."""

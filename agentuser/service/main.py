@@ -6,7 +6,7 @@ from agentuser import __version__, layout
 from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.model import names
-from agentuser.model.policy import Mandate
+from agentuser.model.policy import CallerInfo
 from agentuser.protocol import wire
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import Result
@@ -16,7 +16,7 @@ from agentuser.protocol.results import Noted
 from agentuser.protocol.wire import Channel
 
 
-def main(mandate: Mandate, caller: Channel, to_monitor: Channel) -> None:
+def main(caller_info: CallerInfo, caller: Channel, to_monitor: Channel) -> None:
     monitor = Monitor(to_monitor)
     try:
         hello = _hear_hello(caller)
@@ -32,16 +32,19 @@ def main(mandate: Mandate, caller: Channel, to_monitor: Channel) -> None:
         caller.tell(wire.failure(error))
         return
     from agentuser.agents import folder  # only now, so that PAM loads meanwhile
-    from agentuser.service import leash
+    from agentuser.service import revoke_first
 
-    owner = mandate.owner._replace(umask=hello.umask & 0o077)
+    owner = caller_info.owner._replace(umask=hello.umask & 0o077)
     ctx = Context(
-        mandate._replace(owner=owner), monitor, caller, request.cwd if isinstance(request, Run) else hello.cwd
+        caller_info._replace(owner=owner),
+        monitor,
+        caller,
+        request.cwd if isinstance(request, Run) else hello.cwd,
     )
     try:
         if vars(request).get("agent") == names.HERE:
             vars(request)["agent"] = folder.resolve(ctx)
-        with leash.pulled(ctx, request):
+        with revoke_first.pulled(ctx, request):
             from agentuser.service import dispatch  # only now, so that no cut waits for it
 
             result = dispatch.carry_out(ctx, request)

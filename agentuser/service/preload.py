@@ -7,9 +7,9 @@ import importlib
 import pkgutil
 
 import agentuser
-from agentuser.copies import rebuilt
-from agentuser.grants import opening
+from agentuser.copies.store import build_dirs
 from agentuser.store import database
+from agentuser.tree import name_lists
 
 _CALLERS = tuple(f"agentuser.{name}" for name in ("__main__", "api", "cli", "client", "install", "monitor"))
 _LATE = (
@@ -27,6 +27,6 @@ for _name in (*_LATE, "encodings.unicode_escape", "idna.uts46data"):
 for _module in pkgutil.walk_packages(agentuser.__path__, "agentuser."):
     if not _module.name.startswith(_CALLERS):
         importlib.import_module(_module.name)
-opening.packaged_lists()
-rebuilt.lists()
+name_lists.packaged_lists()
+build_dirs.lists()
 database.schema()

@@ -15,8 +15,8 @@ from agentuser.errors import Error
 from agentuser.grants import granting, pending
 from agentuser.model import rights
 from agentuser.model.records import Agent, Grant, SessionRecord
+from agentuser.running import control
 from agentuser.service import removal
-from agentuser.session import control
 from agentuser.store import agents, format1, grants, reviews, sessions, traffic, versions
 from agentuser.store.locks import Busy, Lock
 from agentuser.tokens import requests as tokens
@@ -101,7 +101,7 @@ def _recover_shared(ctx: Context) -> None:
     tokens.recover(ctx)
     traffic.drop_expired(ctx.store)
     if versions.stuck(ctx.store):
-        from agentuser.grants import disarmed  # only after a full disk
+        from agentuser.protect import disarmed  # only after a full disk
 
         disarmed.finish_stuck(ctx)
 

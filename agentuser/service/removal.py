@@ -10,7 +10,7 @@ from agentuser.errors import Error
 from agentuser.grants import granting
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import EmptyHome, RemoveAccount
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import agents, database, grants, reviews, sessions, traffic
 from agentuser.store import tokens as stored_tokens
 from agentuser.tokens import requests as tokens

@@ -4,12 +4,12 @@ import time
 
 from agentuser.agents import processes
 from agentuser.context import Context
-from agentuser.grants import opening, pending
+from agentuser.grants import pending, validity
 from agentuser.model import display, rights
 from agentuser.model.records import Agent, Grant
 from agentuser.network import requests as network
 from agentuser.protocol import requests, results
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import agents, grants
 from agentuser.tokens import requests as tokens
 
@@ -24,7 +24,7 @@ def show(ctx: Context, request: requests.Show) -> results.ShowResult:
 
 def describe(ctx: Context, agent: Agent) -> results.AgentInfo:
     held = sorted(grants.in_force(ctx.store, agent.uid, time.time()), key=lambda grant: grant.path)
-    stale = opening.stale(held)
+    stale = validity.stale(held)
     return {
         "name": agent.name,
         "user": agent.user,

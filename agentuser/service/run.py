@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from agentuser.agents import accounts, exposure, folder
 from agentuser.context import Context
-from agentuser.copies.for_run import Copies
+from agentuser.copies.for_run import RunCopies
 from agentuser.errors import Error, usage
-from agentuser.grants import granting, name_lists, needs
+from agentuser.grants import granting, needs
 from agentuser.linux import process
 from agentuser.model import names, rights
 from agentuser.model.records import Agent, SessionRecord
@@ -19,9 +19,10 @@ from agentuser.service import removal
 from agentuser.service.launch import Launch
 from agentuser.service.recover import recover, recover_all
 from agentuser.session import limits
-from agentuser.session.handle import Handle
+from agentuser.session.handle import SessionHandle
 from agentuser.store import agents, sessions
 from agentuser.tokens import requests as tokens
+from agentuser.tree import name_lists
 
 if TYPE_CHECKING:
     from agentuser.grants.checks import Target
@@ -41,7 +42,7 @@ def run(ctx: Context, request: Run) -> RunResult:
         from agentuser.asking import signing  # most launches sign nothing
 
         signing.check(ctx, request.signing)
-    copies = Copies(ctx, request, name)
+    copies = RunCopies(ctx, request, name)
     try:
         launch = _prepare(ctx, request, name, chosen, copies)
     except Exception:
@@ -58,7 +59,7 @@ def run(ctx: Context, request: Run) -> RunResult:
 
 
 def _prepare(
-    ctx: Context, request: Run, name: str, chosen: limits.Chosen, copies: Copies
+    ctx: Context, request: Run, name: str, chosen: limits.Chosen, copies: RunCopies
 ) -> tuple[Launch, tokens.RunKeys] | list[str]:
     """Or the agent's profiles that the caller has yet to apply."""
     rm = request.rm
@@ -90,7 +91,7 @@ def _prepare(
         )
         record, handle = record._replace(id=sessions.add(ctx.store, record)), None
         try:
-            handle = Handle(ctx, record, request.read_all, chosen[1:])
+            handle = SessionHandle(ctx, record, request.read_all, chosen[1:])
             run_keys = _provide(ctx, request, agent, record, handle, wanted, copies)
             copies.begin(agent, record.id)
             launch = Launch(ctx, request, agent, record, handle, chosen, is_first, copies)
@@ -111,9 +112,9 @@ def _provide(
     request: Run,
     agent: Agent,
     record: SessionRecord,
-    handle: Handle,
+    handle: SessionHandle,
     wanted: list[tuple["Target", int]],
-    copies: Copies,
+    copies: RunCopies,
 ) -> tokens.RunKeys:
     accept = request.accept_exposure
     if request.bare:
@@ -173,7 +174,7 @@ def _check_no_outlet(ctx: Context, agent: Agent) -> None:
     exposure.record_read(ctx, agent, "/", True)
 
 
-def _login_ports(ctx: Context, request: Run, agent: Agent, handle: Handle) -> list[int]:
+def _login_ports(ctx: Context, request: Run, agent: Agent, handle: SessionHandle) -> list[int]:
     """A login's callback needs its port only until the agent has a key or has logged in."""
     wanted = request.login_ports
     held = {token["env"] for token in tokens.describe(ctx.store, agent)["tokens"]} if wanted else set()

@@ -8,7 +8,7 @@ from agentuser.quoting import quote
 
 # The command, and the fields that are its arguments.
 _GIVING = {
-    requests.Grant: ("grant", "path", "rights"),
+    requests.GrantPath: ("grant", "path", "rights"),
     requests.NetAllow: ("net allow", "host"),
     requests.Publish: ("net publish", "port"),
     requests.TokenIssue: ("token issue", "secret"),

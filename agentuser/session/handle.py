@@ -12,11 +12,11 @@ from agentuser.model.records import SessionRecord
 from agentuser.protocol.operations import AwaitSession, EndSession, StartSession
 from agentuser.protocol.session import Answer, HomeHas
 from agentuser.protocol.wire import Channel
-from agentuser.session import control
-from agentuser.session.mounts import Mounts
+from agentuser.running import control
+from agentuser.running.mounts import Mounts
 
 
-class Handle:
+class SessionHandle:
     """Made early, so that PAM and the view are set up on one core while grants are walked on another."""
 
     def __init__(self, ctx: Context, record: SessionRecord, read_all: bool, limits: Sequence[int]) -> None:

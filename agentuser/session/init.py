@@ -12,6 +12,7 @@ import signal
 import termios
 
 from agentuser.linux import process
+from agentuser.model.environment import stays_out
 from agentuser.protocol.session import (
     Answer,
     CannotRun,
@@ -25,8 +26,7 @@ from agentuser.protocol.session import (
     Suspended,
 )
 from agentuser.protocol.wire import Channel
-from agentuser.session.catcher import Catcher
-from agentuser.session.environment import stays_out
+from agentuser.session.chmod_intercept import ChmodIntercept
 from agentuser.session.home import fill, keep_current
 
 
@@ -82,7 +82,7 @@ def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str
     wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    caught = Catcher.start(spec.owner, spec.groups, channel)
+    caught = ChmodIntercept.start(spec.owner, spec.groups, channel)
     command = process.fork(lambda: _execute(spec, channel, home, environment))
     try:
         os.setpgid(command, command)

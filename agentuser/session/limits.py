@@ -9,13 +9,12 @@ from agentuser.linux import descriptors
 from agentuser.model import display
 from agentuser.model.policy import Policy
 from agentuser.protocol.requests import Run
-from agentuser.session.handle import Handle
-from agentuser.session.live import LiveSession
+from agentuser.running.live import KILLED, TIMED_OUT, LiveSession
+from agentuser.session.handle import SessionHandle
 
 if TYPE_CHECKING:
-    from agentuser.session.usage import Usage
+    from agentuser.running.usage import Usage
 
-KILLED, TIMED_OUT = 137, 124
 
 _MOST_TASKS = 4_000_000
 _SLACK = 16  # the kernel's limit is this much above ours, so that we see ours crossed and can name it
@@ -50,7 +49,7 @@ def kernel_task_limit(policy: Policy, max_procs: int, other_sessions: int) -> in
 class Limits:
     """The kernel holds them if the session has a cgroup. Otherwise its processes are watched."""
 
-    def __init__(self, session: LiveSession, handle: Handle, chosen: Chosen, closely: bool) -> None:
+    def __init__(self, session: LiveSession, handle: SessionHandle, chosen: Chosen, closely: bool) -> None:
         self.session = session
         self.handle = handle
         self.timeout, self.memory, self.max_procs, self.cpu_percent = chosen
@@ -101,7 +100,7 @@ class Limits:
             self.session.loop.call_in(self.interval, self.check)
             return
         if self._usage is None:
-            from agentuser.session.usage import Usage  # psutil takes 22 ms, and most commands end sooner
+            from agentuser.running.usage import Usage  # psutil takes 22 ms, and most commands end sooner
 
             session, handle = self.session, self.handle
             root = handle.mounts.root if handle.mounts else None

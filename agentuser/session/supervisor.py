@@ -15,22 +15,22 @@ from agentuser.protocol.session import (
     CannotRun,
     Command,
     Cut,
-    Event,
     Exited,
     Follow,
     Halt,
-    NeedsJudge,
+    InitEvent,
+    NeedsChmodServer,
     NoFolder,
-    Order,
-    Outcome,
+    OrderOutcome,
     Ready,
+    SessionOrder,
     Signal,
     Suspended,
 )
 from agentuser.protocol.wire import Channel
-from agentuser.session.handle import Handle
-from agentuser.session.limits import KILLED, TIMED_OUT, Limits
-from agentuser.session.live import LiveSession, LiveView
+from agentuser.running.live import KILLED, TIMED_OUT, LiveSession, LiveView
+from agentuser.session.handle import SessionHandle
+from agentuser.session.limits import Limits
 from agentuser.store import agents
 
 STOPPED, HUNG_UP = 128 + signal.SIGTERM, 128 + signal.SIGHUP
@@ -56,7 +56,7 @@ class Supervisor:
         self,
         session: LiveSession,
         caller: Channel,
-        handle: Handle,
+        handle: SessionHandle,
         limits: Limits,
         view: LiveView,
         start_judge: Callable[[int], None],
@@ -138,7 +138,7 @@ class Supervisor:
                 self._signal(number)
 
     def _hear_init(self) -> None:
-        match self._init.receive(Event):
+        match self._init.receive(InitEvent):
             case None:
                 self.session.loop.unwatch(self._init.fileno())
             case Exited(code=code):
@@ -150,7 +150,7 @@ class Supervisor:
                 self.caller.tell(Stopped())
             case CannotRun(errno=errno):
                 self.cannot_run = errno
-            case NeedsJudge():
+            case NeedsChmodServer():
                 self._start_judge(self._init.take_fds()[0])
             case NoFolder():
                 self.session.ctx.notice("the agent cannot enter the current folder, so it starts in its home")
@@ -158,11 +158,11 @@ class Supervisor:
     def _hear_service(self) -> None:
         """Another of the owner's services, or our own watcher."""
         channel = Channel(self.handle.listener.accept()[0])
-        session, order, partial = self.session, channel.receive(Order), list[str]()
+        session, order, partial = self.session, channel.receive(SessionOrder), list[str]()
 
         def answer() -> None:
             ending = session.ending
-            channel.tell(Outcome((ending[1] or "it was hung up") if ending else "", partial))
+            channel.tell(OrderOutcome((ending[1] or "it was hung up") if ending else "", partial))
             channel.close()
 
         match order:

@@ -1,4 +1,4 @@
-"""Checkpoints and drafts in the state file. Their contents are on shelves; see `copies/shelf.py`."""
+"""Checkpoints and drafts in the state file. `copies/store/snapshot_store.py` has their contents."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from agentuser.store.database import Store
 
 
-class ExposedPath(NamedTuple):
+class ExposedPathRow(NamedTuple):
     path: str
     writable: bool
     sensitive: bool
     since: float | None  # None for one that is only granted, and so not stored
 
 
-def paths(store: Store, agent: int) -> list[ExposedPath]:
+def paths(store: Store, agent: int) -> list[ExposedPathRow]:
     sql = "SELECT path, writable, sensitive, since FROM exposed_paths WHERE agent = ?"
-    return [ExposedPath(*row) for row in store.rows(sql, agent)]
+    return [ExposedPathRow(*row) for row in store.rows(sql, agent)]
 
 
 def first_sensitive(store: Store, agent: int) -> str | None:

@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agentuser.model.gitconfig import Values
+from agentuser.git.gitconfig import Values
 from agentuser.store.database import Store
 
 MAX_FOR_CONFIG = 1000
 
 
-class Change(NamedTuple):
+class ConfigChange(NamedTuple):
     config: str  # the owner's file
     identity: str  # of its folder
     agent: int
@@ -20,16 +20,16 @@ class Change(NamedTuple):
     new: Values
 
 
-def every(store: Store, config: str | None = None) -> list[Change]:
+def every(store: Store, config: str | None = None) -> list[ConfigChange]:
     rows = store.rows("SELECT * FROM git_changes WHERE coalesce(config = ?, 1) ORDER BY rowid", config)
-    return [Change._make([*row[:5], *map(json.loads, row[5:])]) for row in rows]
+    return [ConfigChange._make([*row[:5], *map(json.loads, row[5:])]) for row in rows]
 
 
-def put(store: Store, changes: Iterable[Change]) -> None:
+def put(store: Store, changes: Iterable[ConfigChange]) -> None:
     rows = ((*change[:5], json.dumps(change.old), json.dumps(change.new)) for change in changes)
     store.change_many("INSERT OR REPLACE INTO git_changes VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
 
-def delete(store: Store, changes: Iterable[Change]) -> None:
+def delete(store: Store, changes: Iterable[ConfigChange]) -> None:
     if keys := [(change.config, change.agent, change.name) for change in changes]:
         store.change_many("DELETE FROM git_changes WHERE (config, agent, name) = (?, ?, ?)", keys)

@@ -1,4 +1,4 @@
-"""Baselines and originals in the state file. ACLs are in the kernel's encoding; see `grants/journal.py`."""
+"""Baselines and originals in the state file. ACLs are in the kernel's encoding; see `tree/journal.py`."""
 
 import os
 from collections.abc import Iterable, Sequence

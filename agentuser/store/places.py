@@ -11,7 +11,7 @@ class Places:
         self.run = f"{layout.OWNERS_RUN_DIR}/{owner}"
 
     def shelf(self, name: str) -> str:
-        """See `copies/shelf.py`."""
+        """See `copies/store/snapshot_store.py`."""
         return f"{self.state.rpartition('/')[0]}/{name}"
 
     def session(self, number: int) -> str:

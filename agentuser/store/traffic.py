@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from agentuser.model.hosts import Rule
 from agentuser.model.records import Agent
-from agentuser.model.traffic import Event
+from agentuser.model.traffic import TrafficEvent
 from agentuser.store.database import Store
 
 # Denials are counted apart, so that a flood of those cannot push out what got through.
@@ -121,7 +121,7 @@ def forget_outlets(store: Store, agent: int) -> None:
     store.change("DELETE FROM outlets WHERE agent = ?", agent)
 
 
-def append(store: Store, agent: Agent, events: Iterable[Event]) -> None:
+def append(store: Store, agent: Agent, events: Iterable[TrafficEvent]) -> None:
     rows = ((time.time(), agent.name, *event) for event in events)
     store.change_many(f"INSERT INTO traffic ({_COLUMNS}) VALUES ({', '.join('?' * 11)})", rows)
 

@@ -14,7 +14,7 @@ _UNGRANTED = """NOT EXISTS (SELECT 1 FROM grants g
     WHERE instr(CAST({0}.path || '/' AS BLOB), CAST(g.path || '/' AS BLOB)) = 1)"""
 
 
-class Repository(NamedTuple):
+class RepositoryRow(NamedTuple):
     identity: str
     stamp: str  # of its refs
     tips: str  # the commits that have been accounted for, with all before them
@@ -41,12 +41,12 @@ class Stuck(NamedTuple):
         return message, "free space on its disk, then run `agentuser gc`"
 
 
-def repository(store: Store, identity: str) -> Repository | None:
+def repository(store: Store, identity: str) -> RepositoryRow | None:
     rows = store.rows("SELECT * FROM repositories WHERE identity = ?", identity)
-    return Repository(*rows[0]) if rows else None
+    return RepositoryRow(*rows[0]) if rows else None
 
 
-def set_repository(store: Store, row: Repository) -> None:
+def set_repository(store: Store, row: RepositoryRow) -> None:
     store.change("INSERT OR REPLACE INTO repositories VALUES (?, ?, ?, ?)", *row)
 
 

@@ -15,13 +15,13 @@ from agentuser.errors import Error, usage
 from agentuser.linux import programs
 from agentuser.model import names, secrets
 from agentuser.quoting import quote
-from agentuser.tokens.order import Minted, Order
+from agentuser.tokens.order import Minted, MintOrder
 
 _SEARCH = "/usr/local/bin:/usr/bin:/bin:/snap/bin:~/.local/bin:~/bin"
 _MAX_HOPS = 40
 
 
-def check(order: Order) -> list[str]:
+def check(order: MintOrder) -> list[str]:
     """The command's words, once no agent can change its program, its interpreter or a file that it names."""
     try:
         words = shlex.split(order.settings["command"])
@@ -43,7 +43,7 @@ def check(order: Order) -> list[str]:
     return words
 
 
-def mint(order: Order) -> Minted:
+def mint(order: MintOrder) -> Minted:
     words = check(order)
     started = time.time()
     try:
@@ -67,16 +67,16 @@ def mint(order: Order) -> Minted:
     return Minted(value, min(started + order.lifetime, float("inf") if stated is None else stated))
 
 
-def _expand(word: str, order: Order) -> str:
+def _expand(word: str, order: MintOrder) -> str:
     return re.sub(r"^(~|\$HOME|\$\{HOME\})(?=/)", lambda _: order.owner.home, word)
 
 
-def _search_path(order: Order) -> list[str]:
+def _search_path(order: MintOrder) -> list[str]:
     folders = [_expand(folder, order) for folder in _SEARCH.split(":")]
     return [folder for folder in folders if not _changeable(folder, order)]
 
 
-def _find(program: str, order: Order) -> str:
+def _find(program: str, order: MintOrder) -> str:
     folders = ["/"] if "/" in program else _search_path(order)
     for path in (os.path.join(folder, program) for folder in folders):
         if os.path.isfile(path) and os.access(path, os.X_OK, effective_ids=True):
@@ -97,7 +97,7 @@ def _interpreters(program: str) -> Iterator[str]:
         program = words[0]
 
 
-def _changeable(path: str, order: Order) -> str:
+def _changeable(path: str, order: MintOrder) -> str:
     """The first step on the way to `path`, through every symlink, that an agent could change; or nothing."""
     pending, here, hops = path.split("/")[::-1], "/", 0
     while pending and hops < _MAX_HOPS:
@@ -123,7 +123,7 @@ def _changeable(path: str, order: Order) -> str:
     return ""
 
 
-def _environment(order: Order) -> dict[str, str]:
+def _environment(order: MintOrder) -> dict[str, str]:
     owner = order.owner
     environment = {"HOME": owner.home, "USER": owner.name, "LOGNAME": owner.name}
     environment["PATH"] = ":".join(_search_path(order))

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from agentuser.errors import Error, usage
 from agentuser.tokens import web
-from agentuser.tokens.order import Minted, Order
+from agentuser.tokens.order import Minted, MintOrder
 
 _LIFETIME = 3600  # of every installation token
 _HINTS = {
@@ -22,7 +22,7 @@ _HINTS = {
 }
 
 
-def check(order: Order) -> rsa.RSAPrivateKey:
+def check(order: MintOrder) -> rsa.RSAPrivateKey:
     try:
         key = serialization.load_pem_private_key(order.value.encode(), None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -32,7 +32,7 @@ def check(order: Order) -> rsa.RSAPrivateKey:
     return key
 
 
-def mint(order: Order) -> Minted:
+def mint(order: MintOrder) -> Minted:
     settings, started, jwt = order.settings, time.time(), _jwt(order)
     repos = settings["repos"].split()
     installation = settings.get("installation")
@@ -53,15 +53,15 @@ def mint(order: Order) -> Minted:
     return Minted(token, min(expires, started + _LIFETIME))
 
 
-def revoke(order: Order) -> None:
+def revoke(order: MintOrder) -> None:
     _call(order, order.value, "DELETE", "/installation/token")
 
 
-def _api(order: Order) -> str:
+def _api(order: MintOrder) -> str:
     return order.settings.get("api_url", "https://api.github.com").rstrip("/")
 
 
-def _call(order: Order, bearer: str, method: str, path: str, body: object = None) -> dict[str, Any]:
+def _call(order: MintOrder, bearer: str, method: str, path: str, body: object = None) -> dict[str, Any]:
     headers = {
         "Authorization": f"Bearer {bearer}",
         "Accept": "application/vnd.github+json",
@@ -76,7 +76,7 @@ def _call(order: Order, bearer: str, method: str, path: str, body: object = None
     return reply
 
 
-def _jwt(order: Order) -> str:
+def _jwt(order: MintOrder) -> str:
     """GitHub takes at most ten minutes, and asks for a minute's allowance for clock drift."""
     now, app = int(time.time()), order.settings["app_id"]
     claims = {"iat": now - 60, "exp": now + 300, "iss": app}

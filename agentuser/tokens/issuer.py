@@ -10,8 +10,8 @@ from agentuser.model import secrets
 from agentuser.model.policy import Policy
 from agentuser.protocol.issuers import Issued
 from agentuser.protocol.wire import failure
-from agentuser.tokens.jobs import Job
-from agentuser.tokens.order import Minted, Order
+from agentuser.tokens.jobs import BackgroundJob
+from agentuser.tokens.order import Minted, MintOrder
 
 Action = Literal["check", "mint", "revoke"]
 
@@ -29,17 +29,17 @@ _OVERTIME = 5  # seconds past its timeout, after which a job ends itself
 class Issuer(Protocol):
     """A module. One whose kind is `revocable` has `revoke(order)` too."""
 
-    def check(self, order: Order) -> object:
+    def check(self, order: MintOrder) -> object:
         """Raise if the secret cannot work. Contacts and runs nothing."""
 
-    def mint(self, order: Order) -> Minted: ...
+    def mint(self, order: MintOrder) -> Minted: ...
 
-    def revoke(self, order: Order) -> None: ...
+    def revoke(self, order: MintOrder) -> None: ...
 
 
-def ask(action: Action, order: Order, policy: Policy, timeout: int) -> Issued:
+def ask(action: Action, order: MintOrder, policy: Policy, timeout: int) -> Issued:
     """An issuer's own failure is in the answer; see `check_answer`. One that is late is killed."""
-    job = Job("agentuser-issue", lambda: _work(action, order, policy, timeout), Issued, timeout)
+    job = BackgroundJob("agentuser-issue", lambda: _work(action, order, policy, timeout), Issued, timeout)
     return job.result(kill=True)
 
 
@@ -48,7 +48,7 @@ def check_answer(answer: Issued) -> None:
         raise Error(failed.error, failed.hint, failed.code)
 
 
-def _work(action: Action, order: Order, policy: Policy, timeout: int) -> Issued:
+def _work(action: Action, order: MintOrder, policy: Policy, timeout: int) -> Issued:
     # The process that would end this one and its group on time may itself be killed.
     signal.signal(signal.SIGALRM, lambda *_: os.killpg(os.getpid(), signal.SIGKILL))
     signal.alarm(timeout + _OVERTIME)

@@ -21,7 +21,7 @@ A = TypeVar("A", bound=Message)
 _PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)  # so that the call fails, and the job can say why
 
 
-class Job(Generic[A]):
+class BackgroundJob(Generic[A]):
     """Runs `work`, which must use nothing that is open here, and passes on its one answer."""
 
     def __init__(self, name: str, work: Callable[[], A], answer: type[A], timeout: float) -> None:

@@ -6,8 +6,8 @@ from agentuser.model.hosts import Rule
 from agentuser.model.secrets import Secret
 from agentuser.protocol.requests import Run
 from agentuser.quoting import quote
-from agentuser.session.live import LiveSession
-from agentuser.store import tokens, told
+from agentuser.running.live import LiveSession
+from agentuser.store import notices_shown, tokens
 
 _MAX_LEFT_OUT = 100
 
@@ -25,7 +25,7 @@ def settings_with_tokens(session: LiveSession, request: Run) -> dict[str, str]:
         token = next((token for token, secret in usable[::-1] if _serves(secret, rule)), None)
         if token and item.file and not session.record.bare:
             settings[item.file] = f"{settings.get(item.file, '')}{item.line.replace('{}', token.value)}\n"
-        elif not token and told.is_news(ctx.store, f"left out: {rule.text}"):
+        elif not token and notices_shown.is_news(ctx.store, f"left out: {rule.text}"):
             name = names.slug(rule.host)[:40].strip("-")
             options = " --header basic --username USER" * (item.header == secrets.BASIC)
             ctx.notice(

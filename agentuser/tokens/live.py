@@ -11,7 +11,7 @@ from agentuser.model.hosts import Rule
 from agentuser.model.secrets import Credential, Secret, Token
 from agentuser.network.live import Network
 from agentuser.protocol.gateway import OpenHosts, SshKey, SwappedToken, SwapSettings
-from agentuser.session.live import LiveSession
+from agentuser.running.live import LiveSession
 from agentuser.store import tokens, traffic
 from agentuser.tokens import trust
 from agentuser.tokens.requests import RunKeys

@@ -8,10 +8,10 @@ from urllib.parse import quote, urlencode
 from agentuser.errors import Error, usage
 from agentuser.model import secrets, units
 from agentuser.tokens import web
-from agentuser.tokens.order import Minted, Order
+from agentuser.tokens.order import Minted, MintOrder
 
 
-def check(order: Order) -> tuple[str, str]:
+def check(order: MintOrder) -> tuple[str, str]:
     """The client's secret and the refresh token; either may be empty."""
     pair = (order.value, "") if order.issuer == "oauth-client" else ("", order.value)
     if order.issuer == "oauth-refresh" and order.value.lstrip().startswith("{"):
@@ -31,7 +31,7 @@ def check(order: Order) -> tuple[str, str]:
     return pair
 
 
-def mint(order: Order) -> Minted:
+def mint(order: MintOrder) -> Minted:
     client_secret, refresh_token = check(order)
     refresh_token = refresh_token and (order.rotated or refresh_token)
     settings, url, headers = order.settings, order.settings["token_url"], {}

@@ -10,7 +10,7 @@ from agentuser.model.owner import Owner
 _DEFAULT_LIFETIME = "5m"
 
 
-class Order:
+class MintOrder:
     def __init__(
         self,
         owner: Owner,

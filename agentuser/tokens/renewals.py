@@ -8,10 +8,10 @@ from agentuser.errors import Error
 from agentuser.model import secrets
 from agentuser.model.secrets import Credential, Secret, Token
 from agentuser.protocol.wire import Done
-from agentuser.session.live import LiveSession
+from agentuser.running.live import LiveSession
 from agentuser.store import tokens
 from agentuser.tokens import renewer
-from agentuser.tokens.jobs import Job
+from agentuser.tokens.jobs import BackgroundJob
 
 _LONGEST_PAUSE = 60  # seconds between tries, which start at 2 and double
 _REVOKING = 0  # in place of a token's id
@@ -20,7 +20,7 @@ _REVOKING = 0  # in place of a token's id
 class Renewals:
     def __init__(self, session: LiveSession, changed: Callable[[], None]) -> None:
         self._session, self._changed = session, changed
-        self._jobs: dict[int, Job[Done]] = {}  # by the token's id
+        self._jobs: dict[int, BackgroundJob[Done]] = {}  # by the token's id
         self._secrets: dict[int, Secret] = {}
         self._failures: dict[int, tuple[int, float]] = {}  # how many in a row, and when to try again
 
@@ -70,7 +70,7 @@ class Renewals:
             del self._secrets[token]
         return bool(ended)
 
-    def _watch(self, key: int, job: Job[Done]) -> None:
+    def _watch(self, key: int, job: BackgroundJob[Done]) -> None:
         self._jobs[key] = job
         self._session.loop.watch(job.channel.fileno(), functools.partial(self._answered, key))
 

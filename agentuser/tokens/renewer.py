@@ -18,20 +18,20 @@ from agentuser.store import agents, grants, tokens
 from agentuser.store.database import Store
 from agentuser.store.locks import Lock
 from agentuser.tokens import issuer
-from agentuser.tokens.jobs import Job
-from agentuser.tokens.order import Order
+from agentuser.tokens.jobs import BackgroundJob
+from agentuser.tokens.order import MintOrder
 
 REVOKE_TIMEOUT = 5
 _REVOKE_RETRY = 300
 _GRACE = 60  # a refresh token that arrives late is still the only one that works
 
 
-def start_renewal(ctx: Context, token: Token, secret: Secret, force: bool = False) -> Job[Done]:
+def start_renewal(ctx: Context, token: Token, secret: Secret, force: bool = False) -> BackgroundJob[Done]:
     """Have the token's credential made or renewed, unless another process has just done that."""
     return _start(ctx, lambda renewer: renewer.renew(token.id, secret.id, force), secret.timeout)
 
 
-def start_revoking(ctx: Context) -> Job[Done]:
+def start_revoking(ctx: Context) -> BackgroundJob[Done]:
     return _start(ctx, _Renewer.revoke, 2 * REVOKE_TIMEOUT)
 
 
@@ -52,18 +52,18 @@ def not_revoked(error: Error) -> tuple[str, str]:
     )
 
 
-def _start(ctx: Context, task: Callable[["_Renewer"], None], timeout: int) -> Job[Done]:
+def _start(ctx: Context, task: Callable[["_Renewer"], None], timeout: int) -> BackgroundJob[Done]:
     def work() -> Done:
         task(_Renewer(ctx))
         return Done()
 
     ctx.store.close()  # SQLite's locks do not survive a fork
-    return Job("agentuser-renew", work, Done, timeout)
+    return BackgroundJob("agentuser-renew", work, Done, timeout)
 
 
-def _order(store: Store, owner: Owner, secret: Secret) -> Order:
+def _order(store: Store, owner: Owner, secret: Secret) -> MintOrder:
     writable = [layout.AGENTS_DIR, *(grant.path for grant in grants.every(store) if grant.rights & rights.W)]
-    return Order(owner, secret.issuer, secret.settings, secret.value, secret.rotated, writable)
+    return MintOrder(owner, secret.issuer, secret.settings, secret.value, secret.rotated, writable)
 
 
 class _Renewer:
@@ -85,7 +85,7 @@ class _Renewer:
         last_failure = None
         with Lock(self._places, "credentials"):
             for row, kind, settings, value in tokens.drop_spent(self._store):
-                order = Order(self._owner, kind, settings, value)
+                order = MintOrder(self._owner, kind, settings, value)
                 try:
                     issuer.check_answer(issuer.ask("revoke", order, self._policy, REVOKE_TIMEOUT))
                     tokens.delete_credential(self._store, row)

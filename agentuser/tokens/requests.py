@@ -14,7 +14,7 @@ from agentuser.model.secrets import Secret, Token
 from agentuser.network import requests as network
 from agentuser.protocol import requests, results
 from agentuser.protocol.requests import RunKey
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import agents, sessions, tokens, traffic
 from agentuser.store.database import Store
 

@@ -9,7 +9,7 @@ from agentuser.model.records import Agent
 from agentuser.model.secrets import Secret
 from agentuser.network import requests as network
 from agentuser.protocol import requests, results
-from agentuser.session import control
+from agentuser.running import control
 from agentuser.store import agents, tokens
 from agentuser.tokens import renewer
 from agentuser.tokens.requests import find_secret, recover

@@ -9,12 +9,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from agentuser.errors import usage
-from agentuser.tokens.order import Minted, Order
+from agentuser.tokens.order import Minted, MintOrder
 
 _CLOCK_DRIFT = 60
 
 
-def check(order: Order) -> serialization.SSHCertPrivateKeyTypes:
+def check(order: MintOrder) -> serialization.SSHCertPrivateKeyTypes:
     openssh = "BEGIN OPENSSH" in order.value
     load = serialization.load_ssh_private_key if openssh else serialization.load_pem_private_key
     try:
@@ -29,7 +29,7 @@ def check(order: Order) -> serialization.SSHCertPrivateKeyTypes:
     return key
 
 
-def mint(order: Order) -> Minted:
+def mint(order: MintOrder) -> Minted:
     """The credential is the private key in hex, a space, and the certificate as OpenSSH writes it."""
     key, expires = ed25519.Ed25519PrivateKey.generate(), math.ceil(order.until)
     certificate = (

@@ -6,7 +6,7 @@ from agentuser.model import secrets
 from agentuser.model.hosts import LOCALHOST
 from agentuser.model.roots import CA_BUNDLES
 from agentuser.model.secrets import Secret, Token
-from agentuser.session.files import SessionFiles
+from agentuser.running.files import SessionFiles
 
 # For clients that bring their own roots: curl, uv and Go; requests and pip; the rest as named.
 _BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO")

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from agentuser.errors import Error
 from agentuser.gateway import hello
-from agentuser.model import acl, gitconfig, traffic
+from agentuser.git import gitconfig
+from agentuser.model import acl, traffic
 from agentuser.protocol import gateway, operations, session, wire
 
 
@@ -44,16 +45,16 @@ def monitor_message(data):
 
 
 def gateway_message(data):
-    if isinstance(report := _message(data, gateway.FromGateway), gateway.Report):
+    if isinstance(report := _message(data, gateway.FromGateway), gateway.TrafficReport):
         for fields in report.events:
             with suppress(Error):
-                event = traffic.checked(traffic.Event(*fields))
+                event = traffic.checked(traffic.TrafficEvent(*fields))
                 assert (event.host + event.detail + event.result).isprintable()
 
 
 def init_message(data):
-    _message(data, session.Wish)
-    _message(data, session.Event)
+    _message(data, session.ChmodRequest)
+    _message(data, session.InitEvent)
 
 
 def written_acl(data):
@@ -85,17 +86,17 @@ TARGETS = {
         ],
         tls_hello: [_real_hello()],
         monitor_message: _bodies(
-            operations.ChangeInodes([(operations.Change(0o644, 7, "02"), 2)]),
+            operations.ChangeInodes([(operations.InodeChange(0o644, 7, "02"), 2)]),
             operations.SetRedirects([(1, 32, 80)], True),
             operations.ChangeMounts("bind", True, "name"),
             wire.Failure("error", "hint", 1),
         ),
         gateway_message: _bodies(
-            gateway.Report([("connect", "example.org", 443, "", "ok", False, 1, 2, 3)], {"host a": 1}),
-            gateway.Answer("PEM"),
+            gateway.TrafficReport([("connect", "example.org", 443, "", "ok", False, 1, 2, 3)], {"host a": 1}),
+            gateway.GatewayAnswer("PEM"),
         ),
         init_message: _bodies(
-            session.Wish(0o755, "02", (1, 2, 3, 4)), session.Exited(0), session.Ready(["a"])
+            session.ChmodRequest(0o755, "02", (1, 2, 3, 4)), session.Exited(0), session.Ready(["a"])
         ),
         written_acl: [acl.encode(acl.Acl(6, 4, 4, 6, ((7, 6),), ((8, 4),)))],
     }.items()

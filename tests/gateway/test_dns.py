@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from agentuser.gateway import dns
 from agentuser.gateway.reporter import Reporter
-from agentuser.model.traffic import Event
+from agentuser.model.traffic import TrafficEvent
 
 
 def make():
@@ -31,7 +31,7 @@ def test_a_refused_name_does_not_exist_and_is_logged_once():
     resolver, reporter = make()
     assert {ask(resolver, "evil.test", kind).header.rcode for kind in ("A", "AAAA")} == {RCODE.NXDOMAIN}
     (report,) = reporter.drain()
-    (event,) = map(Event._make, report.events)
+    (event,) = map(TrafficEvent._make, report.events)
     assert (event.action, event.host, event.denied, event.times) == ("lookup", "evil.test", True, 1)
 
 

@@ -1,10 +1,10 @@
 from agentuser.gateway import reporter
 from agentuser.gateway.reporter import Reporter
-from agentuser.model.traffic import Event
+from agentuser.model.traffic import TrafficEvent
 
 
 def drained(source):
-    return [Event(*event) for report in source.drain(last=True) for event in report.events]
+    return [TrafficEvent(*event) for report in source.drain(last=True) for event in report.events]
 
 
 def test_a_flood_is_bounded_and_still_adds_up(monkeypatch):

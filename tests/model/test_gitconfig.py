@@ -7,7 +7,7 @@ from pathlib import Path
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from agentuser.model import gitconfig
+from agentuser.git import gitconfig
 
 HEADERS = ["[core]", "[CORE]", "[user]", '[remote "origin"]', '[branch "a/b"]', "[include]", '[filter "x"]']
 HEADERS += ["[alias]", "[core.x]", '[remote "a\\"]"]', '[core "]"]', "[user", '[includeIf "gitdir:/"]']

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from agentuser.errors import Error
 from agentuser.model import hosts
-from agentuser.model.hosts import Limits, parse
+from agentuser.model.hosts import HostLimits, parse
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_wider_grant_does_not_hide_a_local_one():
 
 
 def test_host_policy_forbids_every_way_of_writing_a_host():
-    limits = Limits(["Evil.com.", "*.bad.com", "mail.com:25", "192.0.2.0/24", "localhost:5432"], True)
+    limits = HostLimits(["Evil.com.", "*.bad.com", "mail.com:25", "192.0.2.0/24", "localhost:5432"], True)
     forbidden = "evil.com evil.com:22 x.bad.com *.x.bad.com mail.com:25 192.0.2.7:1 [64:ff9b::192.0.2.7]:1"
     for text in [*forbidden.split(), "[::ffff:192.0.2.7]:1", "127.0.0.2:5432"]:
         with pytest.raises(Error, match="host policy forbids"):
@@ -139,7 +139,7 @@ def test_host_policy_forbids_every_way_of_writing_a_host():
 
 
 def test_a_vast_block_counts_as_the_whole_internet():
-    limits = Limits([], allow_any=False)
+    limits = HostLimits([], allow_any=False)
     for text in ("*", "*:443", "0.0.0.0/0:443", "128.0.0.0/1:443", "[2000::/3]:443"):
         with pytest.raises(Error, match="whole internet"):
             limits.check(parse(text))
@@ -149,4 +149,4 @@ def test_a_vast_block_counts_as_the_whole_internet():
 
 def test_a_mistake_in_host_policy_refuses_rather_than_forbids_nothing():
     with pytest.raises(Error, match="forbidden_hosts: 'a b' is not a host"):
-        Limits(["a b"], True)
+        HostLimits(["a b"], True)

@@ -186,15 +186,19 @@ def test_only_an_agents_inode_is_changed_or_opened(monitor, refused, mine, their
         mine.folder / "owners",
     )
     for fd in map(monitor.fd, (*wrong, f"/proc/{mine.process.pid}/environ", mine.folder / "link")):
-        for change in (op.Change(0o777), op.Change(access=OPEN_ACL), op.Change(0o777, mine.user.gid)):
+        for change in (
+            op.InodeChange(0o777),
+            op.InodeChange(access=OPEN_ACL),
+            op.InodeChange(0o777, mine.user.gid),
+        ):
             refused(changes(change), fd)
-            refused(changes(op.Change(0o700), change), own, fd)  # the good one is not made either
+            refused(changes(op.InodeChange(0o700), change), own, fd)  # the good one is not made either
             refused(op.ChangeInodes([(change, 2)]), own, fd)
         refused(op.OpenFile(), fd)
     for fd in map(monitor.fd, wrong):
-        refused(changes(op.Change(group=mine.user.gid)), fd)
+        refused(changes(op.InodeChange(group=mine.user.gid)), fd)
     assert os.read(monitor.keep(monitor.open(op.OpenFile(), own)[0]), 99) == b"agents\n"
-    assert monitor.ask(changes(op.Change(0o640)), own).values == [0]
+    assert monitor.ask(changes(op.InodeChange(0o640)), own).values == [0]
     assert os.fstat(own).st_mode & 0o7777 == 0o640
 
 
@@ -204,14 +208,14 @@ def test_a_change_gives_no_special_bit_and_no_strangers_group(monitor, refused, 
     os.chown(path, mine.agent, mine.agent)
     fd = monitor.fd(path)
     for mode in (0o4755, 0o2755, 0o1755, 0o100644, -1):
-        refused(changes(op.Change(mode)), fd)
+        refused(changes(op.InodeChange(mode)), fd)
     for gid in (0, theirs.user.gid, theirs.agent, -1):
-        refused(changes(op.Change(0o755, gid)), fd)
-    refused(changes(op.Change(0o700, access="not hex")), fd)
-    refused(changes(*[op.Change(0o700)] * 2), fd)
+        refused(changes(op.InodeChange(0o755, gid)), fd)
+    refused(changes(op.InodeChange(0o700, access="not hex")), fd)
+    refused(changes(*[op.InodeChange(0o700)] * 2), fd)
     for counts in ([2], [0], [1 << 60], [1 << 60, 1 - (1 << 60)]):
-        refused(op.ChangeInodes([(op.Change(0o700), count) for count in counts]), fd)
-    monitor.ask(changes(op.Change(0o755, mine.user.gid)), fd)
+        refused(op.ChangeInodes([(op.InodeChange(0o700), count) for count in counts]), fd)
+    monitor.ask(changes(op.InodeChange(0o755, mine.user.gid)), fd)
     assert (path.stat().st_uid, path.stat().st_gid) == (mine.user.uid, mine.user.gid)
 
 
@@ -220,9 +224,9 @@ def test_a_change_that_fails_halfway_leaves_no_folder_setgid_to_a_strangers_grou
     folder.mkdir()
     os.chown(folder, mine.agent, 1)
     fd = monitor.fd(folder)
-    assert monitor.ask(changes(op.Change(0o2777, mine.user.gid, "00")), fd).values != [0]
+    assert monitor.ask(changes(op.InodeChange(0o2777, mine.user.gid, "00")), fd).values != [0]
     assert not (folder.stat().st_gid == 1 and folder.stat().st_mode & 0o2000)
-    assert monitor.ask(changes(op.Change(0o2777, mine.user.gid)), fd).values == [0]
+    assert monitor.ask(changes(op.InodeChange(0o2777, mine.user.gid)), fd).values == [0]
     assert folder.stat().st_gid == mine.user.gid and folder.stat().st_mode & 0o2000
 
 
@@ -232,10 +236,14 @@ def test_on_the_owners_setgid_folder_only_entries_change(monitor, refused, mine)
     os.chown(folder, mine.user.uid, 1)
     folder.chmod(0o2555)
     fd = monitor.fd(folder)
-    for change in (op.Change(0o2755), op.Change(group=mine.user.gid), op.Change(access=OPEN_ACL)):
+    for change in (
+        op.InodeChange(0o2755),
+        op.InodeChange(group=mine.user.gid),
+        op.InodeChange(access=OPEN_ACL),
+    ):
         refused(changes(change), fd)
     entries = acl.encode(acl.add(acl.from_mode(0o555), {mine.agent: 5}))
-    assert monitor.ask(changes(op.Change(access=entries.hex())), fd).values == [0]
+    assert monitor.ask(changes(op.InodeChange(access=entries.hex())), fd).values == [0]
     assert os.getxattr(folder, acl.ACCESS) == entries and folder.stat().st_mode & 0o2000
 
 
@@ -385,7 +393,9 @@ def test_an_oversize_message_ends_the_channel_and_the_session(monitor, mine, how
     if how == "bytes":
         monitor.channel.sock.sendall((1 << 30).to_bytes(4))
     else:
-        monitor.channel.send(changes(*[op.Change(0o777)] * 65), [monitor.fd(mine.folder / "agents")] * 65)
+        monitor.channel.send(
+            changes(*[op.InodeChange(0o777)] * 65), [monitor.fd(mine.folder / "agents")] * 65
+        )
     with pytest.raises(Error, match=r"over the limit|more than 64"):
         monitor.channel.receive(wire.Message)
     assert monitor.channel.receive(wire.Message) is None

@@ -43,7 +43,7 @@ def busy_session(alice, project):
     alice.au("secret", "add", "api", "--host", "api.example.test", input="the-real-value")
     shell = Shell(alice, "--grant", ".:rwx", "--token", "api", "--net", "example.test", cwd=project)
     front = psutil.Process(shell.process.pid)
-    wait_for(lambda: {"agentuser-guard", "agentuser-gw"} <= {one.name() for one in front.children(True)})
+    wait_for(lambda: {"agentuser-event", "agentuser-gw"} <= {one.name() for one in front.children(True)})
     return shell, {one.name(): one for one in front.children(recursive=True)}
 
 
@@ -87,7 +87,7 @@ def test_two_processes_of_a_session_hold_root_and_neither_is_in_the_project(alic
     def held(name):
         return " ".join(os.path.realpath(fd) for fd in Path(f"/proc/{processes[name].pid}/fd").iterdir())
 
-    wait_for(lambda: "inotify" in held("agentuser-guard"))
+    wait_for(lambda: "inotify" in held("agentuser-event"))
     for name in ("agentuser-root", "agentuser-pam"):
         assert "inotify" not in held(name) and str(project) not in held(name) and "state.db" not in held(name)
 

@@ -10,7 +10,7 @@ from agentuser.errors import Error
 from agentuser.model import traffic
 from agentuser.network import gateway_link
 from agentuser.protocol import wire
-from agentuser.protocol.gateway import Finish, Report
+from agentuser.protocol.gateway import Finish, TrafficReport
 
 GOOD = ["connect", "a\x1b[2J\0" + "x" * 999, 443, "", "ok", False, 1, 2, 1]
 
@@ -30,9 +30,9 @@ def gateway_that_sends():
 
 
 def test_half_a_message_does_not_hold_the_supervisor(gateway_that_sends, monkeypatch):
-    gateway, reports = gateway_that_sends(wire.encode(Report([], {"a": 1})) + b"\0\0\0\x09{")
+    gateway, reports = gateway_that_sends(wire.encode(TrafficReport([], {"a": 1})) + b"\0\0\0\x09{")
     gateway.read()
-    assert reports == [Report([], {"a": 1})]
+    assert reports == [TrafficReport([], {"a": 1})]
     monkeypatch.setattr(gateway_link, "PATIENCE", 0.1)
     gateway.send(Finish())
     with pytest.raises(Error, match="did not answer"):
@@ -47,8 +47,10 @@ def test_a_huge_or_malformed_message_is_an_error(gateway_that_sends, data):
 
 def test_a_record_is_checked_field_by_field():
     def checked(fields):
-        report = wire.parse(json.dumps({"type": "Report", "events": [fields], "sent": {}}).encode(), Report)
-        return traffic.checked(traffic.Event(*report.events[0]))
+        report = wire.parse(
+            json.dumps({"type": "TrafficReport", "events": [fields], "sent": {}}).encode(), TrafficReport
+        )
+        return traffic.checked(traffic.TrafficEvent(*report.events[0]))
 
     host = checked(GOOD).host
     assert host.isprintable()

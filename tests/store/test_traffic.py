@@ -1,12 +1,12 @@
 from types import SimpleNamespace
 
-from agentuser.model.traffic import Event
+from agentuser.model.traffic import TrafficEvent
 from agentuser.store import traffic
 from agentuser.store.database import Store
 
 
 def add(store, host, denied, times=1, agent="default"):
-    event = Event("connect", host, 443, "", "ok", denied, 0, 0, 1)
+    event = TrafficEvent("connect", host, 443, "", "ok", denied, 0, 0, 1)
     traffic.append(store, SimpleNamespace(name=agent), [event] * times)
 
 

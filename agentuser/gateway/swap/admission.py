@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agentuser.gateway.swap import permit
 from agentuser.gateway.swap.authority import Authorities
-from agentuser.gateway.swap.permit import Headers, Permit, Refused
+from agentuser.gateway.swap.permit import Headers, Permit, RequestRefused
 from agentuser.gateway.swap.ssh_agent import SshAgent
 from agentuser.model import secrets
 from agentuser.protocol.gateway import OpenHosts, SwapSettings
@@ -66,13 +66,17 @@ class Swap:
         outlet = self._open_outlet(host, port)
         live = [one for one in permits if not one.ended]
         if any(name.lower() in expected and permit.looks_like_token(value) for name, value in headers):
-            raise Refused(401, "the token is not valid here; the current ones are in $AGENTUSER_TOKENS")
+            raise RequestRefused(
+                401, "the token is not valid here; the current ones are in $AGENTUSER_TOKENS"
+            )
         if outlet:
             return Passage(headers, None, outlet, needles)
         if not live:
-            raise _ended(permits[-1]) if permits else Refused(403, "the host is no longer granted")
+            raise _ended(permits[-1]) if permits else RequestRefused(403, "the host is no longer granted")
         form = live[-1].form.title() if live[-1].header.decode() != live[-1].form else live[-1].form
-        raise Refused(401, f"this host needs the token in $AGENTUSER_TOKENS/{live[-1].name} ({form})", True)
+        raise RequestRefused(
+            401, f"this host needs the token in $AGENTUSER_TOKENS/{live[-1].name} ({form})", True
+        )
 
     def still_allows(self, passage: Passage, host: str, port: int, method: str, path: str) -> bool:
         """Asked all through a long request, which must not outlive its token or its rules."""
@@ -95,7 +99,7 @@ class Swap:
                 if one is self._permits.get(one.token):
                     left = deadline - time.monotonic()
                     if not (one.patience and self._changed.wait(left)):
-                        raise Refused(
+                        raise RequestRefused(
                             403, f"the issuer of '{one.name}' gave no valid credential; tell the owner"
                         )
                 if one.token not in self._permits:
@@ -106,8 +110,8 @@ class Swap:
         return one
 
 
-def _ended(one: Permit) -> Refused:
+def _ended(one: Permit) -> RequestRefused:
     how = one.ended or "has ended"
-    return Refused(
+    return RequestRefused(
         401, f"the token for '{one.name}' {how}; the owner can run: agentuser token issue {one.name}"
     )

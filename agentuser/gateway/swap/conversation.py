@@ -16,7 +16,7 @@ from agentuser.gateway.swap.admission import Swap
 from agentuser.gateway.swap.exchange import Exchange
 from agentuser.gateway.swap.masking import Mask
 from agentuser.gateway.swap.peer import Peer
-from agentuser.gateway.swap.permit import AUTHORIZATION, Headers, Refused
+from agentuser.gateway.swap.permit import AUTHORIZATION, Headers, RequestRefused
 from agentuser.model import hosts
 
 _OWN_NAMES = (hosts.LOCALHOST, "127.0.0.1", "::1")
@@ -69,16 +69,18 @@ class Conversation:
             except h11.RemoteProtocolError:
                 if client.at_end:
                     return False
-                raise Refused(403, "the request is malformed, too large or ambiguously framed") from None
+                raise RequestRefused(
+                    403, "the request is malformed, too large or ambiguously framed"
+                ) from None
             if not isinstance(event, h11.Request):
                 return False
             request = event
             return self._forward(client, request)
         except Refusal as refusal:
-            self._refuse(client, request, Refused(403 if refusal.denied else 502, refusal.reason))
+            self._refuse(client, request, RequestRefused(403 if refusal.denied else 502, refusal.reason))
             client.part()
             raise
-        except Refused as refused:
+        except RequestRefused as refused:
             self._refuse(client, request, refused)
             return False
 
@@ -107,9 +109,9 @@ class Conversation:
         host, port = self._connection.host, self._connection.port
         fields = dict(request.headers)
         if b"transfer-encoding" in fields and (b"content-length" in fields or request.http_version != b"1.1"):
-            raise Refused(403, "the request is ambiguously framed")
+            raise RequestRefused(403, "the request is ambiguously framed")
         if request.method == b"CONNECT" or not request.target.startswith(b"/"):
-            raise Refused(403, "the request's target must be a path")
+            raise RequestRefused(403, "the request's target must be a path")
         given = fields.get(b"host", b"").decode("latin-1").lower()
         ports = (port, 0) if port == (443 if self._secure else 80) else (port,)
         for name in _OWN_NAMES if host == hosts.LOCALHOST else (host,):
@@ -117,7 +119,9 @@ class Conversation:
                 written = f"[{name}]" if ":" in name else name
                 if any(given == f"{written}{dot}" + f":{p}" * bool(p) for dot in ("", ".") for p in ports):
                     return name
-        raise Refused(403, f"the Host header and the TLS server name must both be {hosts.join(host, port)}")
+        raise RequestRefused(
+            403, f"the Host header and the TLS server name must both be {hosts.join(host, port)}"
+        )
 
     def _reach(self, name: str, with_secret: bool) -> tuple[Peer, bool]:
         """The upstream connection, and whether it is a new one."""
@@ -130,7 +134,9 @@ class Conversation:
             sock = connection.connect(on_machine_only=local_only)
         except Refusal as refusal:
             if local_only and refusal.denied:
-                raise Refused(403, f"a credential is never sent over plain HTTP: {refusal.reason}") from None
+                raise RequestRefused(
+                    403, f"a credential is never sent over plain HTTP: {refusal.reason}"
+                ) from None
             raise
         if self._secure:
             sock.settimeout(TIMEOUT)
@@ -148,7 +154,7 @@ class Conversation:
             self._upstream.sock.close()
             self._upstream = None
 
-    def _refuse(self, client: Peer, request: h11.Request | None, refused: Refused) -> None:
+    def _refuse(self, client: Peer, request: h11.Request | None, refused: RequestRefused) -> None:
         status, reason = refused.status, printable(refused.reason)
         fields = dict(request.headers) if request else {}
         # git asks once without credentials, to be told which kind to send.

@@ -10,7 +10,7 @@ from agentuser.gateway.connection import Outbound, Refusal
 from agentuser.gateway.swap import peer
 from agentuser.gateway.swap.masking import Mask
 from agentuser.gateway.swap.peer import Peer
-from agentuser.gateway.swap.permit import Refused
+from agentuser.gateway.swap.permit import RequestRefused
 from agentuser.model import traffic
 
 _PAUSE = 0.05  # seconds of silence in mid-line after which held bytes are passed on
@@ -95,7 +95,7 @@ class Exchange:
                 try:
                     event = client.event()
                 except h11.RemoteProtocolError:
-                    raise Refused(403, "the request's body is malformed or cut short") from None
+                    raise RequestRefused(403, "the request's body is malformed or cut short") from None
                 if event is None:
                     break
                 upstream.put(event if isinstance(event, h11.Data) else _END)
@@ -111,7 +111,9 @@ class Exchange:
             if not self._fresh and (self._upstream.at_end or isinstance(error, OSError)):
                 raise ConnectionResetError from None  # it may have closed when idle; clients retry that
             # h11's own message would quote the reply.
-            raise Refused(502, f"{traffic.FAILED}: the server's reply is malformed or cut short") from None
+            raise RequestRefused(
+                502, f"{traffic.FAILED}: the server's reply is malformed or cut short"
+            ) from None
         return moved
 
     def _download_piece(self) -> bool:
@@ -144,7 +146,9 @@ class Exchange:
             self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
             headers = [pair for pair in headers if pair[0].lower() not in _OF_PACKED_BODY]
         elif set(codings) - {b"identity", b""}:
-            raise Refused(502, f"{traffic.FAILED}: the server's reply is compressed, so it cannot be checked")
+            raise RequestRefused(
+                502, f"{traffic.FAILED}: the server's reply is compressed, so it cannot be checked"
+            )
         head = b"\n".join([reply.reason, *map(b"\n".join, headers)])
         # Rebuilt only when it must be, since h11 takes long to check headers.
         if self._inflater or mask(head) != head or reply.http_version != b"1.1":

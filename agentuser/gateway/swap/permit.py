@@ -21,7 +21,7 @@ _OVERRIDES = {
 _PREFIX = secrets.TOKEN_PREFIX.encode()
 
 
-class Refused(Exception):
+class RequestRefused(Exception):
     """A request that the gateway answers by itself."""
 
     def __init__(self, status: int, reason: str, challenge: bool = False) -> None:
@@ -65,13 +65,13 @@ class Permit:
     def check(self, method: str, path: str, headers: Headers) -> None:
         names = [name.lower().replace(b"_", b"-") for name, _ in headers]
         if names.count(self.header.replace(b"_", b"-")) > 1:
-            raise Refused(403, f"the request has more than one {self.header.decode()} header")
+            raise RequestRefused(403, f"the request has more than one {self.header.decode()} header")
         if self.rules and (found := _OVERRIDES.intersection(names)):
-            raise Refused(403, f"the header {min(found).decode()} could get around the token's rules")
+            raise RequestRefused(403, f"the header {min(found).decode()} could get around the token's rules")
         if method == "TRACE":
-            raise Refused(403, "TRACE would echo the credential")
+            raise RequestRefused(403, "TRACE would echo the credential")
         if reason := allow.refusal(self.rules, method, path):
-            raise Refused(403, reason)
+            raise RequestRefused(403, reason)
 
     def allows(self, method: str, path: str) -> bool:
         return not (self.rules and allow.refusal(self.rules, method, path))

@@ -1,0 +1,102 @@
+"""What comes only when the owner names it: a withheld file, and a remote or a submodule of the agent's."""
+
+import json
+import os
+from collections.abc import Sequence
+
+from agentuser.context import Context
+from agentuser.copies import choose
+from agentuser.copies.drafts.drafts import Opened
+from agentuser.copies.store.snapshots import Snapshot
+from agentuser.copies.undo import undo
+from agentuser.git import config_changes, git_settings, gitconfig
+from agentuser.git.gitconfig import Settings
+from agentuser.linux import opening
+from agentuser.model import guards, names
+from agentuser.protect import disarmed
+from agentuser.protect.disarmed import Disarmed
+from agentuser.protocol import requests
+from agentuser.protocol.copies import AcceptResult
+from agentuser.quoting import quote
+from agentuser.store import copies
+from agentuser.store.git_changes import ConfigChange
+
+_CONFIG = ".git/config"
+_MAX_CHANGES = 200
+
+
+def accept(ctx: Context, request: requests.Accept, paths: Sequence[str], result: AcceptResult) -> set[str]:
+    """From sessions outside a draft. Returns those of the paths that named something."""
+    places = paths or [request.cwd]
+    near = [
+        change
+        for change in config_changes.waiting(ctx, request.agent)
+        if any(choose.overlap(change.config.partition("/.git/")[0], place) for place in places)
+    ]
+    named = _settle(ctx, near, request, paths, result)
+    for item in _withheld(ctx, request.agent):
+        if asked := {item.path, item.kept}.intersection(paths) - named:
+            if not request.dry_run:
+                disarmed.restore(ctx, item)
+                undo.reopen(ctx, item.path)
+            named |= {*asked, item.path}
+            result["accepted"].append(item.path)
+        elif not (paths or request.remotes) and choose.overlap(names.parent(item.path), request.cwd):
+            why = f"it would run as you; read {os.path.basename(item.kept)}, and name it to take it"
+            result["held"].append({"path": item.path, "reason": why})
+    return named
+
+
+def _withheld(ctx: Context, agent: str | None) -> list[Disarmed]:
+    """The latest first. A checkpoint remembers those of earlier sessions."""
+    found = disarmed.listed(ctx, agent)
+    for row in copies.checkpoints(ctx.store):
+        noted = json.loads(row.summary).get("risks", ()) if agent in (None, row.name) else ()
+        found += [Disarmed(path, kept) for path, kind, kept in noted if kind == guards.DISARMED]
+    return [item for item in dict.fromkeys(found) if opening.lstat(item.kept)]
+
+
+def accept_from_draft(
+    draft: Opened, request: requests.Accept, paths: Sequence[str], result: AcceptResult
+) -> None:
+    config = f"{draft.row.root}/{_CONFIG}"
+    start, now, real = _settings(draft.base), _settings(draft.now), config_changes.parsed(config)
+    identity = opening.identity(names.parent(config))
+    changes = [
+        ConfigChange(config, identity, draft.row.agent, draft.row.name, name, real.get(name, []), given)
+        for name, given in now.items()
+        if not name.startswith("branch.")
+        and given not in (start.get(name), real.get(name))
+        and git_settings.may_go_back(name, given)
+    ]
+    _settle(draft.ctx, changes[:_MAX_CHANGES] if real else [], request, paths, result)
+
+
+def _settle(
+    ctx: Context,
+    changes: list[ConfigChange],
+    request: requests.Accept,
+    paths: Sequence[str],
+    result: AcceptResult,
+) -> set[str]:
+    """A remote is named by itself, or all of a repository's by its config."""
+    named = []
+    for change in changes:
+        section, name, _ = gitconfig.split(change.name)
+        if change.config in paths or (section != "branch" and name in request.remotes):
+            named.append(change)
+            result["remotes"] += [name] * (section != "branch" and name not in result["remotes"])
+        elif section != "branch" and not (paths or request.remotes):
+            which = f"--remote {quote(name)}" if name else quote(change.config)
+            why = f"{config_changes.describe(change)}; to take it: agentuser accept {which}"
+            result["held"].append({"path": change.config, "reason": why})
+    if named and not request.dry_run:
+        config_changes.apply(ctx, named)
+        config_changes.carry_back(ctx)
+    return {change.config for change in named}
+
+
+def _settings(snapshot: Snapshot) -> Settings:
+    return gitconfig.parse(
+        os.fsdecode(snapshot.read(snapshot.get(_CONFIG), config_changes.MAX_CONFIG) or b"")
+    )

@@ -1,0 +1,1 @@
+"""Snapshots of a tree: taking, keeping and comparing them, and writing their files back."""

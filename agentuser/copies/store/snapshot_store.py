@@ -1,0 +1,174 @@
+"""Where the copies of one tree are kept: a folder that only the service's own uid can enter.
+
+It holds snapshots, which list a tree, and packs, which hold its files' contents end to end. A pack only
+grows, so that later snapshots share it. One inode for all files is what makes a checkpoint cheap.
+"""
+
+import errno
+import fcntl
+import os
+import zlib
+from collections.abc import Collection, Iterator
+
+from agentuser.linux.fsuid import AsService
+from agentuser.store.places import Places
+
+SMALL = 64 << 10  # a larger file is copied by the kernel, which makes a reflink where it can
+CHUNK = 1 << 20
+
+_BLOCK = 4096
+_MOST_SPARE = 256 << 20
+_NO_RANGE_COPY = frozenset({errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP})
+
+
+def name_for(root: str) -> str:
+    """Trees whose names collide only share a lock."""
+    return f"checkpoints/{zlib.crc32(os.fsencode(root)):08x}"
+
+
+def fresh_name(suffix: str) -> str:
+    return f"{os.urandom(8).hex()}.{suffix}"
+
+
+class SnapshotStore:
+    """Inside `with`, nobody else adds to it or sweeps it."""
+
+    def __init__(self, places: Places, name: str) -> None:
+        self.path = places.shelf(name)
+        self._opened: list[int] = []
+        self.fd = -1
+
+    def acquire(self, wait: bool = True) -> bool:
+        while self.fd < 0:
+            with AsService():
+                os.makedirs(self.path, 0o700, exist_ok=True)
+                try:
+                    fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+                except FileNotFoundError:
+                    continue
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                os.close(fd)
+                return False
+            if os.fstat(fd).st_nlink:
+                self.fd = fd
+            else:  # swept away while we waited
+                os.close(fd)
+        return True
+
+    def release(self) -> None:
+        for fd in (*self._opened, self.fd):
+            os.close(fd)
+        self._opened, self.fd = [], -1
+
+    def __enter__(self) -> "SnapshotStore":
+        self.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def open(self, name: str, flags: int = os.O_RDONLY) -> int:
+        """The descriptor lasts until the shelf is released."""
+        with AsService():
+            return self.keep(os.open(name, flags, 0o600, dir_fd=self.fd))
+
+    def keep(self, fd: int) -> int:
+        self._opened.append(fd)
+        return fd
+
+    def remove(self, name: str) -> None:
+        with AsService():
+            os.unlink(name, dir_fd=self.fd)
+
+    def room(self) -> int:
+        """What may be written. The rest is for the state file and the agents' homes, on the same disk."""
+        disk = os.fstatvfs(self.fd)
+        return disk.f_bavail * disk.f_frsize - min(disk.f_blocks * disk.f_frsize // 20, _MOST_SPARE)
+
+    def sweep(self, wanted: Collection[str]) -> None:
+        """Remove the snapshots and packs that are not wanted, and the shelf if that empties it."""
+        with AsService():
+            names = os.listdir(self.fd)
+            unwanted = [name for name in names if name.endswith((".list", ".pack")) and name not in wanted]
+            for name in unwanted:
+                os.unlink(name, dir_fd=self.fd)
+            if len(unwanted) == len(names):
+                os.rmdir(self.path)
+
+
+class Pack:
+    def __init__(self, shelf: SnapshotStore, name: str | None = None) -> None:
+        self.name = name or fresh_name("pack")
+        self.fd = shelf.open(self.name, os.O_RDWR | (0 if name else os.O_CREAT | os.O_EXCL))
+        self.end = os.fstat(self.fd).st_size
+        self._waiting = bytearray()
+
+    def add(self, data: bytes) -> int:
+        """Returns its offset."""
+        offset = self.end
+        self._waiting += data
+        self.end += len(data)
+        if len(self._waiting) > CHUNK:
+            self.flush()
+        return offset
+
+    def add_file(self, fd: int, size: int) -> tuple[int, int]:
+        """Returns the offset, and the size that it turned out to have."""
+        self.flush()
+        offset = -(-self.end // _BLOCK) * _BLOCK  # a reflink starts on a block
+        size = copy_range(fd, 0, self.fd, offset, size)
+        self.end = offset + size if size else self.end
+        return offset, size
+
+    def flush(self) -> None:
+        write_all(self.fd, bytes(self._waiting), self.end - len(self._waiting))
+        self._waiting.clear()
+
+    def cut(self, end: int) -> None:
+        """Take back all that was added from there on."""
+        self._waiting.clear()
+        os.ftruncate(self.fd, end)
+        self.end = end
+
+
+def chunks(fd: int, offset: int, size: int) -> Iterator[bytes]:
+    for start in range(0, size, CHUNK):
+        yield os.pread(fd, min(CHUNK, size - start), offset + start)
+
+
+def write_all(fd: int, data: bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(fd, data[done:], offset + done)
+
+
+def copy_range(source: int, start: int, target: int, offset: int, size: int) -> int:
+    """Returns the bytes copied, which are fewer if the source ends early."""
+    done, by_kernel = 0, True
+    while done < size:
+        if by_kernel:
+            try:
+                step = os.copy_file_range(source, target, size - done, start + done, offset + done)
+            except OSError as error:
+                if error.errno not in _NO_RANGE_COPY:
+                    raise
+                by_kernel = False
+                continue
+        else:
+            data = os.pread(source, min(CHUNK, size - done), start + done)
+            write_all(target, data, offset + done)
+            step = len(data)
+        if not step:
+            break
+        done += step
+    return done
+
+
+def every(places: Places, kind: str) -> list[str]:
+    try:
+        with AsService():
+            return [f"{kind}/{name}" for name in os.listdir(places.shelf(kind))]
+    except FileNotFoundError:
+        return []

@@ -1,0 +1,1 @@
+"""Checkpoints, and taking a session's changes back."""

@@ -1,0 +1,1 @@
+"""All that knows git: its folders, config, index and refs, and an agent's private copies of them."""

@@ -1,0 +1,83 @@
+"""The one way to open a user's path. All of this runs with the owner's credentials."""
+
+import errno
+import os
+import stat
+
+from agentuser.linux import files, inodes
+
+
+def open_path(path: str) -> int:
+    """An O_PATH descriptor, reached through no symlink. A final symlink is opened as itself."""
+    return files.open_exact(path, os.O_PATH | os.O_NOFOLLOW)
+
+
+def lstat(path: str) -> os.stat_result | None:
+    try:
+        fd = open_path(path)
+    except OSError:
+        return None
+    try:
+        return os.fstat(fd)
+    finally:
+        os.close(fd)
+
+
+def is_gone(path: str) -> bool:
+    """False for what is only out of reach."""
+    try:
+        os.close(open_path(path))
+    except OSError as error:
+        return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+    return False
+
+
+def identity(path: str) -> str:
+    """Empty when the path cannot be reached."""
+    try:
+        fd = open_path(path)
+    except OSError:
+        return ""
+    try:
+        return inodes.identity(fd)
+    finally:
+        os.close(fd)
+
+
+def spellings(path: str) -> list[str]:
+    """A granted folder may have been replaced by a symlink, so the path as it is written comes first."""
+    folder, name = os.path.split(path)
+    return [os.path.join(os.path.realpath(folder), name), os.path.realpath(path)]
+
+
+def read_plain(path: str, most: int, anyones: bool = False) -> bytes | None:
+    """Through no symlink, all of a regular file: the owner's or one that is open to all, unless `anyones`."""
+    try:
+        fd = files.open_exact(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except OSError:
+        return None
+    try:
+        found = os.fstat(fd)
+        is_open = anyones or found.st_uid == os.geteuid() or found.st_mode & stat.S_IROTH
+        is_fit = stat.S_ISREG(found.st_mode) and is_open and found.st_size <= most
+        return os.read(fd, found.st_size) if is_fit else None
+    finally:
+        os.close(fd)
+
+
+# Reading a file that might be anything, without blocking.
+
+
+MAX_SMALL = 1 << 20
+
+
+def read_small(path: str) -> bytes | None:
+    """A regular file's first bytes, one more than any settings file may have; None if there is none."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        return os.read(fd, MAX_SMALL + 1) if stat.S_ISREG(os.fstat(fd).st_mode) else None
+    finally:
+        os.close(fd)

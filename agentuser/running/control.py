@@ -1,0 +1,193 @@
+"""Reaching an owner's running sessions from another of its services."""
+
+import fcntl
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+
+from agentuser.context import Context
+from agentuser.errors import Error
+from agentuser.linux.fsuid import AsService
+from agentuser.model.records import Agent, SessionRecord
+from agentuser.protocol.operations import EndProcesses
+from agentuser.protocol.session import Cut, Follow, Followed, Halt, OrderOutcome, SessionOrder
+from agentuser.protocol.wire import Channel
+from agentuser.store import sessions
+
+_PATIENCE = 30.0
+_CUT_PATIENCE = 2.0  # one that is still starting hears of it before its command runs
+_OUTDATED = "it began before agentuser was upgraded, and so cannot follow a change"
+
+
+def clear_session(ctx: Context, session: int) -> None:
+    """No agent can write there, so a plain walk by path is safe."""
+    with AsService():
+        for folder, folders, files in os.walk(ctx.places.session(session), topdown=False):
+            for name in (*files, *(one for one in folders if os.path.islink(f"{folder}/{one}"))):
+                os.unlink(f"{folder}/{name}")
+            os.rmdir(folder)
+
+
+def is_alive(ctx: Context, session: int) -> bool:
+    try:
+        with AsService():
+            fd = os.open(f"{ctx.places.session(session)}/lock", os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        # An outdated session's lock holds its supervisor's pid, and has two names until that has tidied up.
+        if os.fstat(fd).st_nlink > 1:
+            os.close(os.pidfd_open(int(os.read(fd, 20))))
+            return True
+    except BlockingIOError:
+        return True
+    except ProcessLookupError:
+        pass
+    finally:
+        os.close(fd)
+    return False
+
+
+def running(ctx: Context, agent: int | None = None) -> list[SessionRecord]:
+    return [one for one in sessions.every(ctx.store) if agent in (None, one.agent) and is_alive(ctx, one.id)]
+
+
+def announced(ctx: Context, agent: str | None) -> dict[int, str]:
+    """The sessions of that agent or of all, with their agents' names. It needs no state file."""
+    found = {}
+    with AsService():
+        for name in os.listdir(ctx.places.run):
+            if name.startswith("session-"):
+                with suppress(FileNotFoundError), open(f"{ctx.places.run}/{name}/agent") as file:
+                    found[int(name.removeprefix("session-"))] = file.read()
+    return {number: name for number, name in found.items() if agent in (None, name)}
+
+
+def cut(ctx: Context, asked: dict[int, str], order: Cut | Halt) -> list[Followed]:
+    """Does not wait for a session to end, and leaves one that does not answer to `refresh` or `stop`."""
+    channels = {number: _connect(ctx, number, _CUT_PATIENCE) for number in asked}
+    for reached in filter(None, channels.values()):
+        reached.tell(order)
+    replies = []
+    for number, channel in channels.items():
+        if channel:
+            with suppress(OSError), closing(channel):
+                if reply := channel.receive(OrderOutcome):
+                    replies.append(Followed(number, reply.ended, reply.partial))
+    for one in replies if isinstance(order, Cut) else ():
+        _report(ctx, asked[one.session], one)
+    return replies
+
+
+def tell(ctx: Context, asked: Iterable[int], order: SessionOrder) -> None:
+    for channel in filter(None, (_connect(ctx, number, _CUT_PATIENCE) for number in asked)):
+        channel.tell(order)
+        channel.close()
+
+
+def refresh(
+    ctx: Context, agent: Agent, keep_running: bool = False, *, takes_away: bool = False
+) -> list[Followed]:
+    """Have the agent's sessions follow the state file. One that cannot, and has too much, is ended."""
+    found = running(ctx, agent.uid)
+    replies = _ask(ctx, [one for one in found if not one.outdated], Follow(keep_running))
+    if outdated := [one for one in found if one.outdated]:
+        if takes_away:
+            replies += [reply._replace(ended=_OUTDATED) for reply in _ask(ctx, outdated, Halt(_OUTDATED))]
+        else:
+            ctx.notice(
+                f"session {outdated[0].id} of {agent.name} stays as it is: {_OUTDATED}", "start it again"
+            )
+    for reply in replies:
+        _report(ctx, agent.name, reply)
+    return replies
+
+
+def _report(ctx: Context, agent: str, reply: Followed) -> None:
+    if reply.ended:
+        ctx.notice_once(f"session {reply.session} of {agent} was ended: {reply.ended}")
+    elif reply.partial:
+        ctx.notice_once(
+            f"the revoke is partial: session {reply.session} can still read in {reply.partial[0]}",
+            f"end it with: agentuser stop -a {agent}",
+        )
+
+
+def stop(ctx: Context, agent: Agent, reason: str) -> list[int]:
+    """Returns once their processes are gone."""
+    return [reply.session for reply in _ask(ctx, running(ctx, agent.uid), Halt(reason))]
+
+
+def halt(ctx: Context, agent: int, reason: str) -> None:
+    """Have the agent's sessions end, without waiting for that."""
+    for session in running(ctx, agent):
+        if channel := _connect(ctx, session.id, _PATIENCE):
+            channel.tell(Halt(reason))
+            channel.close()
+
+
+def _connect(ctx: Context, session: int, patience: float) -> Channel | None:
+    """None if its supervisor is gone."""
+    sock = socket.socket(socket.AF_UNIX)
+    sock.settimeout(patience)
+    try:
+        with AsService():
+            sock.connect(f"{ctx.places.session(session)}/control")
+    except BlockingIOError:
+        pass  # it is there, and has not answered for a long time
+    except OSError:
+        sock.close()
+        return None
+    return Channel(sock)
+
+
+def _ask(ctx: Context, asked: list[SessionRecord], order: SessionOrder) -> list[Followed]:
+    channels = [_connect(ctx, session.id, _PATIENCE) for session in asked]
+    for reached in filter(None, channels):
+        reached.tell(order)
+    replies = []
+    for session, channel in zip(asked, channels, strict=True):
+        reply, patience = None, _PATIENCE
+        try:
+            reply = channel.receive(OrderOutcome) if channel and not session.outdated else None
+        except TimeoutError:
+            reply, patience = OrderOutcome("it did not answer", []), 0
+        except OSError:
+            pass
+        if channel:
+            channel.close()
+        if (reply is None or reply.ended) and not _ends_within(ctx, session, patience):
+            _kill(ctx, session)
+        replies.append(
+            Followed(session.id, reply.ended, reply.partial) if reply else Followed(session.id, "", [])
+        )
+    return replies
+
+
+def _ends_within(ctx: Context, session: SessionRecord, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while is_alive(ctx, session.id):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def _kill(ctx: Context, session: SessionRecord) -> None:
+    """The monitor ends the agent's processes when the supervisor goes."""
+    try:
+        with open(os.pidfd_open(session.pid), "rb", 0) as handle:
+            if channel := _connect(ctx, session.id, 0):  # so the pid was still the supervisor's
+                channel.close()
+                signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+    except ProcessLookupError:
+        pass
+    except PermissionError:  # an outdated one is root's
+        ctx.monitor.ask(EndProcesses(session.agent))
+    if not _ends_within(ctx, session, _PATIENCE):
+        hint = "see what holds it with `agentuser ps`, then run `agentuser gc`"
+        raise Error(f"session {session.id} does not end", hint)

@@ -1,0 +1,269 @@
+"""The judge: a child of the supervisor that changes modes and times as the owner, when the agent may.
+
+It may on an inode that it can read and could have replaced, since the change then gives it nothing new.
+"""
+
+import os
+import signal
+import sqlite3
+import stat
+import time
+from collections import Counter
+from contextlib import ExitStack
+
+from agentuser.context import Context
+from agentuser.errors import Error
+from agentuser.grants import validity
+from agentuser.linux import descriptors, opening, process, walker
+from agentuser.linux.interception import UTIME_NOW, UTIME_OMIT
+from agentuser.model import acl, guards, modes, names, rules, targets, view
+from agentuser.model.acl import Acl
+from agentuser.model.records import Grant, SessionRecord
+from agentuser.model.rights import R, W, X
+from agentuser.protect import set_aside
+from agentuser.protocol import wire
+from agentuser.protocol.session import Answer, ChmodRequest
+from agentuser.protocol.wire import Channel
+from agentuser.running.live import LiveSession
+from agentuser.store import agents, grants, versions
+from agentuser.tree import acls, name_lists
+from agentuser.tree.journal import Baselines
+
+_GUARDED = guards.COVERED | guards.READ_ONLY | guards.JUDGED | {guards.NAMED}
+_LINKS_TRUSTED = 5  # seconds for which a count of links stands
+
+
+class ChmodServerLink:
+    """As a part of the session."""
+
+    def __init__(self, session: LiveSession, to_init: int) -> None:
+        ctx = session.ctx
+        ctx.store.close()
+        own = Context(ctx.caller_info, ctx.monitor, None)  # it asks the monitor for nothing
+        self._pid = process.fork(lambda: _serve(own, session.record, Channel.on(to_init)), keep=[to_init])
+        os.close(to_init)
+
+    def refresh(self) -> None:
+        """It reads the grants for each wish."""
+
+    def close(self) -> None:
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)
+
+
+def _serve(ctx: Context, session: SessionRecord, init: Channel) -> None:
+    process.set_name("agentuser-chmod")
+    court = _ChmodServer(ctx, session)
+    while body := init.receive_body():
+        with ExitStack() as opened:
+            for fd in (fds := init.take_fds()):
+                opened.callback(os.close, fd)
+            try:
+                is_done = len(fds) == 1 and court.hear(wire.parse(body, ChmodRequest), fds[0], opened)
+            except (Error, OSError, OverflowError, ValueError, sqlite3.Error):
+                is_done = False
+        init.tell(Answer(is_done))
+
+
+class _ChmodServer:
+    def __init__(self, ctx: Context, session: SessionRecord) -> None:
+        self._ctx, self._session, self._agent = ctx, session, session.agent
+        self._lists = name_lists.load(ctx)
+        self._links: tuple[str, float, Counter[int]] = "", 0.0, Counter()
+
+    def hear(self, wish: ChmodRequest, given: int, opened: ExitStack) -> bool:
+        """Whether it was done. The descriptor is the session's; the change is made on one of our own."""
+        ctx, path = self._ctx, os.readlink(descriptors.link_to(given))
+        if not path.startswith("/") or os.fstatvfs(given).f_flag & os.ST_RDONLY:
+            return False
+        if self._is_copy_of_hooks(path, given):
+            return True
+        opened.enter_context(ctx.tree_lock.of(path))
+        opened.callback(os.close, folder := opening.open_path(names.parent(path)))
+        fd = os.open(os.path.basename(path), os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        opened.callback(os.close, fd)
+        found, now = os.fstat(fd), time.time()
+        rows = [
+            row for row in grants.every(ctx.store) if row.state != "dropping" and (row.expires or now) >= now
+        ]
+        mine = [row for row in rows if row.agent == self._agent]
+        grant = rules.nearest(view.in_session(mine, self._session.id), path)
+        if not (os.path.sameopenfile(fd, given) and found.st_uid == ctx.owner.uid):
+            return False
+        if grant is None or not grant.rights & W or validity.stale([grant]):
+            return False
+        if path != grant.path and not self._can_replace_in(folder):
+            return False
+        is_folder = stat.S_ISDIR(found.st_mode)
+        if not is_folder and found.st_nlink > 1 and not self._has_all_links(grant, fd, found):
+            return False
+        if stat.S_ISLNK(found.st_mode):
+            return (
+                bool(wish.times) and not self._is_guarded(grant, path, False) and _set_times(fd, found, wish)
+            )
+        if not (is_folder or stat.S_ISREG(found.st_mode)):
+            return False
+        if set_aside.is_withheld(found, current := acls.read(fd, found.st_mode)):
+            return bool(current.allows(self._agent) & W) and _change_withheld(fd, found, current, grant, wish)
+        inode = _Inode(ctx, fd, found)
+        if not inode.is_open_to(grant) or (
+            not inode.baseline.user & W and self._is_guarded(grant, path, is_folder)
+        ):  # `chmod -R u+w` on the agent's own clone changes nothing there, and need not fail
+            return wish.mode == stat.S_IMODE(found.st_mode) and versions.is_in_a_clone(ctx.store, path)
+        if wish.times:
+            return _set_times(fd, found, wish)
+        if (asked := inode.asked(wish)) is None:
+            return True
+        # `rsync -a` and `cp -a` set the mode that it has. A `.git` file is judged while its entry says w.
+        if path == grant.path or (path.endswith("/.git") and not is_folder):
+            return asked.mode == inode.baseline.mode
+        over = (
+            rules.nearest(rules.merge(r for r in rows if r.agent == uid), path)
+            for uid in {r.agent for r in rows}
+        )
+        baseline = modes.allowed(inode.baseline, asked, grant.umask, is_folder)
+        return inode.set(baseline, [one for one in over if one])
+
+    def _is_copy_of_hooks(self, path: str, given: int) -> bool:
+        """Such a folder must stay open to both users, so a change to it is only said to be made."""
+        git, hooks, _ = f"{path}/".rpartition("/hooks/")
+        if not hooks or os.fstat(given).st_mode != stat.S_IFDIR | 0o777:
+            return False
+        return guards.GIT in grants.guard_kinds(self._ctx.store, self._agent, [git])
+
+    def _can_replace_in(self, folder: int) -> bool:
+        found = os.fstat(folder)
+        if found.st_uid == self._agent:
+            return True
+        rights = acls.read(folder, found.st_mode).allows(self._agent)
+        return rights & (W | X) == W | X and not found.st_mode & stat.S_ISVTX
+
+    def _is_guarded(self, grant: Grant, path: str, is_folder: bool) -> bool:
+        """Where an ACL would show no difference: on a symlink, and on what not even the owner may write."""
+        way = [one for one in (path, *names.ancestors(path)) if names.inside(one, grant.path)]
+        if grants.guard_kinds(self._ctx.store, self._agent, way) & _GUARDED and rules.protects(grant, path):
+            return True
+        if self._lists.vendored.intersection(path[len(grant.path) :].split("/")):
+            return False
+        is_secret = not grant.include_private and self._lists.is_secret(path, is_folder)
+        return is_secret or (rules.protects(grant, path) and any(map(self._lists.protected.match, way)))
+
+    def _has_all_links(self, grant: Grant, fd: int, found: os.stat_result) -> bool:
+        """A walk gives no entry to an inode with a name outside, but the owner may have linked it since."""
+        if self._agent not in dict(acls.read(fd, found.st_mode).users):
+            return False
+        top, counted, links = self._links
+        if (
+            top != grant.path
+            or counted < time.time() - _LINKS_TRUSTED
+            or links[found.st_ino] != found.st_nlink
+        ):
+            links = _count_links(grant.path)
+            self._links = grant.path, time.time(), links
+        return links[found.st_ino] == found.st_nlink
+
+
+class _Inode:
+    """A file or folder of the owner's, with its ACL."""
+
+    def __init__(self, ctx: Context, fd: int, found: os.stat_result) -> None:
+        self._owner, self._fd, self._stat = ctx.owner, fd, found
+        self._agents = agents.uids_ever(ctx.store)
+        self._journal = Baselines(ctx.store)
+        self._is_folder = stat.S_ISDIR(found.st_mode)
+        self._current = acls.read(fd, found.st_mode)
+        derived = self._derive(self._current)
+        kept = derived != self._current and self._journal.find(fd, found.st_ino, False, self._current)
+        self.baseline = (kept[0] if kept else None) or derived
+
+    def is_open_to(self, grant: Grant) -> bool:
+        """Whether the agent has all that its grant gives: the inode is neither closed nor protected."""
+        expected = (grant.rights | X * self._is_folder) & self.baseline.user & (R | W)
+        return bool(expected & R) and self._current.allows(grant.agent) & expected == expected
+
+    def asked(self, wish: ChmodRequest) -> Acl | None:
+        if wish.acl is None:
+            return (
+                None if wish.mode is None else modes.asked_by_chmod(self.baseline, self._current, wish.mode)
+            )
+        written = acl.decode(bytes.fromhex(wish.acl))
+        if (copied := self._derive(written)) != written:  # from another file in a grant
+            return copied
+        return modes.asked_by_chmod(self.baseline, self._current, written.mode)
+
+    def set(self, baseline: Acl, over: list[Grant]) -> bool:
+        """Each agent to which it was open keeps its grant's rights, and no other gains any."""
+        link, mode = descriptors.link_to(self._fd), self._stat.st_mode
+        wants = [
+            (one.agent, one.rights if self.is_open_to(one) else one.rights & self._current.allows(one.agent))
+            for one in over
+        ]
+        target = targets.access(baseline, tuple(sorted(wants)), self._is_folder)
+        if self._is_folder and mode & stat.S_ISGID and self._stat.st_gid not in self._owner.groups:
+            return target == self._current  # any change would clear the bit
+        if not self._is_folder and mode & 0o7000:
+            os.chmod(link, mode & 0o777)
+
+        def write(fd: int) -> bool:
+            os.setxattr(descriptors.link_to(fd), acl.ACCESS, acl.encode(target))
+            return True
+
+        if self._derive(target) != baseline or self._journal.key(self._stat.st_ino) in self._journal.inodes:
+            self._journal.keep(self._fd, self._stat.st_ino, False, (baseline, target), write)
+            self._journal.flush()
+        elif target != self._current:
+            write(self._fd)
+        return True
+
+    def _derive(self, value: Acl) -> Acl:
+        return acl.strip(value, self._agents, self._owner.uid)
+
+
+def _change_withheld(fd: int, found: os.stat_result, current: Acl, grant: Grant, wish: ChmodRequest) -> bool:
+    """It stays withheld. Of a mode, only the x bit is noted for later."""
+    if wish.times:
+        return _set_times(fd, found, wish)
+    mode = wish.mode if wish.acl is None else acl.decode(bytes.fromhex(wish.acl)).mode
+    if mode is not None:
+        set_aside.set_executable(fd, current, grant, bool(mode & stat.S_IXUSR))
+    return True
+
+
+def _set_times(fd: int, found: os.stat_result, wish: ChmodRequest) -> bool:
+    def moment(seconds: int, nanos: int, old: int) -> int:
+        if not 0 <= nanos < 10**9 and nanos not in (UTIME_NOW, UTIME_OMIT):
+            raise ValueError("not a time")
+        return (
+            old if nanos == UTIME_OMIT else time.time_ns() if nanos == UTIME_NOW else seconds * 10**9 + nanos
+        )
+
+    assert wish.times
+    if wish.times[1] == wish.times[3] == UTIME_NOW:  # by the clock that the kernel gives new files
+        os.utime(descriptors.link_to(fd))
+    else:
+        read, written = moment(*wish.times[:2], found.st_atime_ns), moment(*wish.times[2:], found.st_mtime_ns)
+        os.utime(descriptors.link_to(fd), ns=(read, written))
+    return True
+
+
+def _count_links(top: str) -> Counter[int]:
+    links: Counter[int] = Counter()
+
+    def enter(parent: walker.Folder, name: str) -> walker.Folder | None:
+        try:
+            fd = walker.open_folder(parent.fd, name)
+        except OSError:
+            return None
+        folder = walker.Folder(fd, f"{parent.path}/{name}", os.fstat(fd))
+        for entry in os.scandir(fd):
+            if entry.is_dir(follow_symlinks=False):
+                folder.pending.append(entry.name)
+            else:
+                links[entry.inode()] += 1
+        return folder
+
+    fd = opening.open_path(top)
+    start = walker.Folder(fd, top, os.fstat(fd))
+    start.pending.append(".")
+    walker.walk(start, enter)
+    return links

@@ -1,0 +1,127 @@
+"""A running session's mounts, kept in line with its agent's grants."""
+
+import os
+import time
+from collections.abc import Generator
+
+from agentuser.agents import exposure
+from agentuser.errors import Error
+from agentuser.git import session_config
+from agentuser.grants.mounter import Mounter
+from agentuser.grants.plan import MountPlan, stale_notice
+from agentuser.linux.loop import Callback
+from agentuser.model import view
+from agentuser.model.rights import W
+from agentuser.running.live import KILLED, LiveSession
+from agentuser.running.mounts import Mounts
+from agentuser.session import package_store
+from agentuser.session.git_view import GitView
+from agentuser.store import reviews
+
+_SLICE = 0.01  # seconds of mounting, between which the supervisor does its other work
+_BARE_PATIENCE = 3.0
+
+
+class LiveMounts:
+    def __init__(self, session: LiveSession, read_all: bool, private: int, store: str) -> None:
+        self.session = session
+        self._private, self._store = private, os.path.realpath(store) if store and private >= 0 else ""
+        self.git = GitView(session, private, self._plan_again)
+        self.read_all = read_all
+        self._mounter: Mounter | None = None
+        self._steps: Generator[None, None, None] | None = None
+        self._waiting: list[Callback] = []
+        self.plan = self._plan()
+        for path in self.plan.stale:
+            session.ctx.notice(*stale_notice(session.agent.name, path))
+        for path in self.plan.forbidden:
+            session.ctx.notice(
+                f"host policy no longer allows the grant on {path}, so the session does not get it"
+            )
+
+    def mount(self, mounts: Mounts) -> None:
+        """Before the command starts."""
+        self._mounter = Mounter(mounts)
+        try:
+            self.session.files.mount(mounts)
+            self.git.attach(mounts)
+            if self._store:
+                package_store.prepare(mounts, self._private, self._store)
+            for _ in self._mounter.follow(self.plan.mounts):
+                pass
+        except OSError as error:
+            what = f"{error.filename}: " if error.filename else ""
+            raise Error(
+                f"cannot set up the session: {what}{error.strerror}", "see `agentuser doctor`"
+            ) from None
+
+    def update(self, keep_running: bool = False) -> list[str]:
+        """Returns the paths that the session may still be using though it has lost them."""
+        nested, old = self.session.record.nested, self.plan
+        self.plan = self._plan()
+        narrowed = view.narrowed(old.grants, self.plan.grants)
+        if narrowed and self.session.record.bare and self.session.cuts and not keep_running:
+            self.session.loop.call_in(_BARE_PATIENCE, self._end_if_still_open)
+        if self._mounter is None or old.mounts == self.plan.mounts:
+            return []
+        # A nested namespace has its own copy of each mount, which nothing can take away.
+        if narrowed and nested and not keep_running:
+            return narrowed
+        try:
+            if self._steps:
+                self._steps.close()
+            self._steps = self._mounter.follow(self.plan.mounts)
+            self.session.loop.call_in(0, self._work)
+            busy = self._mounter.take_away(self.plan.mounts, narrowed, keep_running)
+        except OSError as error:
+            raise Error(f"its mounts could not be changed: {error}") from None
+        return narrowed if nested else busy + self._connected(old, narrowed)
+
+    def _connected(self, old: MountPlan, narrowed: list[str]) -> list[str]:
+        """A connection outlasts its socket's mount."""
+        lost = [g.path for g in old.grants if g.socket_user is not None and g.path in narrowed]
+        if not (lost and self._mounter):
+            return []
+        from agentuser.grants import sockets  # few sessions have one
+
+        return [path for path in lost if sockets.may_be_connected(self._mounter.mounts.root, path)]
+
+    def _plan_again(self) -> None:
+        """A grant may have expired just now."""
+        if in_use := self.update():
+            self.session.end(KILLED, f"it was still using {in_use[0]}, which was taken from it")
+
+    def when_done(self, callback: Callback) -> None:
+        self._waiting.append(callback)
+        self.session.loop.call_in(0, self._work)
+
+    def close(self) -> None:
+        self._steps = None
+        while self._waiting:
+            self._waiting.pop()()
+
+    def _work(self) -> None:
+        until = time.monotonic() + _SLICE
+        try:
+            for _ in () if self.session.ending else self._steps or ():
+                if time.monotonic() > until:
+                    return self.session.loop.call_in(0, self._work)
+        except OSError as error:
+            self.session.end(KILLED, f"its mounts could not be changed: {error}")
+        except Error as error:
+            self.session.end(KILLED, error.message, error.hint)
+        self.close()
+
+    def _end_if_still_open(self) -> None:
+        """With no mounts, only the walk can take a path away, and an agent can make that long."""
+        if any(cut.kind in ("grant", "rights") for cut in self.session.cuts):
+            self.session.end(KILLED, "it is bare, and a path could not be taken from it in time")
+
+    def _plan(self) -> MountPlan:
+        session = self.session
+        ctx, agent = session.ctx, session.agent
+        plan = MountPlan(ctx, agent, session.record.id, self.read_all, session.cuts)
+        exposure.record_session(ctx, agent, session.record)
+        reviews.add_roots(ctx.store, agent.uid, (grant.path for grant in plan.grants if grant.rights & W))
+        session_config.ignore(session.files, plan.mounts, plan.guards)
+        return self.git.with_stand_ins(package_store.added(plan, self._store) if self._store else plan)

@@ -1,0 +1,79 @@
+"""Changes that only root can make, to an agent's inodes.
+
+They reach the monitor in batches, and it works on one while the walk gathers the next.
+"""
+
+import os
+import stat
+from collections.abc import Callable
+from itertools import groupby
+
+from agentuser.errors import Error
+from agentuser.protocol.monitor import Monitor
+from agentuser.protocol.operations import ChangeInodes, InodeChange
+from agentuser.protocol.wire import MAX_FDS
+
+_Batch = list[tuple[int, InodeChange, Callable[[int, int], object]]]
+
+
+class ByRoot:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._waiting: _Batch = []
+        self._failure: Exception | None = None  # of the last batch, whose reply may be heard anywhere
+
+    def now(self, fd: int, path: str, change: InodeChange) -> None:
+        if code := self._ask(fd, change):
+            raise OSError(code, os.strerror(code), path)
+
+    def later(self, fd: int, change: InodeChange, failed: Callable[[int, int], object]) -> None:
+        """In the order of these calls. `failed` gets a descriptor and the errno."""
+        self._waiting.append((os.dup(fd), change, failed))
+        if len(self._waiting) == MAX_FDS:
+            self._send()
+
+    def flush(self) -> None:
+        self._send()
+        self._finish()
+
+    def discard(self) -> None:
+        self._monitor.finish()
+        while self._waiting:
+            os.close(self._waiting.pop()[0])
+
+    def _finish(self) -> None:
+        self._monitor.finish()
+        if self._failure:
+            raise self._failure
+
+    def _send(self) -> None:
+        if self._waiting:
+            self._finish()
+            batch, self._waiting = self._waiting, []
+            runs = [list(alike) for _, alike in groupby((change for _, change, _ in batch), id)]
+            operation = ChangeInodes([(run[0], len(run)) for run in runs])
+            self._monitor.start(operation, [fd for fd, _, _ in batch], lambda: self._hear(operation, batch))
+
+    def _hear(self, operation: ChangeInodes, batch: _Batch) -> None:
+        try:
+            try:
+                codes = self._monitor.reply(operation).values
+            except Error:  # root refuses them all for one
+                codes = [self._ask(fd, change) for fd, change, _ in batch]
+            for (fd, _, failed), code in zip(batch, codes, strict=True):
+                if code:
+                    failed(fd, code)
+        except (Error, OSError) as error:
+            self._failure = error
+        finally:
+            for fd, _, _ in batch:
+                os.close(fd)
+
+    def _ask(self, fd: int, change: InodeChange) -> int:
+        """A sentry takes no lock, and may just have withheld the file, which made it the owner's."""
+        try:
+            return self._monitor.ask(ChangeInodes([(change, 1)]), fd).values[0]
+        except Error:
+            if (found := os.fstat(fd)).st_uid == os.geteuid() and stat.S_ISREG(found.st_mode):
+                return 0
+            raise

@@ -1,0 +1,58 @@
+"""The lists of secret and protected names: the packaged ones, the host's and the owner's.
+
+A typo in the owner's file must not keep access from being taken away, nor open what the file closed. So the
+last version that could be read is kept with the state, and stands in for it.
+"""
+
+import functools
+from typing import TYPE_CHECKING
+
+from agentuser import layout
+from agentuser.context import Context
+from agentuser.errors import Error
+from agentuser.linux import opening
+from agentuser.model.owner import Owner
+from agentuser.store import grants
+
+if TYPE_CHECKING:
+    from agentuser.model.lists import Lists
+
+
+def load(ctx: Context) -> "Lists":
+    try:
+        check(ctx)
+    except Error as error:
+        ctx.notice_once(f"{error.message}; its last good version is used", error.hint)
+    return _parse(ctx, grants.owners_lists(ctx.store))
+
+
+def check(ctx: Context) -> None:
+    """Before access is given."""
+    if (own := _list_files(ctx.owner)) != grants.owners_lists(ctx.store):
+        _parse(ctx, own)
+        grants.set_owners_lists(ctx.store, own)
+
+
+def _parse(ctx: Context, own: list[tuple[str, bytes]]) -> "Lists":
+    from agentuser.model import lists  # most launches walk nothing
+
+    hosts = [] if ctx.host_lists is None else [(f"{layout.CONFIG_DIR}/paths.toml", ctx.host_lists)]
+    return lists.parse([packaged_lists(), *hosts, *own])
+
+
+@functools.cache
+def packaged_lists() -> tuple[str, bytes]:
+    """Cached, so that it can be read ahead where the owner cannot read the installation."""
+    path = f"{layout.DATA_DIR}/paths.toml"
+    with open(path, "rb") as file:
+        return path, file.read()
+
+
+def _list_files(owner: Owner) -> list[tuple[str, bytes]]:
+    """The owner's additions to the name lists, if any."""
+    path = f"{owner.home}/{layout.OWNER_CONFIG_DIR}/paths.toml"
+    try:
+        raw = opening.read_small(path)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}", "make it readable, or remove it") from None
+    return [] if raw is None else [(path, raw)]
