@@ -18,3 +18,12 @@ def is_git_folder(name: str, has: Callable[[str], bool]) -> bool:
 def entries_of(folder: int) -> Callable[[str], bool]:
     """The `has` of an open folder."""
     return lambda name: os.access(name, os.F_OK, dir_fd=folder, effective_ids=True, follow_symlinks=False)
+
+
+def parse_gitfile(content: bytes) -> str | None:
+    """The git folder that the `.git` file of a worktree or a submodule names. None if it is no such file.
+
+    A relative path starts from the folder that holds the file. As in git, only line ends are taken off.
+    """
+    key, _, path = content.rstrip(b"\r\n").partition(b": ")
+    return os.fsdecode(path) if key == b"gitdir" and path and b"\0" not in path else None
