@@ -1,17 +1,19 @@
 """What every handler in the service needs: its owner, the owner's state, the monitor and the caller."""
 
 import json
+import os
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from agentuser import errors
 from agentuser.errors import Error
 from agentuser.model import names
 from agentuser.model.policy import CallerInfo
 from agentuser.model.records import Agent
+from agentuser.protocol.child import Child
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.news import Notice, Progress
-from agentuser.protocol.operations import Record
+from agentuser.protocol.operations import Connect, Record
 from agentuser.protocol.session import Followed
 from agentuser.protocol.wire import Channel
 from agentuser.store import agents, database
@@ -40,6 +42,24 @@ class Context:
         self.left_pending = False  # ACL entries that were to go are still there
         self._agent_locks: dict[str, Lock] = {}
         self._said: set[str] = set()
+
+    def start_child(
+        self, name: str, work: Callable[["Context", Channel], int | None], keep: Iterable[int] = ()
+    ) -> Child:
+        """A child with a context of its own: its own connections to the state file and the monitor.
+
+        Its notices go to the child's channel, for the parent to pass on.
+        """
+        self.store.close()  # SQLite's locks break if a connection is carried across a fork
+        (monitor,) = self.monitor.open(Connect())
+
+        def start(channel: Channel) -> int | None:
+            return work(Context(self.caller_info, Monitor(Channel.on(monitor)), channel), channel)
+
+        try:
+            return Child(name, start, [monitor, *keep])
+        finally:
+            os.close(monitor)
 
     def agent_lock(self, name: str) -> Lock:
         """Held by whoever changes the agent of that name, or makes it."""
