@@ -11,15 +11,13 @@ from agentuser.errors import Error, usage
 from agentuser.grants import sockets, validity
 from agentuser.linux import descriptors, inodes, opening
 from agentuser.model import acl, filesystems, names, rights
-from agentuser.model.lists import Lists
 from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
 from agentuser.model.rights import R, W, X
 from agentuser.quoting import quote
 from agentuser.tree import acls
-from agentuser.tree.apply_rules import secret_places
+from agentuser.tree.classify import ORDINARY, Classifier
 
-_MAX_STEPS = 10_000
 _KERNELS = ("/proc", "/sys", "/dev", "/run")
 _OURS = (
     layout.STATE_DIR,
@@ -63,7 +61,13 @@ def resolve(path: str, verb: str) -> str:
 
 
 def grantable(
-    path: str, wanted: int, owner: Owner, policy: Policy, lists: Lists, include_private: bool, for_copy: bool
+    path: str,
+    wanted: int,
+    owner: Owner,
+    policy: Policy,
+    classifier: Classifier,
+    include_private: bool,
+    for_copy: bool,
 ) -> Target:
     real = resolve(path, "grant")
 
@@ -105,8 +109,8 @@ def grantable(
             raise refuse(
                 "it is not a file, folder or socket", "to reach a service, use `agentuser net allow`"
             )
-        secret = lists.is_secret(real, is_folder) or any(
-            names.inside(real, place) for place in secret_places(owner.home, lists.home_secret)
+        secret = classifier.classify(real, found.st_mode, ORDINARY).secret or any(
+            names.inside(real, place) for place in classifier.secret_places
         )
         if secret and not include_private:
             again = f"agentuser grant {quote(real)} {rights.show(wanted)} --include-private"
@@ -120,23 +124,16 @@ def grantable(
 
 def check_route(path: str, writable: list[str]) -> None:
     """An agent can put a symlink where a path that gets granted again, as by a playbook, used to be."""
-    real, pending = "", path.split("/")[::-1]
-    for _ in range(_MAX_STEPS):
-        if not pending:
-            return
-        step = os.path.normpath(f"{real}/{pending.pop()}").rstrip("/")
-        if not os.path.islink(step):
-            real = step
-        elif any(names.inside(step, top) for top in writable):
+    try:
+        links = [step.path for step in opening.resolve(path) if step.is_link]
+    except OSError:
+        raise Error(f"cannot grant {path}: too many levels of symbolic links", "name the real path") from None
+    for link in links:
+        if any(names.inside(link, top) for top in writable):
             raise Error(
-                f"cannot grant {path}: an agent could have made the symlink {step}; nothing was changed",
+                f"cannot grant {path}: an agent could have made the symlink {link}; nothing was changed",
                 f"if you mean it, name the real path: {quote(os.path.realpath(path))}",
             )
-        else:
-            target = os.readlink(step)
-            real = "" if target.startswith("/") else real
-            pending += target.split("/")[::-1]
-    raise Error(f"cannot grant {path}: too many levels of symbolic links", "name the real path")
 
 
 def _obstacle(

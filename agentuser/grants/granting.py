@@ -40,9 +40,9 @@ def check(
 
     name_lists.check(ctx)
     found = trees(ctx)
-    lists = found.lists()
+    classifier = name_lists.classifier(ctx)
     checks.check_route(path, [row.path for row in found.rows if row.rights & W])
-    return checks.grantable(path, rights, ctx.owner, ctx.policy, lists, include_private, for_copy)
+    return checks.grantable(path, rights, ctx.owner, ctx.policy, classifier, include_private, for_copy)
 
 
 def draft(ctx: Context, agent: int, target: "Target", rights: int, ttl: int | None = None) -> Grant:

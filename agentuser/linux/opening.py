@@ -3,8 +3,11 @@
 import errno
 import os
 import stat
+from typing import NamedTuple
 
 from agentuser.linux import files, inodes
+
+_MAX_LINKS = 40  # as the kernel has it
 
 
 def open_path(path: str) -> int:
@@ -42,6 +45,36 @@ def identity(path: str) -> str:
         return inodes.identity(fd)
     finally:
         os.close(fd)
+
+
+class PathStep(NamedTuple):
+    """One name that the kernel looks up on its way along a path."""
+
+    path: str  # with no symlink before its last name; "" is the root
+    is_link: bool
+
+
+def resolve(path: str, root: int | None = None) -> list[PathStep]:
+    """Each step on the way to an absolute path, through every symlink. The last is where it leads.
+
+    Names that are missing are taken as written. With `root`, the path is looked up under that open folder.
+    Raises OSError (ELOOP) where the kernel would.
+    """
+    steps, reached, pending, links = [], "", path.split("/")[::-1], 0
+    while pending:
+        here = os.path.normpath(f"{reached}/{pending.pop() or '.'}").rstrip("/")
+        try:
+            target = os.readlink(here if root is None else here[1:], dir_fd=root)
+        except (OSError, ValueError):
+            steps.append(PathStep(here, False))
+            reached = here
+            continue
+        if (links := links + 1) > _MAX_LINKS:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+        steps.append(PathStep(here, True))
+        reached = "" if target.startswith("/") else reached
+        pending += target.split("/")[::-1]
+    return steps
 
 
 def spellings(path: str) -> list[str]:

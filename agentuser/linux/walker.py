@@ -62,6 +62,39 @@ def walk(
             _close(folder)
 
 
+def each_entry(
+    top: int,
+    path: str,
+    visit: Callable[[Folder, os.DirEntry[str]], bool],
+    leave: Callable[[Folder, Folder | None], object] | None = None,
+) -> None:
+    """Show `visit` all that lies beneath an open folder. For a subfolder, it says whether to go in.
+
+    A folder that cannot be opened is skipped. `leave` is as for `walk`, and `top` stays open.
+    """
+
+    def enter(parent: Folder, name: str) -> Folder | None:
+        try:
+            fd = open_folder(parent.fd, name)
+        except OSError:
+            return None
+        return listed(fd, f"{parent.path}/{name}")
+
+    def listed(fd: int, path: str) -> Folder:
+        folder = Folder(fd, path, os.fstat(fd))
+        try:
+            with os.scandir(fd) as entries:
+                for entry in entries:
+                    if visit(folder, entry) and entry.is_dir(follow_symlinks=False):
+                        folder.pending.append(entry.name)
+        except BaseException:
+            os.close(fd)
+            raise
+        return folder
+
+    walk(listed(open_folder(top, "."), path), enter, leave)
+
+
 def _close(folder: Folder) -> None:
     if folder.fd >= 0:
         os.close(folder.fd)

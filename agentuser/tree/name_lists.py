@@ -5,6 +5,7 @@ last version that could be read is kept with the state, and stands in for it.
 """
 
 import functools
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from agentuser import layout
@@ -16,6 +17,13 @@ from agentuser.store import grants
 
 if TYPE_CHECKING:
     from agentuser.model.lists import Lists
+    from agentuser.tree.classify import Classifier
+
+
+def classifier(ctx: Context, named: Collection[str] = ()) -> "Classifier":
+    from agentuser.tree.classify import Classifier  # most launches classify nothing
+
+    return Classifier(load(ctx), ctx.owner.home, named)
 
 
 def load(ctx: Context) -> "Lists":

@@ -1,0 +1,114 @@
+"""What a path is: ordinary, a secret, protected, git's, or part of an installed package.
+
+This is the only place that says so. The walk, the file events, the copier, `accept` and `ask` all ask here.
+"""
+
+import os
+import stat
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from agentuser.git import repository
+from agentuser.model import credentials, names
+from agentuser.model.lists import Lists
+
+MAX_SEARCHED = 128 << 10  # bytes of a settings file that are searched for a credential
+
+Has = Callable[[str], bool]  # whether one folder holds a name
+
+
+class PathKind(NamedTuple):
+    """With no field set, the path is ordinary."""
+
+    secret: bool = False  # by its own name or place
+    in_secret: bool = False  # beneath a folder that is a secret
+    settings: bool = False  # a file that is a secret only while `holds_credential` says so
+    protected: bool = False  # it runs as the owner, or lies in a folder that does
+    on_the_way: bool = False  # a folder whose name begins a protected path, such as .vscode
+    git_folder: bool = False
+    in_git: bool = False  # a git folder that is also named as one, or anything beneath it
+    dependency: bool = False  # node_modules or the like, or anything beneath it
+    build: bool = False  # a file that runs when the owner builds, tests or pushes
+
+
+ORDINARY = PathKind()
+
+
+def holds_credential(content: bytes) -> bool:
+    """Give it up to MAX_SEARCHED + 1 bytes. A file that is too large to search counts as a secret."""
+    return len(content) > MAX_SEARCHED or credentials.found_in(content.decode("latin-1"))
+
+
+def on_disk(folder: str) -> Has:
+    return lambda name: os.path.lexists(f"{folder}/{name}")
+
+
+class Classifier:
+    """`named` are the paths that are protected because a git setting or a protected symlink points there."""
+
+    def __init__(self, lists: Lists, home: str, named: Collection[str] = ()) -> None:
+        self.lists = lists
+        self.home = home
+        self.named = frozenset(named)
+        self._leading_to_named = {above for path in named for above in names.ancestors(path)}
+        present = (f"{home}/{path}" for path in lists.home_secret)
+        # Where the owner's keys really are, wherever symlinks have put them.
+        self.secret_places = frozenset(
+            os.path.realpath(path) for path in present if os.access(path, os.F_OK, effective_ids=True)
+        )
+
+    def with_named(self, named: Collection[str]) -> "Classifier":
+        return self if self.named == frozenset(named) else Classifier(self.lists, self.home, named)
+
+    @property
+    def special_paths(self) -> frozenset[str]:
+        """A file is like its neighbours unless it is one of these, or `lists.may_match` its name."""
+        return self.secret_places | self.named | self._leading_to_named
+
+    def classify(self, path: str, mode: int, parent: PathKind, has: Has | None = None) -> PathKind:
+        """Of `mode`, only the file type counts. `has` looks into a folder, by default through its path."""
+        lists, name = self.lists, path.rpartition("/")[2]
+        is_folder, is_link = stat.S_ISDIR(mode), stat.S_ISLNK(mode)
+        git_folder = is_folder and repository.is_git_folder(name, has or on_disk(path))
+        protected = (
+            parent.protected
+            or path in self.named
+            or (is_link and path in self._leading_to_named)
+            or (parent.git_folder and name.lower() in lists.git)
+            or (name.lower() == ".git" and not is_folder)
+        )
+        secret = not is_link and path in self.secret_places
+        settings = on_the_way = build = False
+        if not parent.dependency and lists.may_match(name):
+            on_the_way = lists.leading.match(path)
+            protected = protected or lists.protected.match(path) or (is_link and on_the_way)
+            build = not is_folder and lists.build.match(path)
+            if not is_link and not lists.not_secret.match(path):
+                secret = secret or (lists.secret_folders if is_folder else lists.secret).match(path)
+                settings = stat.S_ISREG(mode) and not secret and lists.secret_with_token.match(path)
+        return PathKind(
+            secret,
+            parent.secret or parent.in_secret,
+            settings,
+            protected,
+            is_folder and on_the_way,
+            git_folder,
+            # An agent can make any folder look like git's, so the name must say so too.
+            parent.in_git or (git_folder and name.endswith(".git")),
+            parent.dependency or (is_folder and name in lists.vendored),
+            build,
+        )
+
+    def classify_below(
+        self, top: str, path: str, mode: int, look_into: Callable[[str], Has] = on_disk
+    ) -> PathKind:
+        """As a walk from `top` would find it. `look_into` gives the `has` of each folder on the way."""
+        kind = above(top)
+        for folder in reversed([one for one in names.ancestors(path) if names.inside(one, top)]):
+            kind = self.classify(folder, stat.S_IFDIR, kind, look_into(folder))
+        return self.classify(path, mode, kind, look_into(path))
+
+
+def above(top: str) -> PathKind:
+    """What a walk that starts at `top` takes its parent for."""
+    return PathKind(in_git="/.git/" in top)
