@@ -1,3 +1,4 @@
+import os
 import pwd
 import re
 from pathlib import Path
@@ -11,11 +12,13 @@ from agentuser import layout
 from agentuser.api import Client
 from support import host as hosts
 
-set_hypothesis_home_dir("/tmp/hypothesis")
+set_hypothesis_home_dir(f"/tmp/hypothesis-{os.geteuid()}")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+_LEFT_OUT = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
@@ -27,8 +30,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not support.in_private_host():
-        raise pytest.UsageError("these tests make accounts and edit sudoers; run them with scripts/test")
+    config.addinivalue_line("markers", "host: needs root on a private host, though it uses no fixture that does")
+    if os.geteuid() == 0 and not support.in_private_host():
+        raise pytest.UsageError(
+            "as root, a test could change this machine; run scripts/test, or pytest as an ordinary user"
+        )
     if hasattr(config, "workerinput"):
         config.option.basetemp = None  # pytest-xdist chose a folder on another host
 
@@ -42,6 +48,8 @@ def pytest_unconfigure(config):
     def tests(*outcomes):
         return {report.nodeid for outcome in outcomes for report in reporter.stats.get(outcome, ())}
 
+    if left_out := config.stash.get(_LEFT_OUT, 0):
+        reporter.write_line(f"{left_out} tests need a private host and were left out; run: sudo scripts/test")
     failed, skipped = tests("failed", "error"), tests("skipped", "xfailed")
     line = f"{len(tests('passed', 'xpassed') - failed)} passed, {len(failed)} failed"
     reporter.write_line(line + (f", {len(skipped)} skipped" if skipped else ""))
@@ -55,9 +63,17 @@ def pytest_collection_modifyitems(config, items):
             return vm
         return full or not (vm or item.get_closest_marker("full"))
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    wanted = list(filter(is_wanted, items))
+    possible = [item for item in wanted if support.in_private_host() or not _needs_host(item)]
+    config.stash[_LEFT_OUT] = len(wanted) - len(possible)
+    config.hook.pytest_deselected(items=list(set(items) - set(possible)))
     # The guest takes longest, so it starts first.
-    items[:] = sorted(filter(is_wanted, items), key=lambda item: not item.get_closest_marker("vm"))
+    items[:] = sorted(possible, key=lambda item: not item.get_closest_marker("vm"))
+
+
+def _needs_host(item):
+    uses_one = not {"installed", "fresh_host"}.isdisjoint(item.fixturenames)
+    return uses_one or any(map(item.get_closest_marker, ("host", "vm")))
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,14 @@
 import os
 import subprocess
 
+import pytest
+
 from support import CHECKOUT
 
 PRIVATE_HOST = CHECKOUT / "scripts/private-host"
 
 
+@pytest.mark.host
 def test_nothing_made_on_a_private_host_outlives_it():
     script = """set -e
         useradd --no-log-init visitor && id visitor
