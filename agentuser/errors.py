@@ -11,9 +11,16 @@ class Error(Exception):
         self.code = code
 
 
+class Refused(Error):
+    """The request itself is wrong, so nothing of it is to take effect.
+
+    Running sessions get back what was cut for such a request. After any other error the cut holds.
+    """
+
+
 def usage(message: str, hint: str = "") -> Error:
     """An error in what was typed (exit code 2)."""
-    return Error(message, hint, 2)
+    return Refused(message, hint, 2)
 
 
 def explain(error: BaseException) -> Error:

@@ -30,7 +30,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "host: needs root on a private host, though it uses no fixture that does")
+    config.addinivalue_line(
+        "markers", "host: needs root on a private host, though it uses no fixture that does"
+    )
     if os.geteuid() == 0 and not support.in_private_host():
         raise pytest.UsageError(
             "as root, a test could change this machine; run scripts/test, or pytest as an ordinary user"

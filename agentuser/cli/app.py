@@ -27,6 +27,7 @@ from agentuser.cli import (
     setup,
     tokens,
 )
+from agentuser.cli.parser import Syntax
 from agentuser.errors import Error
 
 _ABOUT = """Run each AI agent as its own throwaway Unix user, with only the paths, hosts and tokens you grant.
@@ -74,22 +75,27 @@ def build() -> click.Command:
         module.register(app)
     group = typer.main.get_command(app)
     assert isinstance(group, click.Group)
-    short = {name: [letter] for letter, name in run.SHORT.items()}
-    options: list[click.Parameter] = [
-        click.Option(
-            [name, *short.get(name, ())], metavar=takes, is_flag=not takes, multiple=repeats, help=text
-        )
-        for name, (takes, repeats, text) in run.OPTIONS.items()
-    ]
-    options.append(click.Argument(["command"], nargs=-1, metavar="[--] [COMMAND]..."))
-    group.commands = {"run": click.Command("run", params=options, help=_RUN), **group.commands}
-    asking: list[click.Parameter] = [
-        click.Option([name], metavar=takes, help=text) for name, (takes, text) in inside.OPTIONS.items()
-    ]
-    asking.append(click.Argument(["what"], nargs=-1, metavar="HOST[:PORT] | PATH RIGHTS"))
-    group.commands["ask"] = click.Command("ask", params=asking, help=inside.HELP)
+    running = _described(run.SYNTAX, "command", "[--] [COMMAND]...", _RUN)
+    asking = _described(inside.SYNTAX, "what", "HOST[:PORT] | PATH RIGHTS", inside.HELP)
+    group.commands = {"run": running, **group.commands, "ask": asking}
     completion.attach(group)
     return group
+
+
+def _described(syntax: Syntax, name: str, words: str, about: str) -> click.Command:
+    """For the help and completion of a command that `parser.py` parses."""
+    options = [
+        click.Option(
+            [one.name, *filter(None, [one.short])],
+            metavar=one.value,
+            is_flag=not one.value,
+            multiple=one.repeats,
+            help=one.help,
+        )
+        for one in syntax.options
+    ]
+    rest = click.Argument([name], nargs=-1, metavar=words)
+    return click.Command(syntax.command, params=[*options, rest], help=about)
 
 
 def main(arguments: list[str]) -> int:

@@ -6,6 +6,7 @@ The command is then parsed as usual, and finds its request under way.
 import os
 from contextlib import suppress
 
+from agentuser.cli.parser import Option, Syntax, WantsHelp
 from agentuser.client import connection, paths
 from agentuser.errors import Error
 from agentuser.model import hosts, names
@@ -13,15 +14,15 @@ from agentuser.protocol import requests
 from agentuser.protocol.requests import Request
 from agentuser.protocol.results import Noted
 
+# With any other option, the request is left to typer.
+_SYNTAX = Syntax("agentuser", Option("--agent", "NAME", short="-a"), Option("--json"))
+
 
 def send_ahead(arguments: list[str]) -> None:
-    words, agent = [word for word in arguments if word != "--json"], os.environ.get("AGENTUSER_AGENT", "")
-    for index, word in enumerate(words[:-1]):
-        if word in ("-a", "--agent"):
-            words, agent = words[:index] + words[index + 2 :], words[index + 1]
-            break
-    with suppress(Error):  # typer's turn comes, and says it again
-        if not any(word.startswith("-") for word in words) and (request := _request(words, agent)):
+    with suppress(Error, WantsHelp):  # typer parses the same words next, and reports what is wrong
+        given, words = _SYNTAX.parse(arguments)
+        agent = given["--agent"][-1] if "--agent" in given else os.environ.get("AGENTUSER_AGENT", "")
+        if request := _request(words, agent):
             connection.send_ahead(request)
 
 

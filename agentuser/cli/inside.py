@@ -6,6 +6,7 @@ import sys
 
 from agentuser import layout
 from agentuser.cli import messages
+from agentuser.cli.parser import Option, Syntax
 from agentuser.errors import Error, usage
 from agentuser.model import hosts, rights, units
 from agentuser.protocol.asking import AskReply, AskRequest, WantsHost, WantsPath, WantsSignature
@@ -16,7 +17,12 @@ HELP = """Inside a session, ask the owner for a host or a path, and wait for the
 
 RIGHTS is r, rx, rw or rwx. The exit code is 0 once it is granted, and 1 if it is denied or time runs out.
 """
-OPTIONS = {"--reason": ("TEXT", "Why it is needed."), "--wait": ("D", "How long to wait (default: 5m).")}
+SYNTAX = Syntax(
+    "ask",
+    Option("--reason", "TEXT", "Why it is needed.", may_be_empty=True),
+    Option("--wait", "D", "How long to wait (default: 5m)."),
+    usage=USAGE,
+)
 
 
 def main(arguments: list[str]) -> int:
@@ -35,53 +41,46 @@ def main(arguments: list[str]) -> int:
 
 
 def _ask(arguments: list[str]) -> int:
-    words, given = list[str](), {"--reason": "", "--wait": "5m"}
-    while arguments:
-        name, attached, value = (word := arguments.pop(0)).partition("=")
-        if name in OPTIONS and (attached or arguments):
-            given[name] = value if attached else arguments.pop(0)
-        elif word.startswith("-"):
-            raise usage(f"{name} needs a value" if name in OPTIONS else f"ask has no option {name}", USAGE)
-        else:
-            words.append(word)
+    options, words = SYNTAX.parse(arguments)
+    given = {"--reason": "", "--wait": "5m"} | {name: values[-1] for name, values in options.items()}
     wait = 0.5 if given["--wait"] in ("0", "0s") else units.parse_duration(given["--wait"])
-    plea: AskRequest
+    request: AskRequest
     if len(words) == 2:
         path = os.path.abspath(os.path.expanduser(words[0]))
-        plea = WantsPath(path, rights.show(rights.parse(words[1])), given["--reason"])
+        request = WantsPath(path, rights.show(rights.parse(words[1])), given["--reason"])
     elif len(words) == 1 and not words[0].startswith(("/", ".", "~")):
         hosts.parse_target(words[0])
-        plea = WantsHost(hosts.parse(words[0]).text, given["--reason"])
+        request = WantsHost(hosts.parse(words[0]).text, given["--reason"])
     else:
         raise usage("ask needs one host, or a path and its rights", USAGE)
     try:
-        verdict = _plead(plea, wait)
+        reply = _send(request, wait)
     except TimeoutError:
         raise Error(
             f"no answer in {given['--wait']}",
             "the request stays; your owner answers with `agentuser approve`. Ask again to wait longer",
         ) from None
-    if not verdict.yes:
-        raise Error(f"not granted: {verdict.text}")
+    if not reply.yes:
+        raise Error(f"not granted: {reply.text}")
     print("granted")
     return 0
 
 
 def _sign() -> int:
     """As gpg would. git takes whatever kind of signature it is given."""
-    verdict = _plead(WantsSignature(os.fsdecode(sys.stdin.buffer.read())), None)
-    if not verdict.yes:
-        raise Error(verdict.text)
-    sys.stdout.buffer.write(os.fsencode(verdict.text))
+    reply = _send(WantsSignature(os.fsdecode(sys.stdin.buffer.read())), None)
+    if not reply.yes:
+        raise Error(reply.text)
+    sys.stdout.buffer.write(os.fsencode(reply.text))
     print("\n[GNUPG:] SIG_CREATED ", file=sys.stderr)
     return 0
 
 
-def _plead(plea: AskRequest, seconds: float | None) -> AskReply:
-    if not os.path.exists(desk := os.environ.get("AGENTUSER_DESK", f"{layout.RUN_DIR}/desk")):
+def _send(request: AskRequest, seconds: float | None) -> AskReply:
+    if not os.path.exists(address := os.environ.get("AGENTUSER_DESK", f"{layout.RUN_DIR}/desk")):
         raise Error("`ask` works only inside a session", "as the owner, use `agentuser grant` or `net allow`")
     with socket.socket(socket.AF_UNIX) as sock:
-        sock.connect(desk)
+        sock.connect(address)
         sock.settimeout(seconds)
-        (channel := Channel(sock)).tell(plea)
+        (channel := Channel(sock)).tell(request)
         return channel.receive(AskReply) or AskReply(False, "the session takes no requests")

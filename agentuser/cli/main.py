@@ -4,21 +4,32 @@ import gc
 import os
 import sys
 
+from agentuser.cli.parser import Option, Syntax, WantsHelp
 from agentuser.client import spawn
+from agentuser.errors import Error
 
 _WITHOUT_MONITOR = ("setup", "doctor", "profile")
-_LEADING = ("-a", "--agent", "--owner")
+_BEFORE_THE_COMMAND = Syntax(
+    "agentuser",
+    Option("--agent", "NAME", short="-a", may_be_empty=True),
+    Option("--owner", "USER", may_be_empty=True),
+    Option("--json"),
+)
 
 
 def main() -> int:
     while (spare := os.open("/dev/null", os.O_RDWR)) <= 2:  # a closed stream's number must not go to a socket
         pass
     os.close(spare)
-    if _is_for_inside(sys.argv[1:]):
+    arguments = sys.argv[1:]
+    if _is_for_inside(arguments):
         from agentuser.cli import inside
 
-        return inside.main(sys.argv[1:])
-    arguments = _options_last(sys.argv[1:])
+        try:
+            return inside.main(arguments)
+        except WantsHelp:
+            arguments = ["ask", "--help"]
+    arguments = _options_last(arguments)
     command = arguments[0] if arguments else "-"
     if _can_start_ahead(command, arguments):
         spawn.start_ahead()
@@ -30,7 +41,7 @@ def main() -> int:
 
             try:
                 os._exit(run.main(arguments[1:]))  # nothing is buffered, and tearing Python down takes 10 ms
-            except run.WantsHelp:
+            except WantsHelp:
                 arguments = ["run", "--help"]
         if {"revoke", "deny", "stop"}.intersection(arguments[:2]):
             from agentuser.cli import early_send
@@ -59,9 +70,11 @@ def _can_start_ahead(command: str, arguments: list[str]) -> bool:
 
 def _options_last(arguments: list[str]) -> list[str]:
     """`agentuser -a NAME grant ...` means what `agentuser grant ... -a NAME` does."""
-    count = 0
-    while count < len(arguments) and (arguments[count] in _LEADING or arguments[count] == "--json"):
-        count += 1 if arguments[count] == "--json" else 2
-    leading, rest = arguments[:count], arguments[count:]
+    rest, given = list(arguments), dict[str, list[str]]()
+    try:
+        _BEFORE_THE_COMMAND.take_options(rest, given)
+    except Error:
+        return arguments  # typer reports it
+    leading = [name if name == "--json" else f"{name}={value}" for name, (value,) in given.items()]
     cut = 1 if rest[:1] == ["run"] else rest.index("--") if "--" in rest else len(rest)
     return [*rest[:cut], *leading, *rest[cut:]]

@@ -4,47 +4,44 @@ import os
 
 from agentuser.cli import messages
 from agentuser.cli.bar import bar
+from agentuser.cli.parser import Option, Syntax
 from agentuser.client.connection import Connection, Requester
 from agentuser.errors import Error, usage
 
-# option: its value's name (none for a switch), whether it may be repeated, and its help
-OPTIONS = {
-    "--agent": ("NAME", False, "The agent to run as (or AGENTUSER_AGENT); . is this folder's."),
-    "--rm": (
-        "",
-        False,
-        "Use a fresh agent and destroy it afterwards. Without --grant it gets this folder, rwx.",
+SYNTAX = Syntax(
+    "run",
+    Option("--agent", "NAME", "The agent to run as (or AGENTUSER_AGENT); . is this folder's.", short="-a"),
+    Option(
+        "--rm", "", "Use a fresh agent and destroy it afterwards. Without --grant it gets this folder, rwx."
     ),
-    "--draft": ("", False, "Work on a copy of this project, for `accept`. Makes the agent if need be."),
-    "--checkpoint": ("", False, "Take a checkpoint even over the budget, and do not start without one."),
-    "--no-checkpoint": ("", False, "Take none: the session cannot be undone."),
-    "--grant": ("PATH:RIGHTS", True, "Grant a path for this run."),
-    "--net": ("HOST", True, "Allow a host for this run."),
-    "--publish": ("PORT", True, "Let your browser reach this port of the agent's, for this run."),
-    "--token": ("SECRET", True, "Issue a token that lasts as long as this run."),
-    "--profile": ("P", True, "Apply a profile; see `agentuser profile list`."),
-    "--env": ("VAR[=VALUE]", True, "Set a variable, or pass on yours."),
-    "--timeout": ("D", False, "End the session after this long, with exit code 124."),
-    "--memory": ("SIZE", False, "End the session when it uses more memory than this."),
-    "--max-procs": ("N", False, "End the session when it has more processes and threads than this."),
-    "--cpus": ("N", False, "Let it use this many cores' time, such as 2 or 0.5."),
-    "--sign": ("", False, "Let its git sign commits with your key, which stays outside."),
-    "--no-stdin": ("", False, "Give it an empty stdin, and leave yours unread."),
-    "--nested": ("", False, "Let it make namespaces, as bubblewrap and Chromium's sandbox do."),
-    "--bare": ("", False, "Use the uid and ACLs alone, in a container without namespaces."),
-    "--accept-exposure": ("", False, "Allow an agent both sensitive files and a way to send them."),
-    "--owner": ("USER", False, "Act for this user (root only)."),
-}
-SHORT = {"-a": "--agent", "-e": "--env", "-n": "--no-stdin"}
-
-
-class WantsHelp(Exception):
-    pass
+    Option("--draft", "", "Work on a copy of this project, for `accept`. Makes the agent if need be."),
+    Option("--checkpoint", "", "Take a checkpoint even over the budget, and do not start without one."),
+    Option("--no-checkpoint", "", "Take none: the session cannot be undone."),
+    Option("--grant", "PATH:RIGHTS", "Grant a path for this run.", repeats=True),
+    Option("--net", "HOST", "Allow a host for this run.", repeats=True),
+    Option(
+        "--publish", "PORT", "Let your browser reach this port of the agent's, for this run.", repeats=True
+    ),
+    Option("--token", "SECRET", "Issue a token that lasts as long as this run.", repeats=True),
+    Option("--profile", "P", "Apply a profile; see `agentuser profile list`.", repeats=True),
+    Option("--env", "VAR[=VALUE]", "Set a variable, or pass on yours.", short="-e", repeats=True),
+    Option("--timeout", "D", "End the session after this long, with exit code 124."),
+    Option("--memory", "SIZE", "End the session when it uses more memory than this."),
+    Option("--max-procs", "N", "End the session when it has more processes and threads than this."),
+    Option("--cpus", "N", "Let it use this many cores' time, such as 2 or 0.5."),
+    Option("--sign", "", "Let its git sign commits with your key, which stays outside."),
+    Option("--no-stdin", "", "Give it an empty stdin, and leave yours unread.", short="-n"),
+    Option("--nested", "", "Let it make namespaces, as bubblewrap and Chromium's sandbox do."),
+    Option("--bare", "", "Use the uid and ACLs alone, in a container without namespaces."),
+    Option("--accept-exposure", "", "Allow an agent both sensitive files and a way to send them."),
+    Option("--owner", "USER", "Act for this user (root only)."),
+    runs_a_command=True,
+)
 
 
 def main(arguments: list[str]) -> int:
     try:
-        given, command = parse(arguments)
+        given, command = SYNTAX.parse(arguments)
         one = {name: values[-1] for name, values in given.items()}
         connection = Connection(one.get("--owner"))  # the monitor starts up while the rest of this loads
         connection.greet(launches=True, throwaway="--rm" in given)
@@ -83,30 +80,6 @@ def main(arguments: list[str]) -> int:
         return 2 if error.code == 2 else error.code if error.code > 125 else 125
     finally:
         bar.clear()
-
-
-def parse(arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
-    """Options end at `--`, or at the first word that is not one."""
-    given: dict[str, list[str]] = {}
-    rest = list(arguments)
-    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
-        if word in ("--help", "-h"):
-            raise WantsHelp
-        name, attached, value = (word[:2], word[2:], word[2:]) if word[:2] in SHORT else word.partition("=")
-        name = SHORT.get(name, name)
-        if name not in OPTIONS:
-            from agentuser.model.tomlfile import nearest  # a launch does not need it
-
-            raise usage(
-                f"run has no option {name}", nearest(name, OPTIONS) + " (the command's own go after --)"
-            )
-        takes, repeats, _ = OPTIONS[name]
-        if takes and not attached and rest:
-            value = rest.pop(0)
-        if bool(takes) != bool(value):
-            raise usage(f"{name} needs a value: {name} {takes}" if takes else f"{name} takes no value")
-        given[name] = [*given.get(name, []), value] if repeats else [value]
-    return given, rest
 
 
 def _number(option: str, text: str) -> int:

@@ -41,6 +41,10 @@ def set_name(name: str) -> None:
     prctl(_PR_SET_NAME, ctypes.addressof(buffer))
 
 
+def disregard(*_: object) -> None:
+    """A signal handler that does nothing. Unlike SIG_IGN, it is not passed on to the programs we start."""
+
+
 def make_urgent(pid: int) -> None:
     """Keep a process from queueing behind a fork bomb. Its children are ordinary again."""
     try:

@@ -83,7 +83,7 @@ def _shed_callers_state() -> Limits:
             os.dup2(null, fd)
     os.close(null)
     for number in _IGNORED:
-        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, not passed on to programs
+        signal.signal(number, process.disregard)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     before = {limit: resource.getrlimit(limit) for limit in (*_LIMITS, resource.RLIMIT_NOFILE)}

@@ -17,15 +17,15 @@ class Child:
     """Runs `work` in a fork, with its end of `channel`. The process exits with what `work` returns.
 
     `name` is what `ps` shows, in at most 15 characters. Above stderr, the child has only its channel and the
-    descriptors in `keep`, so it holds no lock of its parent's by accident. It has none of its parent's signal
-    handlers either. `limit` is the size of the largest message that each end accepts.
+    descriptors in `keep`, so it holds no lock of its parent's by accident; None keeps them all. It has none
+    of its parent's signal handlers either. `limit` is the size of the largest message that each end accepts.
     """
 
     def __init__(
         self,
         name: str,
         work: Callable[[Channel], int | None],
-        keep: Iterable[int] = (),
+        keep: Iterable[int] | None = (),
         limit: int = MAX_REQUEST,
     ) -> None:
         self.channel, theirs = Channel.pair()
@@ -33,12 +33,14 @@ class Child:
         self._loop: Loop | None = None
         self._is_stopped = False
         self._exit_code: int | None = None
-        handled = [number for number in range(1, signal.NSIG) if callable(signal.getsignal(number))]
+        handled = _handled_signals()
         # Until the child has dropped our handlers, a signal to it would act as if it had come to us.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled)
 
         def start() -> int | None:
             gc.freeze()  # collecting an inherited socket would close whatever has its number by then
+            if keep is None:
+                self.channel.close()
             signal.set_wakeup_fd(-1)
             for number in handled:
                 signal.signal(number, signal.SIG_DFL)
@@ -47,7 +49,7 @@ class Child:
             return work(theirs)
 
         try:
-            self.pid = process.fork(start, keep=[theirs.fileno(), *keep])
+            self.pid = process.fork(start, keep=None if keep is None else [theirs.fileno(), *keep])
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
@@ -95,3 +97,9 @@ class Child:
             self._loop.unwatch(self.channel.fileno())
         self._is_stopped = True
         self.channel.close()
+
+
+def _handled_signals() -> list[int]:
+    """Those that are disregarded stay so: Ctrl-Z must not stop a child of the monitor's."""
+    handlers = ((number, signal.getsignal(number)) for number in range(1, signal.NSIG))
+    return [number for number, handler in handlers if callable(handler) and handler is not process.disregard]

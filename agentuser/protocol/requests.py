@@ -1,10 +1,10 @@
-"""All that a caller can ask of its service. `service/dispatch.py` names the handler of each.
+"""All that a caller can ask of its service. `service/request_table.py` names the handler of each.
 
 `agent` is a name, a `ttl` is in seconds, and paths are absolute. The audit log keeps the order of the fields.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from agentuser.model.toolchains import LeftOut, Need, Want
 from agentuser.protocol import asking, copies, results
@@ -28,8 +28,6 @@ class Hello(Message, tag="Hello"):
 class Request(Message, Generic[R_co]):
     """Its parameter is the type of its result."""
 
-    ACTION: ClassVar[str]  # its name in the audit log
-
 
 # Agents
 
@@ -37,7 +35,6 @@ class Request(Message, Generic[R_co]):
 class Create(Request[results.CreateResult], tag="Create"):
     """For an agent that exists, sets its lifetime and profiles."""
 
-    ACTION = "create"
     agent: str
     ttl: int | None = None
     profiles: Sequence[str] = ()
@@ -45,7 +42,6 @@ class Create(Request[results.CreateResult], tag="Create"):
 
 
 class Destroy(Request[results.DestroyResult], tag="Destroy"):
-    ACTION = "destroy"
     agent: str
     dry_run: bool = False
     force: bool = False  # drop drafts that hold work too
@@ -53,32 +49,26 @@ class Destroy(Request[results.DestroyResult], tag="Destroy"):
 
 
 class Reset(Request[results.ResetResult], tag="Reset"):
-    ACTION = "reset"
     agent: str
     force: bool = False
 
 
 class Stop(Request[results.StopResult], tag="Stop"):
-    ACTION = "stop"
     agent: str
 
 
 class Gc(Request[results.GcResult], tag="Gc"):
-    ACTION = "gc"
     wait: bool = True  # or else skip what another command is at work on
 
 
 class Purge(Request[results.PurgeResult], tag="Purge"):
     """Every agent and secret of this owner. Only root may ask."""
 
-    ACTION = "purge"
-
 
 # Paths
 
 
 class GrantPath(Request[results.GrantResult], tag="Grant"):
-    ACTION = "grant"
     agent: str
     path: str
     rights: str
@@ -93,7 +83,6 @@ class GrantPath(Request[results.GrantResult], tag="Grant"):
 
 
 class Deny(Request[results.DenyResult], tag="Deny"):
-    ACTION = "deny"
     agent: str
     path: str
     ahead: bool = False  # the grant around it is yet to come
@@ -101,7 +90,6 @@ class Deny(Request[results.DenyResult], tag="Deny"):
 
 
 class Revoke(Request[results.RevokeResult], tag="Revoke"):
-    ACTION = "revoke"
     agent: str
     path: str
     keep_running: bool = False
@@ -110,7 +98,6 @@ class Revoke(Request[results.RevokeResult], tag="Revoke"):
 
 
 class Sync(Request[results.SyncResult], tag="Sync"):
-    ACTION = "sync"
     agent: str
     dry_run: bool = False
 
@@ -119,7 +106,6 @@ class Sync(Request[results.SyncResult], tag="Sync"):
 
 
 class NetAllow(Request[results.NetAllowResult], tag="NetAllow"):
-    ACTION = "net.allow"
     agent: str
     host: str
     ttl: int | None = None
@@ -129,14 +115,12 @@ class NetAllow(Request[results.NetAllowResult], tag="NetAllow"):
 
 
 class NetRevoke(Request[results.NetRevokeResult], tag="NetRevoke"):
-    ACTION = "net.revoke"
     agent: str
     host: str
     dry_run: bool = False
 
 
 class Publish(Request[results.PublishResult], tag="Publish"):
-    ACTION = "net.publish"
     agent: str
     port: int
     accept_exposure: bool = False
@@ -144,7 +128,6 @@ class Publish(Request[results.PublishResult], tag="Publish"):
 
 
 class Unpublish(Request[results.UnpublishResult], tag="Unpublish"):
-    ACTION = "net.unpublish"
     agent: str
     port: int
     dry_run: bool = False
@@ -154,7 +137,6 @@ class Unpublish(Request[results.UnpublishResult], tag="Unpublish"):
 
 
 class SecretAdd(Request[results.SecretAddResult], tag="SecretAdd"):
-    ACTION = "secret.add"
     name: str
     value: str = ""
     hosts: Sequence[str] = ()
@@ -168,13 +150,11 @@ class SecretAdd(Request[results.SecretAddResult], tag="SecretAdd"):
 
 
 class SecretRemove(Request[results.SecretRemoveResult], tag="SecretRemove"):
-    ACTION = "secret.remove"
     name: str
     dry_run: bool = False
 
 
 class TokenIssue(Request[results.TokenIssueResult], tag="TokenIssue"):
-    ACTION = "token.issue"
     agent: str
     secret: str
     ttl: int | None = None
@@ -186,7 +166,6 @@ class TokenIssue(Request[results.TokenIssueResult], tag="TokenIssue"):
 
 
 class TokenRevoke(Request[results.TokenRevokeResult], tag="TokenRevoke"):
-    ACTION = "token.revoke"
     agent: str
     secret: str
     dry_run: bool = False
@@ -215,7 +194,6 @@ class Signing(NamedTuple):
 
 
 class Run(Request[results.RunResult], tag="Run"):
-    ACTION = "run"
     agent: str
     argv: list[str]
     cwd: str
@@ -275,32 +253,27 @@ class AboutSession(Message):
 
 
 class Diff(AboutSession, Request[copies.DiffResult], tag="Diff"):
-    ACTION = "diff"
     stat: bool = False
 
 
 class Undo(AboutSession, Request[copies.UndoResult], tag="Undo"):
-    ACTION = "undo"
     dry_run: bool = False
 
 
 class Accept(AboutSession, Request[copies.AcceptResult], tag="Accept"):
-    ACTION = "accept"
     remotes: Sequence[str] = ()
     dry_run: bool = False
 
 
 class Review(AboutSession, Request[copies.ReviewResult], tag="Review"):
-    ACTION = "review"
+    pass
 
 
 class Checkpoints(Request[copies.CheckpointsResult], tag="Checkpoints"):
-    ACTION = "checkpoints"
     agent: str | None = None
 
 
 class Approve(Request[asking.ApproveResult], tag="Approve"):
-    ACTION = "approve"
     id: int
     deny: bool = False
     for_session: bool = False
@@ -312,26 +285,22 @@ class Approve(Request[asking.ApproveResult], tag="Approve"):
 
 
 class ListRequests(Request[asking.RequestsResult], tag="ListRequests"):
-    ACTION = "requests"
     agent: str | None = None
 
 
 class ListAgents(Request[results.ListAgentsResult], tag="ListAgents"):
-    ACTION = "list"
+    pass
 
 
 class Show(Request[results.ShowResult], tag="Show"):
-    ACTION = "show"
     agent: str
 
 
 class Ps(Request[results.PsResult], tag="Ps"):
-    ACTION = "ps"
     agent: str | None = None
 
 
 class Log(Request[results.LogResult], tag="Log"):
-    ACTION = "log"
     agent: str | None = None
     limit: int = 100
     denied: bool = False
@@ -339,36 +308,30 @@ class Log(Request[results.LogResult], tag="Log"):
 
 
 class WhyPath(Request[results.WhyPathResult], tag="WhyPath"):
-    ACTION = "why.path"
     agent: str
     path: str
 
 
 class NetList(Request[results.NetListResult], tag="NetList"):
-    ACTION = "net.list"
     agent: str
 
 
 class WhyHost(Request[results.WhyHostResult], tag="WhyHost"):
-    ACTION = "why.host"
     agent: str
     host: str
 
 
 class SecretList(Request[results.SecretListResult], tag="SecretList"):
-    ACTION = "secret.list"
+    pass
 
 
 class TokenList(Request[results.TokenListResult], tag="TokenList"):
-    ACTION = "token.list"
     agent: str | None = None
 
 
 class Exposure(Request[results.ExposureResult], tag="Exposure"):
-    ACTION = "exposure"
     agent: str
 
 
 class Inspect(Request[results.InspectResult], tag="Inspect"):
-    ACTION = "inspect"
     host: bool = True  # or else only the owner's "leftovers"

@@ -10,7 +10,7 @@ from agentuser.model import display, lifetimes, names
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import EmptyHome
 from agentuser.running import control
-from agentuser.service import removal, reports, revoke_first
+from agentuser.service import removal, reports, request_table
 from agentuser.service.recover import recover, recover_all
 from agentuser.store import agents, copies, database, tokens
 from agentuser.store.copies import Draft
@@ -44,7 +44,7 @@ def destroy(ctx: Context, request: requests.Destroy) -> results.DestroyResult:
     name = request.agent
     found, had = ctx.find(name), copies.drafts_of(ctx.store, name)
     going = _drafts_that_go(ctx, name, "destroy", request.force, request.keep_drafts)
-    lost = removal.remove(ctx, found, revoke_first.DESTROYED) if found and not request.dry_run else []
+    lost = removal.remove(ctx, found, request_table.DESTROYED) if found and not request.dry_run else []
     if not request.dry_run:
         _delete_drafts(ctx, going)
     return {"agent": name, "changed": bool(found or had), "unreachable": lost}
@@ -81,7 +81,7 @@ def reset(ctx: Context, request: requests.Reset) -> results.ResetResult:
         raise Error(f"{name} is a throwaway agent", f"end it with: agentuser stop -a {name}")
     going = _drafts_that_go(ctx, name, "reset", request.force)
     before = exposure.exposure(ctx, requests.Exposure(name))
-    sessions, strays = accounts.end_processes(ctx, found, revoke_first.RESET)
+    sessions, strays = accounts.end_processes(ctx, found, request_table.RESET)
     recover(ctx, name)
     had_files = ctx.monitor.ask(EmptyHome(found.uid)).value
     _delete_drafts(ctx, going)
@@ -96,7 +96,7 @@ def reset(ctx: Context, request: requests.Reset) -> results.ResetResult:
 def stop(ctx: Context, request: requests.Stop) -> results.StopResult:
     """Takes no lock before it acts, so a long walk cannot hold it up."""
     found = ctx.existing(request.agent)
-    sessions, strays = accounts.end_processes(ctx, found, revoke_first.STOPPED) if found else ([], 0)
+    sessions, strays = accounts.end_processes(ctx, found, request_table.STOPPED) if found else ([], 0)
     changed = bool(sessions or strays)
     ctx.record_if_able(request.agent, "stop", {"sessions": sessions}, "ok" if changed else "unchanged")
     recover(ctx, request.agent)

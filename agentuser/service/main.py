@@ -32,7 +32,7 @@ def main(caller_info: CallerInfo, caller: Channel, to_monitor: Channel) -> None:
         caller.tell(wire.failure(error))
         return
     from agentuser.agents import folder  # only now, so that PAM loads meanwhile
-    from agentuser.service import revoke_first
+    from agentuser.service import request_table, revoke_first
 
     owner = caller_info.owner._replace(umask=hello.umask & 0o077)
     ctx = Context(
@@ -44,10 +44,11 @@ def main(caller_info: CallerInfo, caller: Channel, to_monitor: Channel) -> None:
     try:
         if vars(request).get("agent") == names.HERE:
             vars(request)["agent"] = folder.resolve(ctx)
-        with revoke_first.pulled(ctx, request):
+        traits = request_table.traits_of(request)
+        with revoke_first.sessions_cut(ctx, request, traits):
             from agentuser.service import dispatch  # only now, so that no cut waits for it
 
-            result = dispatch.carry_out(ctx, request)
+            result = dispatch.carry_out(ctx, request, traits)
         caller.tell(Result(result))
     except Exception as error:
         failure = ctx.explain(error)

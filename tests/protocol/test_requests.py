@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from agentuser.errors import Error
 from agentuser.protocol import wire
 from agentuser.protocol.operations import Operation
-from agentuser.protocol.requests import Request
+from agentuser.protocol.requests import Purge, Request
 from support.strategies import JSON, NAMES
 
 KINDS = {kind: family for family in (Request, Operation) for kind in family.__subclasses__()}
@@ -79,7 +79,7 @@ def test_a_message_is_taken_only_with_its_own_fields_and_types(kind, data):
             with pytest.raises(Error, match=f"lacks its field '{missing}'"):
                 parse(rest, family)
 
-    key = data.draw(st.sampled_from([*kind.FIELDS, "FIELDS", "ACTION", "__class__"]))
+    key = data.draw(st.sampled_from([*kind.FIELDS, "FIELDS", "TAG", "__class__"]))
     value = data.draw(JSON | st.sampled_from(["a\0b", ["\0"], {"\0": ""}, "\ud800", 2**63, True, 1.0]))
     try:
         taken = parse({**fields, key: value}, family)
@@ -91,6 +91,6 @@ def test_a_message_is_taken_only_with_its_own_fields_and_types(kind, data):
 
 @given(JSON | st.sampled_from(["agents.create", "__import__", "RUN", "Hello", "ReserveUid", "Message"]))
 def test_nothing_outside_the_list_is_reached(name):
-    assert parse({"type": "Purge"}, Request).ACTION == "purge"
+    assert parse({"type": "Purge"}, Request) == Purge()
     with pytest.raises(Error, match="of no kind that is expected"):
         parse({"type": name}, Request)

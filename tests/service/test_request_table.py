@@ -1,0 +1,30 @@
+"""The table names its handlers in strings, which no type checker follows."""
+
+import subprocess
+import sys
+from typing import get_type_hints
+
+from agentuser.protocol.requests import Request
+from agentuser.service.request_table import TABLE, load
+from support import CHECKOUT
+
+
+def test_every_request_has_a_handler_that_takes_it():
+    assert set(TABLE) == set(Request.FAMILY.values())
+    for kind, traits in TABLE.items():
+        assert get_type_hints(load(traits.handler))["request"] is kind
+        assert set(traits.command[1:]) <= set(kind.FIELDS)
+        assert not traits.find_agent or callable(load(traits.find_agent))
+
+
+def test_what_takes_access_away_cuts_first_and_is_audited():
+    for traits in TABLE.values():
+        assert traits.cut or not traits.takes_away
+        assert traits.audit or traits.locking != "agent"
+
+
+def test_a_cut_waits_for_no_handlers_import():
+    script = "import sys, agentuser.service.main, agentuser.service.revoke_first; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-B", "-c", script], cwd=CHECKOUT, text=True).split()
+    assert "agentuser.service.request_table" in loaded
+    assert not {traits.handler.partition(":")[0] for traits in TABLE.values()}.intersection(loaded)
