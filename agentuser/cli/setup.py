@@ -16,6 +16,9 @@ Users = Annotated[
     typer.Option("--user", metavar="USER", help="Let this user own agents. Default: the user who ran sudo."),
 ]
 Remove = Annotated[bool, typer.Option("--remove", help="Destroy every agent, then uninstall agentuser.")]
+EndSessions = Annotated[
+    bool, typer.Option("--end-sessions", help="Stop running sessions if they cannot follow this upgrade.")
+]
 
 
 def register(app: typer.Typer) -> None:
@@ -25,6 +28,7 @@ def register(app: typer.Typer) -> None:
 def setup(
     users: Users = None,
     remove: Remove = False,
+    end_sessions: EndSessions = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
@@ -43,9 +47,10 @@ def setup(
     from agentuser.install import setup as host  # slow to import, and no other command needs it
 
     caller = os.environ.pop("SUDO_USER", "")  # from here on act as root, not for that user
-    report = (
-        host.remove(_destroy_agents, dry_run) if remove else host.install(users or caller.split(), dry_run)
-    )
+    if remove:
+        report = host.remove(_destroy_agents, dry_run)
+    else:
+        report = host.install(users or caller.split(), dry_run, end_sessions)
     notes = [{"message": note, "hint": ""} for note in report.notes]
     result = {"changed": bool(report.changes), "changes": report.changes, "notes": notes}
 

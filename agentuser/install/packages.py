@@ -31,7 +31,7 @@ def own_requirements() -> list[str]:
 
 
 def own_files() -> Files:
-    """agentuser and its collection, the same from a checkout as from a wheel."""
+    """The files of agentuser and its Ansible collection, the same from a checkout as from a wheel."""
     files: Files = {
         str(path.relative_to(_TOP)): path
         for folder in ("agentuser", "ansible_collections/agentuser")
@@ -56,19 +56,19 @@ def dependencies(search_path: list[str]) -> dict[str, metadata.Distribution]:
         if distribution := _find(name, search_path):
             found[name] = distribution
             pending += _parse(distribution.requires or [])
-        elif not conditional:  # the installer has already judged the conditions
+        elif not conditional:  # if its marker applied here, pip would have installed it
             raise Error(f"the Python package {name} is not installed", _REINSTALL)
     return found
 
 
 def can_copy(distribution: metadata.Distribution) -> bool:
-    """Whether it came from a wheel. What apt or conda installs may rely on files that it does not list."""
+    """Whether a package came from a wheel. One from apt or conda may need files that it does not list."""
     installer = (distribution.read_text("INSTALLER") or "").strip()
     return installer in ("pip", "uv") and distribution.read_text("RECORD") is not None
 
 
 def files_of(distributions: Iterable[metadata.Distribution]) -> Files:
-    """Their files, less scripts and .pth files, which would run at every start of the monitor."""
+    """The files of these packages, less scripts and .pth files (which would run in the monitor)."""
     files: Files = {}
     for distribution in distributions:
         for entry in distribution.files or []:

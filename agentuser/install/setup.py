@@ -27,7 +27,8 @@ _GITCONFIG_TEXT = (
 _LOCK = layout.RUN_DIR + "-setup.lock"
 
 # The service talks to its caller over a socket on stdin. It needs no terminal, and an I/O log would hold
-# secrets. The monitor opens a PAM session of its own. A later `alice ALL=(ALL) ALL` outranks our NOPASSWD.
+# secrets. The monitor opens a PAM session of its own. Without `!authenticate`, a later rule such as
+# `alice ALL=(ALL) ALL` would outrank our NOPASSWD and ask for a password.
 _SUDO_DEFAULTS = (
     "!requiretty",
     "!use_pty",
@@ -41,8 +42,9 @@ _SUDO_DEFAULTS = (
 # The rule names the script, never the interpreter: sudo matches by inode, and Python would take its
 # packages from wherever the caller put a link to it. "" forbids arguments.
 _SUDO_RULE = f'%{layout.GROUP} ALL = (root) NOPASSWD:NOSETENV: {layout.MONITOR} ""\n'
-_LAST_SUDOERS = os.path.dirname(layout.SUDOERS) + "/zzz-agentuser"  # where sudo-rs has no !authenticate
-_RS_VISUDOS = ("visudo-rs", "/usr/lib/cargo/bin/visudo")
+# sudo-rs has no `!authenticate`, so there the rule is repeated in a file that sorts last and so outranks all.
+_LAST_SUDOERS = os.path.dirname(layout.SUDOERS) + "/zzz-agentuser"
+_SUDO_RS_VISUDOS = ("visudo-rs", "/usr/lib/cargo/bin/visudo")
 
 _CRON = "/etc/cron.d/agentuser"
 _CRON_TEXT = f"""{_HEADER}\
@@ -84,11 +86,13 @@ class SetupReport:
         self.notes: list[str] = []
 
     def run(self, change: str, *command: str) -> None:
+        """Run a command, which the report describes as `change`."""
         if not self.dry_run:
             run(*command)
         self.changes.append(change)
 
     def write(self, name: str, text: str, mode: int = 0o644) -> bool:
+        """Make a file of root's have this text and mode. Returns whether it differed."""
         path = Path(name)
         if os.path.lexists(path):
             status = path.lstat()
@@ -100,17 +104,18 @@ class SetupReport:
         if not self.dry_run:
             path.parent.mkdir(parents=True, exist_ok=True)
             # sudo and cron skip names with a dot, so they never read half a file.
-            draft = path.with_name(f".{path.name}.new")
-            draft.unlink(missing_ok=True)
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+            temporary = path.with_name(f".{path.name}.new")
+            temporary.unlink(missing_ok=True)
+            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         self.changes.append(f"write {path}")
         return True
 
     def remove(self, name: str) -> bool:
+        """Delete a file or a tree. Returns whether it was there."""
         if not os.path.lexists(name):
             return False
         if not self.dry_run:
@@ -119,13 +124,15 @@ class SetupReport:
         return True
 
 
-def install(users: Sequence[str], dry_run: bool = False) -> SetupReport:
-    """Install the running code for all users, and make `users` members of the group."""
+def install(users: Sequence[str], dry_run: bool = False, end_sessions: bool = False) -> SetupReport:
+    """Install the running code for all users, and make `users` members of the group.
+
+    Running sessions that could not follow the upgrade make it fail, or are ended with `end_sessions`.
+    """
     accounts = [_account(name) for name in users]
     with _changing_the_host(dry_run) as report:
         sudoers = _sudoers_text()
-        if environment.update(dry_run):
-            report.changes.append(f"install {layout.INSTALL}")
+        report.changes += environment.update(dry_run, end_sessions)
         report.write(layout.LAUNCHER, _LAUNCHER_TEXT, 0o755)
         if os.path.exists(layout.FORMAT_1_STATE) and not os.path.exists(layout.LEDGER):
             report.changes.append(f"upgrade the state in {layout.STATE_DIR} to format {ledger.FORMAT}")
@@ -156,7 +163,7 @@ def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -
             report.changes += destroy_agents(dry_run)
         _remove_timer(report)
         launcher = Path(layout.LAUNCHER)
-        if launcher.is_file() and launcher.read_bytes() == _LAUNCHER_TEXT.encode():  # else it is pip's
+        if launcher.is_file() and launcher.read_bytes() == _LAUNCHER_TEXT.encode():  # pip may own it
             report.remove(layout.LAUNCHER)
         gitconfig = Path(layout.GITCONFIG)
         if gitconfig.is_file() and gitconfig.read_bytes() == _GITCONFIG_TEXT.encode():
@@ -181,9 +188,10 @@ def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -
 
 @contextlib.contextmanager
 def _changing_the_host(dry_run: bool) -> Iterator[SetupReport]:
+    """Takes the setup lock, sets a known umask, and turns an OSError into an error for the admin."""
     mask = os.umask(0o022)
     try:
-        with _one_at_a_time():
+        with _setup_lock():
             yield SetupReport(dry_run)
     except OSError as failure:
         where = printable(str(failure.filename or "the host"))
@@ -193,7 +201,7 @@ def _changing_the_host(dry_run: bool) -> Iterator[SetupReport]:
 
 
 @contextlib.contextmanager
-def _one_at_a_time() -> Iterator[None]:
+def _setup_lock() -> Iterator[None]:
     """The lock file is deleted after use, so that neither a dry run nor a removal leaves it behind."""
     while True:
         with open(os.open(_LOCK, os.O_WRONLY | os.O_CREAT, 0o600), "w") as lock:
@@ -252,31 +260,32 @@ def _sudoers_text() -> str:
             f"run visudo and add the line: @includedir {folder}",
         )
 
-    def checked(visudo: str, settings: Sequence[str]) -> str:
+    def validated_text(visudo: str, settings: Sequence[str]) -> str:
         text = (
             _HEADER + "".join(f"Defaults!{layout.MONITOR} {setting}\n" for setting in settings) + _SUDO_RULE
         )
-        with tempfile.NamedTemporaryFile("w") as draft:
-            draft.write(text)
-            draft.flush()
-            run(visudo, "-c", "-f", draft.name, hint="upgrade sudo; nothing was changed")
+        with tempfile.NamedTemporaryFile("w") as temporary:
+            temporary.write(text)
+            temporary.flush()
+            run(visudo, "-c", "-f", temporary.name, hint="upgrade sudo; nothing was changed")
         return text
 
-    def known(visudo: str, settings: Sequence[str]) -> Sequence[str]:
+    def accepted_settings(visudo: str, settings: Sequence[str]) -> Sequence[str]:
         try:
-            checked(visudo, settings)
+            validated_text(visudo, settings)
         except Error:
-            return [one for one in settings if len(settings) > 1 and known(visudo, [one])]
+            return [one for one in settings if len(settings) > 1 and accepted_settings(visudo, [one])]
         return settings
 
-    settings = known("visudo", _SUDO_DEFAULTS)
-    for other in filter(find, _RS_VISUDOS):
-        # With both installed, the file suits both, unless it must undo a setting that only the classic has.
+    settings = accepted_settings("visudo", _SUDO_DEFAULTS)
+    for other in filter(find, _SUDO_RS_VISUDOS):
+        # With sudo-rs installed beside the classic sudo, use only settings that both know. The exception is
+        # a host that turns on requiretty or I/O logging: it must be using the classic, and needs them undone.
         files = [main, *(path for path in Path(folder).glob("*") if str(path) != layout.SUDOERS)]
-        hosts = "".join(path.read_text("latin-1") for path in files if path.is_file())
-        is_set = re.search(r"(?m)^Defaults[^#\n]*[ \t,](requiretty|log_input|log_output)", hosts)
-        settings = settings if is_set else known(other, settings)
-    return checked("visudo", settings)
+        host_rules = "".join(path.read_text("latin-1") for path in files if path.is_file())
+        needs_undoing = re.search(r"(?m)^Defaults[^#\n]*[ \t,](requiretty|log_input|log_output)", host_rules)
+        settings = settings if needs_undoing else accepted_settings(other, settings)
+    return validated_text("visudo", settings)
 
 
 def _systemd_runs() -> bool:
@@ -284,6 +293,7 @@ def _systemd_runs() -> bool:
 
 
 def _schedule_gc(report: SetupReport) -> None:
+    """Have `agentuser gc` run regularly: by a timer under systemd, and otherwise by cron."""
     if _systemd_runs():
         report.remove(_CRON)
         written = [report.write(path, text) for path, text in _UNITS.items()]

@@ -1,7 +1,8 @@
-"""From state format 1 to root's ledger, its audit logs, and a state file for each owner.
+"""Split the one file of state format 1 into root's ledger, its audit logs, and a state file for each owner.
 
 Every step can be repeated, and no service starts until all owners have their files. `setup` does this.
 Where it did not, or was cut short, the next command's monitor starts this module as a program.
+Later formats need nothing here: an owner's file is migrated when it is opened (store/database.py).
 """
 
 import fcntl
@@ -16,12 +17,13 @@ from agentuser.monitor import audit, ledger
 from agentuser.monitor.main import host_policy
 from agentuser.protocol import wire
 from agentuser.protocol.wire import Channel, Done
-from agentuser.store import database, format1
-from agentuser.store.format1 import OldSession, OldState
+from agentuser.store import database
+from agentuser.store.format1 import Format1State
 from agentuser.store.places import Places
 
-_DRAFT = layout.STATE_DIR + "/upgrade.db"
-_OLD_SESSIONS = layout.RUN_DIR + "/sessions"
+_UNFINISHED_EXPORT = layout.STATE_DIR + "/upgrade.db"
+# Version 0.1 holds one of these for each running session, and for each owner whose command is at work.
+_FORMAT_1_LOCKS = (layout.RUN_DIR + "/sessions/*/lock", layout.RUN_DIR + "/locks/owner-*")
 
 
 def main() -> None:
@@ -35,36 +37,45 @@ def main() -> None:
 
 
 def upgrade() -> None:
-    with ledger.locked("upgrade"):
+    """Does nothing on a host that has no state of format 1."""
+    with ledger.locked("upgrade"), ExitStack() as locks:
         if not ledger.read().upgrading:
             return
+        _lock_out_version_0_1(locks)
         try:
-            with closing(OldState(layout.FORMAT_1_STATE)) as old:
-                _take_apart(old)
+            with closing(Format1State(layout.FORMAT_1_STATE)) as old:
+                _split(old)
         except sqlite3.Error as error:
             raise database.explain(error, layout.FORMAT_1_STATE) from None
 
 
-def _take_apart(old: OldState) -> None:
+def _lock_out_version_0_1(locks: ExitStack) -> None:
+    """`setup` has seen to it that no session runs, but root can use agentuser without `setup`."""
+    sessions, owners = map(glob.glob, _FORMAT_1_LOCKS)
+    for path in sessions:
+        try:
+            with suppress(FileNotFoundError), open(path) as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(
+                f"session {path.split('/')[-2]} of agentuser 0.1 still uses the state; nothing was changed",
+                "end it with that version's `agentuser stop`, or run: sudo agentuser setup --end-sessions",
+            ) from None
+    for path in sorted(owners):
+        with suppress(FileNotFoundError):
+            locks.callback(os.close, owner_lock := os.open(path, os.O_RDONLY))
+            fcntl.flock(owner_lock, fcntl.LOCK_EX)
+
+
+def _split(old: Format1State) -> None:
     if old.is_emptied and not os.path.exists(layout.LEDGER):
         raise Error(f"the state file {layout.LEDGER} is missing", "restore it from a backup")
     if not old.is_emptied:
-        with ExitStack() as held:
-            fresh = old.owners(exported=False)
-            for path in (f"{layout.RUN_DIR}/locks/owner-{owner}" for owner in fresh):
-                with suppress(FileNotFoundError):  # a command of the older release may be at work
-                    fcntl.flock(held.enter_context(open(path)), fcntl.LOCK_EX)
-            if fresh or not os.path.exists(layout.LEDGER):
-                _enter_in_ledger(old, fresh)
-            for owner in fresh:
-                _export(old, owner)
-        for owner in old.owners(exported=True):
-            if not _running(old, owner):
-                audit.append(owner, old.audit(owner), sync=True)
-                _deliver(old, owner, format1.LATE, [])
-                old.forget(owner)
-        if old.owners(exported=True):
-            return
+        # An owner's state file is the last thing that its export makes, so one that has it is done.
+        owners = [owner for owner in old.owners() if not os.path.exists(Places(owner).state)]
+        _enter_in_ledger(old, owners)
+        for owner in owners:
+            _export(old, owner)
     old.empty()
     with suppress(FileNotFoundError):
         os.unlink(layout.STATE_DIR + "/reserve")
@@ -72,7 +83,7 @@ def _take_apart(old: OldState) -> None:
         book.upgrading = False
 
 
-def _enter_in_ledger(old: OldState, owners: list[int]) -> None:
+def _enter_in_ledger(old: Format1State, owners: list[int]) -> None:
     """All agents' uids come first, so that no service gets one of them."""
     with ledger.changing() as book:
         for owner in owners:
@@ -84,60 +95,19 @@ def _enter_in_ledger(old: OldState, owners: list[int]) -> None:
             entry.service = entry.service or book.fresh_uid(host_policy())
 
 
-def _export(old: OldState, owner: int) -> None:
-    service, running, records = _service(owner), _running(old, owner), old.audit(owner)
+def _export(old: Format1State, owner: int) -> None:
+    service, state = ledger.read().owners[str(owner)].service, Places(owner).state
     ledger.make_folders(owner, service)
     with suppress(FileNotFoundError):
         os.unlink(audit.path_of(owner))
-    audit.append(owner, records, sync=True)
-    for session in running:
-        _share(session, Places(owner).session(session.id), service)
-    traffic = _deliver(old, owner, os.path.basename(Places(owner).state), running)
-    old.mark_exported(owner, records[-1].id if records else 0, traffic, running)
+    audit.append(owner, old.audit(owner), sync=True)
 
-
-def _deliver(old: OldState, owner: int, name: str, running: list[OldSession]) -> int:
-    """The file is made where only root can reach it. Root never opens one that a service could write."""
-    for leftover in glob.glob(_DRAFT + "*"):
+    # The file is made where only root can reach it, since root must never open one that a service can write.
+    for leftover in glob.glob(_UNFINISHED_EXPORT + "*"):
         os.unlink(leftover)
-    last = old.export(owner, _DRAFT, running)
-    folder = os.open(os.path.dirname(Places(owner).state), os.O_RDONLY)
-    os.chown(_DRAFT, _service(owner), -1)
-    os.rename(_DRAFT, name, dst_dir_fd=folder)
+    old.export(owner, _UNFINISHED_EXPORT)
+    os.chown(_UNFINISHED_EXPORT, service, -1)
+    os.rename(_UNFINISHED_EXPORT, state)
+    folder = os.open(os.path.dirname(state), os.O_RDONLY)
     os.fsync(folder)
     os.close(folder)
-    return last
-
-
-def _share(session: OldSession, folder: str, service: int) -> None:
-    """Second names for its lock and its socket let the service see that it runs, and stop it."""
-    with suppress(FileNotFoundError):  # it has ended just now
-        os.makedirs(folder, 0o711, exist_ok=True)
-        with open(f"{_OLD_SESSIONS}/{session.id}/lock", "r+") as lock:
-            lock.write(str(session.pid))
-        for name in ("lock", "control"):
-            os.chown(f"{_OLD_SESSIONS}/{session.id}/{name}", service, -1)
-            with suppress(FileExistsError):
-                os.link(f"{_OLD_SESSIONS}/{session.id}/{name}", f"{folder}/{name}")
-    os.chown(folder, service, -1)
-
-
-def _running(old: OldState, owner: int) -> list[OldSession]:
-    """Until their supervisors have tidied up, and their last processes are gone."""
-    return [session for session in old.sessions(owner) if _runs(session)]
-
-
-def _runs(session: OldSession) -> bool:
-    try:
-        with open(f"{_OLD_SESSIONS}/{session.id}/lock") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        with open(f"/proc/{session.pid}/comm") as name:
-            return name.read() == "agentuser-run\n"
-    except BlockingIOError:
-        return True
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def _service(owner: int) -> int:
-    return ledger.read().owners[str(owner)].service

@@ -9,6 +9,7 @@ from agentuser import layout
 from support import host as hosts
 from support.fleet import Controller
 from support.installs import build_package, install_release
+from support.remote import Shell
 
 pytestmark = pytest.mark.full
 
@@ -18,19 +19,28 @@ def package(tmp_path_factory):
     return build_package(tmp_path_factory.mktemp("package"))
 
 
-def install(host, package):
+def install(host, package, **options):
     shutil.copy(package, host.path("/tmp/agentuser.deb"))
-    return host.root.call("dpkg", "--install", "/tmp/agentuser.deb")
+    return host.root.call("dpkg", "--install", "/tmp/agentuser.deb", **options)
 
 
 def test_it_upgrades_the_release_with_its_state_and_hands_all_back_on_removal(fresh_host, package, snapshot):
-    install_release(fresh_host)
+    install_release(fresh_host, "0.1.0")
     alice = fresh_host.add_user("alice")
     project = hosts.make_project(alice)
     before = snapshot(fresh_host.path(project / "src"))
     alice.au("grant", project, "rwx")
     alice.au("secret", "add", "api", "--host", "api.example.test", input="value")
-    install(fresh_host, package)
+    shell = Shell(alice, cwd=project)
+    refused = install(fresh_host, package, check=False)
+    assert refused.returncode and f"of {alice.name}'s agent default" in refused.stderr
+    assert not fresh_host.path("/usr/lib/agentuser").exists() and shell("echo alive") == "alive"
+    install(fresh_host, package, env={"AGENTUSER_END_SESSIONS": 1})
+    assert "the session was ended" in shell.close()
+    shell = Shell(alice, cwd=project)
+    install(fresh_host, package)  # the same version again is in no session's way
+    assert shell("echo alive") == "alive"
+    shell.close()
     assert alice.json("secret", "list")["secrets"][0]["name"] == "api"
     alice.run("echo new > new; chmod +x README.md", cwd=project)
     assert not fresh_host.root.json("setup")["changed"]
@@ -82,6 +92,15 @@ def test_the_role_installs_it_once_and_removes_it(fresh_host, package, tmp_path)
         return control.play(playbook, "-e", f"agentuser_package={package}", *more).changed["one"]
 
     assert play("--check") and "Install the package" in play() and play() == []
-    assert fresh_host.add_user("alice").run("echo works").stdout == "works\n"
+    alice = fresh_host.add_user("alice")
+    assert alice.run("echo works").stdout == "works\n"
+
+    # As if the host had an earlier package, with other messages.
+    fresh_host.root.sh(f"echo >>/var/cache/agentuser.deb; echo earlier >{layout.INSTALL}/fingerprint")
+    shell = Shell(alice)
+    refused = control.play(playbook, "-e", f"agentuser_package={package}", check=False)
+    assert refused.recap["one"]["failed"] == 1 and f"{alice.name}'s agent default" in refused.output
+    assert "Install the package" in play("-e", "agentuser_end_sessions=true")
+    assert "the session was ended" in shell.close()
     assert "Remove the Debian package" in play("-e", "agentuser_state=absent")
     assert fresh_host.root.call("dpkg", "--status", "agentuser", check=False).returncode

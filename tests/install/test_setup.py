@@ -116,14 +116,18 @@ def test_setup_repairs_what_was_damaged(host):
     assert changes(host) == []
 
 
-def test_an_upgrade_keeps_agents_and_their_running_sessions(host):
+def test_an_upgrade_that_changes_no_message_keeps_running_sessions(host):
     carol = host.add_user("carol")
     script = "echo ready; read line; echo $line > ~/kept"
     session = carol.start("run", "--", "sh", "-c", script)
     assert session.stdout.readline() == "ready\n"
     source = copy_checkout(host)
     host.root.sh("""sed -i 's/^__version__ = .*/__version__ = "99.0"/' agentuser/__init__.py""", cwd=source)
-    assert changes(host, source=source) == [f"install {layout.INSTALL}"]
+    message = "from agentuser.protocol.wire import Message\nclass New(Message, tag='New'): pass\n"
+    host.root.write(f"{source}/agentuser/protocol/new.py", message)
+    assert f"{carol.name}'s agent default" in setup(host, source=source, check=False).stderr
+    host.path(f"{source}/agentuser/protocol/new.py").unlink()
+    assert changes(host, "--end-sessions", source=source) == [f"install {layout.INSTALL}"]
     session.communicate("over the upgrade\n")
     assert session.returncode == 0
     assert "99.0" in carol.au("--version").stdout

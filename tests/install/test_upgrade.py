@@ -1,7 +1,8 @@
-"""What was stored under state format 1 opens whole, and its sessions go on."""
+"""What each released version stored opens whole, and an upgrade never runs over its sessions."""
 
 import contextlib
 import itertools
+import json
 import os
 import shutil
 import sqlite3
@@ -11,8 +12,10 @@ from pathlib import Path
 import pytest
 
 from agentuser import layout
-from support import CHECKOUT, snapshot, wait_for, world
-from support.installs import install_release
+from support import CHECKOUT, snapshot, world
+from support.copies import contents
+from support.host import make_project
+from support.installs import RELEASES, install_release
 from support.remote import Shell
 
 OWNER = 20000  # alice, in state-1.sql
@@ -26,8 +29,8 @@ def restore(path):
     return str(path)
 
 
-def upgrade(host):
-    return host.root.call(sys.executable, "-B", "-m", "agentuser", "setup", cwd=CHECKOUT).stdout
+def upgrade(host, *args, **options):
+    return host.root.call(sys.executable, "-B", "-m", "agentuser", "setup", *args, cwd=CHECKOUT, **options)
 
 
 def fill(user):
@@ -45,8 +48,8 @@ def fill(user):
     )
 
 
-def views(user):
-    return [user.json(*view) for view in VIEWS]
+def views(user, *more):
+    return [user.json(*view) for view in (*VIEWS, *more)]
 
 
 def differences(before, now, path=""):
@@ -61,76 +64,137 @@ def differences(before, now, path=""):
 
 
 @pytest.fixture
-def released(fresh_host):
-    """Two owners of the release, each with its project as it was before any grant."""
-    install_release(fresh_host)
-    users = fresh_host.add_user("alice"), fresh_host.add_user("bob")
-    yield users
+def owners_of(fresh_host):
+    """owners_of(version) installs that release, and makes two members."""
+    users = []
+
+    def install(version):
+        install_release(fresh_host, version)
+        users.extend(map(fresh_host.add_user, ("alice", "bob")))
+        return users
+
+    yield install
     for user in users:
         user.end_processes()
 
 
-def test_two_owners_state_moves_whole_while_a_session_runs(fresh_host, released):
-    alice, bob = released
-    for user in released:
+def assert_secrets_and_grants_still_work(host, user):
+    """For what `fill` stored. It ends by destroying the agent."""
+    assert user.run("echo $KEY", "-a", "worker").stdout.startswith("agentuser_")
+    again = "secret", "add", "api", "--host", "api.example.test", "--env", "KEY"
+    assert not user.json(*again, input=f"value-of-{user.name}")["changed"]
+    user.au("destroy", "worker")
+    with_acls = [name for name, found in snapshot(host.path(user.home)).items() if any(found[3:])]
+    assert with_acls == ["proj/shared"]
+    assert user.sh("getfacl -cE proj/shared").stdout.split()[1:4] == [
+        "user:daemon:rw-",
+        "group::r--",
+        "mask::r--",
+    ]
+
+
+def test_two_owners_state_of_0_1_moves_whole(fresh_host, owners_of):
+    alice, _ = owners = owners_of("0.1.0")
+    for user in owners:
         fill(user)
-    shell = Shell(alice, "-a", "worker", cwd="proj")
-    before = [views(user) for user in released]
-    assert "upgrade the state" in upgrade(fresh_host)
-    assert differences(before, [views(user) for user in released]) == []
-    assert "already" in upgrade(fresh_host)
+    before = [views(user) for user in owners]
+    assert "upgrade the state" in upgrade(fresh_host).stdout
+    assert differences(before, [views(user) for user in owners]) == []
+    assert "already" in upgrade(fresh_host).stdout
 
-    # The session has yet to load its walker, and it keeps its rules, its gateway and its watcher.
-    assert shell("echo new >new; echo >.envrc; getent hosts late.test; cat README.md") == "# README.md"
-    wait_for(fresh_host.path(alice.home / "proj/.envrc.disarmed").exists)
-    assert "stays as it is" in alice.au("net", "allow", "more.test", "-a", "worker").stderr
-    assert bob.run("echo $KEY", "-a", "worker").stdout.startswith("agentuser_")
-    assert alice.json("create", "third")["uid"] > max(agent[0]["agents"][0]["uid"] for agent in before)
-    shell.send("exit 7")
-    assert "internal error" not in shell.close() and shell.process.returncode == 7
-    assert fresh_host.path(alice.home / "proj/new").stat().st_uid == alice.uid
-
-    records = alice.json("log")["records"]
-    assert "late.test" in str(records) and "exit 7" in str(records) and "was lost" not in str(records)
-    assert ".envrc" in str(alice.json("review", "-a", "worker")["risks"])
+    assert alice.json("create", "third")["uid"] > max(seen[0]["agents"][0]["uid"] for seen in before)
     assert b"value-of" not in fresh_host.path(layout.FORMAT_1_STATE).read_bytes()
-    for user in released:
-        again = "secret", "add", "api", "--host", "api.example.test", "--env", "KEY"
-        assert not user.json(*again, input=f"value-of-{user.name}")["changed"]
-        user.au("destroy", "worker")
-        with_acls = [name for name, found in snapshot(fresh_host.path(user.home)).items() if any(found[3:])]
-        assert with_acls == ["proj/shared"]
-        assert user.sh("getfacl -cE proj/shared").stdout.split()[1:4] == [
-            "user:daemon:rw-",
-            "group::r--",
-            "mask::r--",
-        ]
-
+    for user in owners:
+        assert_secrets_and_grants_still_work(fresh_host, user)
     older = fresh_host.root.call(
         sys.executable, "-B", "-m", "agentuser", "list", cwd="/srv/release", check=False
     )
     assert "from a newer agentuser" in older.stderr
 
 
-@pytest.mark.parametrize("command", [("revoke", "proj"), ("net", "revoke", "example.test"), ("stop",)])
-def test_taking_something_away_ends_a_session_of_the_release(fresh_host, released, command):
-    alice, _ = released
+def test_two_owners_state_of_0_2_opens_whole_with_checkpoints_and_drafts(fresh_host, owners_of):
+    alice, bob = owners = owners_of("0.2.0")
+    outside = fresh_host.path("/srv/data")
+    fresh_host.root.sh(
+        f"mkdir -p /srv/data/in; echo kept >/srv/data/in/file; chown -R {alice.name}: /srv/data"
+    )
+    outside_before = snapshot(outside)
+    wrecked, drafted = make_project(alice, "wrecked"), make_project(bob, "drafted")
+    first = contents(fresh_host.path(wrecked))
+    for user in owners:
+        fill(user)
+    alice.au("grant", "-a", "worker", "/srv/data", "rw")
+    alice.run("echo second >>README.md", "--rm", cwd=wrecked)
+    second = contents(fresh_host.path(wrecked))
+    alice.run("rm -r src .git; echo junk >junk", "--rm", cwd=wrecked)
+    work = "sed -i '1i agent' README.md; git commit -qam Work; echo new >new"
+    bob.run(work, "--draft", "-a", "fixer", cwd=drafted)
+    bob.sh("echo owner >>src/main.py", cwd=drafted)
+
+    before = [views(user, ("checkpoints",)) for user in owners]
+    assert f"install {layout.INSTALL}" in upgrade(fresh_host).stdout
+    assert differences(before, [views(user, ("checkpoints",)) for user in owners]) == []
+
+    assert alice.json("undo", cwd=wrecked)["skipped"] == []
+    assert contents(fresh_host.path(wrecked)) == second
+    earlier = sorted(one["session"] for one in before[0][-1]["checkpoints"])[-2]
+    assert alice.json("undo", "--session", earlier, cwd=wrecked)["skipped"] == []
+    assert contents(fresh_host.path(wrecked)) == first
+
+    assert not fresh_host.path(drafted / "new").exists()
+    bob.au("accept", "-a", "fixer", cwd=drafted)
+    seen = bob.sh("cat README.md new src/main.py; git log --format=%s", cwd=drafted).stdout
+    assert seen == 'agent\n# proj\nnew\nprint("hello")\nowner\nWork\nFirst commit\n'
+    bob.au("destroy", "fixer")
+
+    assert alice.run("cat /srv/data/in/file; echo >/srv/data/in/new", "-a", "worker").stdout == "kept\n"
+    for user in owners:
+        assert user.run("cat $AGENTUSER_TOKENS/cli", "-a", "worker").stdout.strip() == "minted"
+        assert_secrets_and_grants_still_work(fresh_host, user)
+    outside_after = snapshot(outside)
+    assert outside_after.pop("in/new")[1:] == (alice.uid, alice.gid, None, None)
+    assert outside_after == outside_before
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_sessions_of_a_release_stop_an_upgrade_unless_it_may_end_them(fresh_host, owners_of, version):
+    alice, bob = owners_of(version)
     project = fresh_host.path(world.make_project(alice))
     before = snapshot(project)
-    alice.sh("agentuser grant proj rwx && agentuser net allow example.test")
-    shell = Shell(alice, cwd="proj")
-    shell("echo new >new")
-    upgrade(fresh_host)
-    assert shell("cat new") == "new"
-    alice.au(*command)
-    assert not fresh_host.root.sh(f"pgrep -u au-{alice.name}-default", check=False).stdout
-    assert "the session was ended" in shell.close()
+    alice.au("grant", "proj", "rwx")
+    lasting, throwaway = Shell(alice, cwd="proj"), Shell(bob, "--rm", cwd=make_project(bob))
+    for shell in (lasting, throwaway):
+        shell("echo new >new")
+    list_install = f"find {layout.INSTALL} {layout.SUDOERS} -printf '%p %m %i\\n'; ls -A /opt"
+    installed = fresh_host.root.sh(list_install).stdout
+
+    for args in ([], ["--dry-run"]):
+        refused = upgrade(fresh_host, *args, check=False)
+        assert refused.returncode == 1 and "--end-sessions" in refused.stderr
+        assert f"{alice.name}'s agent default" in refused.stderr and f"{bob.name}'s agent" in refused.stderr
+    foretold = json.loads(upgrade(fresh_host, "--end-sessions", "--dry-run", "--json").stdout)["changes"]
+    if version == "0.1.0":  # root can also use a checkout without `setup`
+        listing = fresh_host.root.call(sys.executable, "-m", "agentuser", "list", cwd=CHECKOUT, check=False)
+        assert "still uses the state" in listing.stderr and not fresh_host.path(layout.LEDGER).exists()
+    assert fresh_host.root.sh(list_install).stdout == installed
+    assert lasting("cat new") == throwaway("cat new") == "new"
+
+    assert json.loads(upgrade(fresh_host, "--end-sessions", "--json").stdout)["changes"] == foretold
+    assert sum(change.startswith("end session") for change in foretold) == 2
+    assert not fresh_host.root.sh("pgrep agentuser-run", check=False).stdout
+    for user, shell in ((alice, lasting), (bob, throwaway)):
+        assert fresh_host.path(user.home / "proj/new").stat().st_uid == user.uid
+        assert "the session was ended" in shell.close()
+    assert bob.json("list")["agents"] == []
+    assert "was lost" not in str(alice.json("log")["records"])
+    assert alice.run("cat new", cwd="proj").stdout == "new\n"
     alice.au("revoke", "proj")
     after = snapshot(project)
     assert after.pop("new")[1:] == (alice.uid, alice.gid, None, None) and after == before
 
 
-def test_a_kill_at_any_step_of_the_upgrade_loses_nothing(fresh_host, released, request):
+def test_a_kill_at_any_step_of_the_upgrade_loses_nothing(fresh_host, owners_of, request):
+    released = owners_of("0.1.0")
     for user in released:
         fill(user)
     before, root = [views(user) for user in released], fresh_host.root

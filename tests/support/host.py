@@ -68,17 +68,17 @@ def fresh_host():
             host.root.end_processes()
 
 
-def make_project(user):
-    """A git project with one commit in ~/proj, next to ~/notes.txt."""
+def make_project(user, name="proj"):
+    """A git project with one commit in ~/NAME, next to ~/notes.txt."""
     user.sh(
-        """set -e
+        f"""set -e
         echo 'private notes' > notes.txt
-        mkdir -p proj/src && cd proj
+        mkdir -p {name}/src && cd {name}
         echo '# proj' > README.md
         echo 'print("hello")' > src/main.py
         git init -q && git add -A && git commit -qm 'First commit'"""
     )
-    return user.home / "proj"
+    return user.home / name
 
 
 if __name__ == "__main__":  # scripts/private-host --install

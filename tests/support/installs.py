@@ -8,8 +8,17 @@ from pathlib import Path
 
 from support import CACHE, CHECKOUT
 
-RELEASE = "20a61c0"
-_SOURCES = ("agentuser", "ansible_collections", "scripts", "pyproject.toml", "README.md", "LICENSE")
+RELEASES = {"0.1.0": "20a61c0", "0.2.0": "5cc7fdf"}  # the commit of each
+
+_SOURCES = (
+    "agentuser",
+    "ansible_collections",
+    "scripts",
+    "pyproject.toml",
+    "README.md",
+    "CHANGELOG.md",
+    "LICENSE",
+)
 
 
 def use_wheelhouse(host):
@@ -43,9 +52,10 @@ def build_package(folder):
     )
 
 
-def install_release(host):
+def install_release(host, version):
+    """Run that version's own `setup`, from this repository's history. Its sources stay in /srv/release."""
     git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
-    archive = subprocess.run([*git, "archive", RELEASE], stdout=subprocess.PIPE, check=True).stdout
+    archive = subprocess.run([*git, "archive", RELEASES[version]], stdout=subprocess.PIPE, check=True).stdout
     host.root.sh("mkdir -p /srv/release && tar -x -C /srv/release", input=archive)
     host.root.call(sys.executable, "-B", "-m", "agentuser", "setup", cwd="/srv/release")
-    assert "0.1.0" in host.root.au("--version").stdout
+    assert version in host.root.au("--version").stdout

@@ -13,6 +13,7 @@ from support import CHECKOUT, snapshot
 from support import host as hosts
 from support.fleet import ANSIBLES, COLLECTION, Controller
 from support.installs import copy_checkout, use_wheelhouse
+from support.remote import Shell
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
@@ -127,7 +128,10 @@ def test_the_role_installs_from_a_source_and_upgrades_when_that_changes(tmp_path
         """sed -i 's/^__version__ = .*/__version__ = "99.0"/' agentuser/__init__.py""", cwd=source
     )
     assert play("--check") and "99.0" not in builder.au("--version").stdout
-    play()
+    fresh_host.root.write(f"{layout.INSTALL}/fingerprint", "of other messages")
+    shell = Shell(builder, "-a", "ci")
+    play("-e", "agentuser_end_sessions=true")
+    assert "the session was ended" in shell.close()
     assert "99.0" in builder.au("--version").stdout
     assert builder.run("python3 main.py", "-a", "ci", cwd="app").stdout == "hello\n"
 

@@ -6,6 +6,7 @@ from agentuser import layout
 from support import CACHE, snapshot
 from support.host import make_project
 from support.installs import copy_checkout, use_wheelhouse
+from support.remote import Shell
 
 pytestmark = pytest.mark.full
 
@@ -51,7 +52,10 @@ def test_the_install_script_sets_up_an_admin_and_later_upgrades(host, carol):
     assert not list(host.path("/opt").glob(".agentuser*"))
 
     host.root.sh("""sed -i 's/^__version__ = .*/__version__ = "99.0"/' agentuser/__init__.py""", cwd=source)
-    assert "belongs to root" in host.root.call(f"{source}/scripts/install", umask=0).stdout
+    host.root.write(f"{layout.INSTALL}/fingerprint", "of other messages")
+    shell = Shell(carol)
+    assert "belongs to root" in host.root.call(f"{source}/scripts/install", "--end-sessions", umask=0).stdout
+    assert "the session was ended" in shell.close()
     assert "99.0" in carol.au("--version").stdout
     host.root.call("rm", "-r", source)
     do_the_main_job(host, carol)

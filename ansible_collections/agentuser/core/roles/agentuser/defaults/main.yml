@@ -3,6 +3,7 @@ agentuser_state: present
 agentuser_package: ""
 agentuser_wheel: ""
 agentuser_source: ""
+agentuser_end_sessions: false
 agentuser_python: /usr/bin/python3
 agentuser_members: []
 agentuser_members_exclusive: false

@@ -20,6 +20,12 @@ argument_specs:
           - In place of a wheel, what pip on the host should install, such as a git URL with a tag.
           - The host is upgraded when this text changes. With neither, agentuser must be installed already.
         default: ""
+      agentuser_end_sessions:
+        description:
+          - Stop running sessions that cannot follow an upgrade, and hand their files back.
+          - Otherwise such an upgrade changes nothing and fails, naming them.
+        type: bool
+        default: false
       agentuser_python:
         description: A Python 3.11 or later on the host.
         default: /usr/bin/python3

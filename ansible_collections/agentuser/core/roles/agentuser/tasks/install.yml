@@ -55,7 +55,9 @@
 
         - name: Copy it into place
           ansible.builtin.command:
-            argv: ["{{ agentuser_build.path }}/bin/agentuser", setup, --user=root]
+            argv: >-
+              {{ [agentuser_build.path ~ '/bin/agentuser', 'setup', '--user=root']
+                 + (['--end-sessions'] if agentuser_end_sessions | bool else []) }}
           changed_when: true
 
     - name: Record what the host was installed from

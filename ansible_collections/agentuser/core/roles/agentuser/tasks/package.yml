@@ -15,9 +15,23 @@
   changed_when: false
   failed_when: false
 
-# Its dependencies are among the system packages, which are there by now.
-- name: Install the package
-  ansible.builtin.command:
-    argv: [env, -u, SUDO_USER, dpkg, --install, "{{ agentuser_package_file }}"]
+- name: Install or upgrade
   when: agentuser_copied is changed or agentuser_package_state.stdout != "installed" or not agentuser_works
-  changed_when: true
+  block:
+    # Its dependencies are among the system packages, which are there by now.
+    - name: Install the package
+      ansible.builtin.command:
+        argv: [env, -u, SUDO_USER, dpkg, --install, "{{ agentuser_package_file }}"]
+      environment:
+        AGENTUSER_END_SESSIONS: "{{ agentuser_end_sessions | bool | int }}"
+      changed_when: true
+
+  rescue:
+    - name: Remove the copy, so that the next play tries again
+      ansible.builtin.file:
+        path: "{{ agentuser_package_file }}"
+        state: absent
+
+    - name: Report the failure
+      ansible.builtin.fail:
+        msg: "{{ ansible_failed_result.stderr | default(ansible_failed_result.msg) }}"
