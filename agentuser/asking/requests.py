@@ -1,8 +1,9 @@
 """Requests about what agents have asked for. An approval is an ordinary grant, and lifts nothing."""
 
 import os
+import stat
 import time
-from itertools import islice
+from contextlib import ExitStack, suppress
 
 from agentuser.agents import exposure
 from agentuser.asking import holdings
@@ -10,6 +11,7 @@ from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import granting
 from agentuser.grants.checks import Target
+from agentuser.linux import opening, walker
 from agentuser.model import display, hosts, lifetimes, names, rights, rules, view
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.network import requests as network
@@ -21,6 +23,7 @@ from agentuser.store import agents, asks, grants, traffic
 from agentuser.store.asks import Ask
 from agentuser.store.traffic import NetGrant
 from agentuser.tree import name_lists
+from agentuser.tree.classify import ORDINARY
 
 _COUNTED = 10_000
 
@@ -109,16 +112,17 @@ def _check_path(ctx: Context, ask: Ask, session: SessionRecord, agent: Agent) ->
     if reason := holdings.kept_from(ctx, session, os.path.realpath(ask.target), ask.rights):
         raise refuse(reason)
     target = granting.check(ctx, ask.target, ask.rights)
-    path, lists = target.path, name_lists.load(ctx)
+    path, classifier = target.path, name_lists.classifier(ctx)
     if not (os.path.isdir(path) or os.path.isfile(path)):
         raise refuse("it is a socket")
     # A grant's own top is never closed or protected, whatever its name or mode.
-    if any(lists.is_secret(above, True) for above in names.ancestors(path)) or lists.may_hold_token(path):
+    way = {path: os.stat(path).st_mode} | dict.fromkeys(names.ancestors(path), stat.S_IFDIR)
+    kinds = [classifier.classify(one, mode, ORDINARY) for one, mode in way.items()]
+    if any(kind.secret or kind.settings for kind in kinds):
         raise refuse("it may hold secrets")
     if os.path.isfile(path) and not os.stat(path).st_mode & 0o077:
         raise refuse("only you may read it")
-    way = (path, *names.ancestors(path))
-    if ask.rights & rights.W and any(lists.protected.match(one) or one.endswith("/.git") for one in way):
+    if ask.rights & rights.W and any(kind.protected or kind.in_git for kind in kinds):
         raise refuse("it runs as you, so it is protected")
     if any(row.sensitive and names.inside(path, row.path) for row in grants.every(ctx.store)):
         raise refuse("it is marked sensitive")
@@ -172,10 +176,15 @@ def _what_opens(path: str, ask: Ask) -> str:
     verbs = "read, change and delete" if ask.rights & rights.W else "read"
     if not os.path.isdir(path):
         return f"it can {verbs} the file {path}"
-    found = (name for _, folders, files in os.walk(path) for name in (*folders, *files))
-    try:
-        count = sum(1 for _ in islice(found, _COUNTED))
-    except RecursionError:
-        count = _COUNTED
+    count = 0
+
+    def visit(_: walker.Folder, __: os.DirEntry[str]) -> bool:
+        nonlocal count
+        count = min(count + 1, _COUNTED)
+        return count < _COUNTED
+
+    with suppress(OSError), ExitStack() as opened:
+        opened.callback(os.close, top := opening.open_path(path))
+        walker.each_entry(top, path, visit)
     size = display.count(count, "file") + " or more" * (count == _COUNTED)
     return f"it can {verbs} {size} in {path}; secrets in there stay closed"

@@ -9,7 +9,15 @@ from agentuser.cli import messages
 from agentuser.cli.parser import Option, Syntax
 from agentuser.errors import Error, usage
 from agentuser.model import hosts, rights, units
-from agentuser.protocol.asking import AskReply, AskRequest, WantsHost, WantsPath, WantsSignature
+from agentuser.protocol.asking import (
+    SOCKET_NAME,
+    SOCKET_VARIABLE,
+    AskReply,
+    AskRequest,
+    WantsHost,
+    WantsPath,
+    WantsSignature,
+)
 from agentuser.protocol.wire import Channel
 
 USAGE = "agentuser ask HOST[:PORT] | PATH RIGHTS [--reason TEXT] [--wait D]"
@@ -77,7 +85,7 @@ def _sign() -> int:
 
 
 def _send(request: AskRequest, seconds: float | None) -> AskReply:
-    if not os.path.exists(address := os.environ.get("AGENTUSER_DESK", f"{layout.RUN_DIR}/desk")):
+    if not os.path.exists(address := os.environ.get(SOCKET_VARIABLE, f"{layout.RUN_DIR}/{SOCKET_NAME}")):
         raise Error("`ask` works only inside a session", "as the owner, use `agentuser grant` or `net allow`")
     with socket.socket(socket.AF_UNIX) as sock:
         sock.connect(address)

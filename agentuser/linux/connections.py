@@ -1,7 +1,7 @@
 """What the socket module leaves out, for the gateway's connections."""
 
+import ctypes
 import socket
-import struct
 import sys
 
 from agentuser.linux import netlink
@@ -40,11 +40,13 @@ def reset_on_close(sock: socket.socket, wanted: bool) -> None:
 def subnets() -> list[tuple[bytes, int]]:
     """Each interface's addresses, packed, with their prefix lengths."""
     found = []
-    for reply in netlink.ask(netlink.RTM_GETADDR, netlink.NLM_F_DUMP, bytes(8)):
-        offset = 8
-        while offset < len(reply) and reply[0] in (socket.AF_INET, socket.AF_INET6):
-            size, kind = struct.unpack_from("HH", reply, offset)
-            if kind in (netlink.IFA_ADDRESS, netlink.IFA_LOCAL):
-                found.append((reply[offset + 4 : offset + size], reply[1]))
-            offset += size + 3 & ~3
+    for reply in netlink.ask(netlink.RTM_GETADDR, netlink.NLM_F_DUMP, bytes(netlink.IfAddrMsg())):
+        address = netlink.IfAddrMsg.from_buffer_copy(reply)
+        offset = ctypes.sizeof(address)
+        while offset < len(reply) and address.ifa_family in (socket.AF_INET, socket.AF_INET6):
+            attribute = netlink.RtAttr.from_buffer_copy(reply, offset)
+            if attribute.rta_type in (netlink.IFA_ADDRESS, netlink.IFA_LOCAL):
+                packed = reply[offset + ctypes.sizeof(attribute) : offset + attribute.rta_len]
+                found.append((packed, address.ifa_prefixlen))
+            offset += netlink.aligned(attribute.rta_len)
     return found

@@ -1,9 +1,9 @@
 """Opening paths without following symlinks."""
 
+import ctypes
 import os
-import struct
 
-from agentuser.linux.libc import AT_FDCWD, syscall
+from agentuser.linux.libc import AT_FDCWD, U64, syscall
 
 RESOLVE_NO_XDEV, RESOLVE_NO_SYMLINKS = 0x01, 0x04
 SYS_OPENAT2 = 437
@@ -11,12 +11,18 @@ SYS_OPENAT2 = 437
 _PATH_MAX = 4000
 
 
+class _OpenHow(ctypes.Structure):
+    """struct open_how"""
+
+    _fields_ = (("flags", U64), ("mode", U64), ("resolve", U64))
+
+
 def open_exact(path: str, flags: int = os.O_PATH, *, dir_fd: int = AT_FDCWD, resolve: int = 0) -> int:
     """openat2 through no symlink. With O_PATH | O_NOFOLLOW a final symlink is opened as itself."""
     raw = os.fsencode(path)
     if len(raw) > _PATH_MAX and (cut := raw.rfind(b"/", 1, _PATH_MAX)) > 0:
         return _open_long(raw, cut, flags, dir_fd, resolve)
-    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve | RESOLVE_NO_SYMLINKS)
+    how = bytes(_OpenHow(flags | os.O_CLOEXEC, 0, resolve | RESOLVE_NO_SYMLINKS))
     return syscall(path, SYS_OPENAT2, dir_fd, raw, how, len(how))
 
 

@@ -1,23 +1,18 @@
 """Telling inodes and filesystems apart."""
 
-import ctypes
 import os
-import struct
 
-from agentuser.linux.descriptors import filesystem, link_to
-from agentuser.linux.libc import AT_EMPTY_PATH, check, libc
+from agentuser.linux.descriptors import STATX_BTIME, STATX_INO, filesystem, link_to, statx
 
 EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, TMPFS_MAGIC = 0xEF53, 0x58465342, 0x01021994
 OVERLAYFS_SUPER_MAGIC = 0x794C7630
-_STATX_INO, _STATX_BTIME = 0x100, 0x800
 
 
 def born(fd: int) -> tuple[int, int]:
     """An inode's number and its birth time in nanoseconds (0 where the filesystem keeps none)."""
-    buffer = ctypes.create_string_buffer(256)
-    check(libc.statx(fd, b"", AT_EMPTY_PATH, _STATX_INO | _STATX_BTIME, buffer), "statx")
-    mask, number, seconds, nanos = struct.unpack_from("=I28xQ40xqI", buffer)
-    return number, seconds * 10**9 + nanos if mask & _STATX_BTIME else 0
+    found = statx(fd, STATX_INO | STATX_BTIME)
+    birth = found.stx_btime
+    return found.stx_ino, birth.tv_sec * 10**9 + birth.tv_nsec if found.stx_mask & STATX_BTIME else 0
 
 
 def identity(fd: int) -> str:

@@ -1,11 +1,11 @@
 """Hearing which names change in a folder."""
 
+import ctypes
 import os
-import struct
 from collections.abc import Iterator
 
 from agentuser.linux.descriptors import link_to
-from agentuser.linux.libc import check, libc
+from agentuser.linux.libc import S32, U32, check, libc
 
 OVERFLOW = -1  # in place of a watch number
 
@@ -14,7 +14,12 @@ IN_MOVED_FROM, IN_MOVED_TO = 0x40, 0x80
 IN_Q_OVERFLOW, IN_IGNORED, IN_ISDIR = 0x4000, 0x8000, 0x40000000
 
 _EVENTS = IN_ATTRIB | IN_CLOSE_WRITE | IN_MOVED_FROM | IN_MOVED_TO | IN_CREATE | IN_DELETE
-_HEADER = struct.Struct("iIII")
+
+
+class _InotifyEvent(ctypes.Structure):
+    """struct inotify_event, which `len` bytes of a name follow."""
+
+    _fields_ = (("wd", S32), ("mask", U32), ("cookie", U32), ("len", U32))
 
 
 def start() -> int:
@@ -34,9 +39,10 @@ def events(queue: int) -> Iterator[tuple[int, int, bytes]]:
         return
     offset = 0
     while offset < len(data):
-        number, mask, _, length = _HEADER.unpack_from(data, offset)
-        offset += _HEADER.size + length
-        yield number, mask, data[offset - length : offset].rstrip(b"\0")
+        event = _InotifyEvent.from_buffer_copy(data, offset)
+        name = offset + ctypes.sizeof(event)
+        offset = name + event.len
+        yield event.wd, event.mask, data[name:offset].rstrip(b"\0")
 
 
 def changed(queue: int) -> set[int]:

@@ -4,10 +4,10 @@ import ctypes
 import errno
 import fcntl
 import os
-import struct
 from typing import NamedTuple
 
-from agentuser.linux.libc import syscall
+from agentuser.linux.libc import S32, S64, U8, U16, U32, U64, syscall
+from agentuser.linux.process import SockFprog
 
 UTIME_NOW, UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
 
@@ -57,6 +57,44 @@ _NOTIF_RECV, _NOTIF_SEND, _NOTIF_SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _USER_NOTIF_FLAG_CONTINUE = _USER_NOTIF_FD_SYNC_WAKE_UP = 1
 
 
+class _SockFilter(ctypes.Structure):
+    """struct sock_filter: one BPF instruction."""
+
+    _fields_ = (("code", U16), ("jt", U8), ("jf", U8), ("k", U32))
+
+
+class _SeccompNotif(ctypes.Structure):
+    """struct seccomp_notif, with the fields of its struct seccomp_data."""
+
+    _fields_ = (
+        ("id", U64),
+        ("pid", U32),
+        ("flags", U32),
+        ("nr", S32),
+        ("arch", U32),
+        ("instruction_pointer", U64),
+        ("args", U64 * 6),
+    )
+
+
+class _SeccompNotifResp(ctypes.Structure):
+    """struct seccomp_notif_resp"""
+
+    _fields_ = (("id", U64), ("val", S64), ("error", S32), ("flags", U32))
+
+
+class Utimbuf(ctypes.Structure):
+    """struct utimbuf, the argument of utime(2)."""
+
+    _fields_ = (("actime", S64), ("modtime", S64))
+
+
+class TwoTimes(ctypes.Structure):
+    """The two struct timespec of utimensat(2). utimes(2) has microseconds in place of nanoseconds."""
+
+    _fields_ = (("atime_sec", S64), ("atime_nsec", S64), ("mtime_sec", S64), ("mtime_nsec", S64))
+
+
 class InterceptedCall(NamedTuple):
     id: int
     pid: int
@@ -75,7 +113,7 @@ class Listener:
         code = [(_BPF_LOAD_WORD, 0, 0, 0)]
         code += [(_BPF_JUMP_IF_EQUAL, len(self._names) - n, 0, call) for n, call in enumerate(self._names)]
         code += [(_BPF_RETURN, 0, 0, _SECCOMP_RET_ALLOW), (_BPF_RETURN, 0, 0, _SECCOMP_RET_USER_NOTIF)]
-        program = b"".join(struct.pack("HBBI", *step) for step in code)
+        program = b"".join(bytes(_SockFilter(*step)) for step in code)
         try:  # from Linux 5.19, a signal does not cut short a call that we have heard of
             self.fd = _load(seccomp, _FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV, program)
         except OSError:
@@ -87,24 +125,22 @@ class Listener:
 
     def receive(self) -> InterceptedCall | None:
         """None if its process has given up."""
-        notice = bytearray(80)
+        notice = _SeccompNotif()
         try:
             fcntl.ioctl(self.fd, _NOTIF_RECV, notice)
         except OSError:
             return None
-        number, pid, call, *arguments = struct.unpack("QI4xi12x6Q", notice)
-        return InterceptedCall(number, pid, self._names[call], tuple(arguments))
+        return InterceptedCall(notice.id, notice.pid, self._names[notice.nr], tuple(notice.args))
 
     def answer(self, call: InterceptedCall, is_done: bool) -> None:
         """The call succeeds, or else goes on to the kernel."""
         try:
             flags = 0 if is_done else _USER_NOTIF_FLAG_CONTINUE
-            fcntl.ioctl(self.fd, _NOTIF_SEND, struct.pack("QqiI", call.id, 0, 0, flags))
+            fcntl.ioctl(self.fd, _NOTIF_SEND, bytes(_SeccompNotifResp(id=call.id, flags=flags)))
         except OSError:
             pass  # its process is gone
 
 
 def _load(seccomp: int, flags: int, program: bytes) -> int:
-    code = ctypes.create_string_buffer(program, len(program))
-    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-    return syscall("seccomp", seccomp, _SECCOMP_SET_MODE_FILTER, flags, header)
+    header = SockFprog(len(program) // 8, program)
+    return syscall("seccomp", seccomp, _SECCOMP_SET_MODE_FILTER, flags, bytes(header))

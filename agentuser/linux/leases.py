@@ -1,7 +1,22 @@
-"""Telling, through a read lease, whether anyone has a file open for writing."""
+"""What fcntl(2) offers on files: read leases, which tell of any writer, and locks on ranges of bytes."""
 
+import ctypes
 import fcntl
+import os
 import signal
+
+from agentuser.linux.libc import S16, S32, S64
+
+
+class _Flock(ctypes.Structure):
+    """struct flock"""
+
+    _fields_ = (("l_type", S16), ("l_whence", S16), ("l_start", S64), ("l_len", S64), ("l_pid", S32))
+
+
+def byte_range(kind: int, start: int, length: int) -> bytes:
+    """The argument of F_OFD_SETLK. A length of 0 means up to the end."""
+    return bytes(_Flock(l_type=kind, l_whence=os.SEEK_SET, l_start=start, l_len=length))
 
 
 def take(fd: int) -> bool:

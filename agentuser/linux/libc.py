@@ -10,6 +10,9 @@ AT_FDCWD = -100
 AT_SYMLINK_NOFOLLOW = 0x100
 AT_EMPTY_PATH = 0x1000
 
+U8, U16, U32, U64 = ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_uint64
+S16, S32, S64 = ctypes.c_int16, ctypes.c_int32, ctypes.c_int64
+
 
 def check(result: int, what: str) -> int:
     if result < 0:

@@ -3,9 +3,8 @@
 import ctypes
 import os
 import stat
-import struct
 
-from agentuser.linux.libc import AT_EMPTY_PATH, check, libc, syscall
+from agentuser.linux.libc import AT_EMPTY_PATH, U64, check, libc, syscall
 
 READ_ONLY, NO_SUID, NO_DEV, NO_EXEC = 1, 2, 4, 8  # the same values for mount and mount_setattr
 
@@ -14,6 +13,12 @@ _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 _OPEN_TREE_CLONE, _MOUNT_ATTR_IDMAP = 1, 0x100000
 _MOVE_MOUNT_F_EMPTY_PATH, _MOVE_MOUNT_T_EMPTY_PATH = 0x04, 0x40
 SYS_OPEN_TREE, SYS_MOVE_MOUNT, SYS_MOUNT_SETATTR = 428, 429, 442
+
+
+class _MountAttr(ctypes.Structure):
+    """struct mount_attr"""
+
+    _fields_ = (("attr_set", U64), ("attr_clr", U64), ("propagation", U64), ("userns_fd", U64))
 
 
 def mount(kind: str, target: str, flags: int, options: str = "") -> None:
@@ -26,18 +31,22 @@ def make_private() -> None:
 
 
 def clone(fd: int, flags: int, *, recursive: bool = False, ids: int = 0) -> int:
-    """A detached, private bind mount of what `fd` names, with `flags` added to the source's own."""
+    """A detached, private bind mount of what `fd` names, with `flags` added to the source's own.
+
+    `ids` is a user namespace, through whose map the mount shows owners.
+    """
     depth = _AT_RECURSIVE if recursive else 0
     how = _OPEN_TREE_CLONE | os.O_CLOEXEC | AT_EMPTY_PATH | depth
     tree = syscall("open_tree", SYS_OPEN_TREE, fd, b"", how)
-    attributes = struct.pack("QQQQ", flags | _MOUNT_ATTR_IDMAP * bool(ids), 0, _MS_PRIVATE, ids)
+    flags |= _MOUNT_ATTR_IDMAP if ids else 0
+    attributes = bytes(_MountAttr(attr_set=flags, propagation=_MS_PRIVATE, userns_fd=ids))
     syscall("mount_setattr", SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH | depth, attributes, len(attributes))
     return tree
 
 
 def set_read_only(fd: int, read_only: bool) -> None:
     """EBUSY if a file is open for writing."""
-    attributes = struct.pack("QQQQ", READ_ONLY * read_only, READ_ONLY * (not read_only), 0, 0)
+    attributes = bytes(_MountAttr(attr_set=READ_ONLY) if read_only else _MountAttr(attr_clr=READ_ONLY))
     syscall("mount_setattr", SYS_MOUNT_SETATTR, fd, b"", AT_EMPTY_PATH, attributes, len(attributes))
 
 

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 
-from agentuser.linux.libc import check, libc, prctl
+from agentuser.linux.libc import U16, check, libc, prctl
 
 CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWUTS, CLONE_NEWIPC = 0x00020000, 0x02000000, 0x04000000, 0x08000000
 CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET = 0x10000000, 0x20000000, 0x40000000
@@ -15,6 +15,12 @@ NAMESPACES += (CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET)
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER = 1, 15, 22, 36
 _SECCOMP_MODE_FILTER = 2
 _MIN_NICE = -20
+
+
+class SockFprog(ctypes.Structure):
+    """struct sock_fprog: a seccomp filter's number of instructions, and their address."""
+
+    _fields_ = (("len", U16), ("filter", ctypes.c_char_p))
 
 
 def unshare(flags: int) -> None:
@@ -56,10 +62,7 @@ def make_urgent(pid: int) -> None:
 
 
 def load_seccomp(program: bytes) -> None:
-    instructions = ctypes.create_string_buffer(program, len(program))
-    header = (ctypes.c_ushort * 8)(len(program) // 8)
-    offset = ctypes.sizeof(ctypes.c_void_p)
-    ctypes.c_void_p.from_buffer(header, offset).value = ctypes.addressof(instructions)
+    header = SockFprog(len(program) // 8, program)
     prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(header))
 
 

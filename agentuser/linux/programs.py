@@ -8,16 +8,33 @@ from collections.abc import Mapping, Sequence
 
 
 def start(
-    argv: Sequence[str], env: Mapping[str, str], stdin: int, stdout: int, stderr: int
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    stdin: int,
+    stdout: int,
+    stderr: int,
+    pass_fds: Sequence[int] = (),
 ) -> subprocess.Popen[bytes]:
     """A shell would otherwise run as the real uid, which guards the secrets. This sets the saved uid too."""
     return subprocess.Popen(
-        argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr, user=os.geteuid(), group=os.getegid()
+        argv,
+        env=env,
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        pass_fds=pass_fds,
+        user=os.geteuid(),
+        group=os.getegid(),
     )
 
 
 def output(
-    argv: Sequence[str], env: Mapping[str, str], given: bytes, seconds: float, most: int
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    given: bytes,
+    seconds: float,
+    most: int,
+    pass_fds: Sequence[int] = (),
 ) -> bytes | None:
     """What it prints. None if it cannot start, fails, takes longer or prints more than `most` bytes."""
     read, write = os.pipe()
@@ -25,7 +42,7 @@ def output(
         stdin.write(given)
         stdin.seek(0)
         try:
-            child = start(argv, env, stdin.fileno(), write, subprocess.DEVNULL)
+            child = start(argv, env, stdin.fileno(), write, subprocess.DEVNULL, pass_fds)
         except OSError:
             return None
         finally:

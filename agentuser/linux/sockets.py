@@ -1,9 +1,24 @@
-"""Listening on loopback."""
+"""Listening on loopback, and asking who is at the other end of a Unix socket."""
 
+import ctypes
 import errno
 import socket
 
+from agentuser.linux.libc import S32, U32
+
 SO_SNDBUFFORCE = 32
+
+
+class _Ucred(ctypes.Structure):
+    """struct ucred"""
+
+    _fields_ = (("pid", S32), ("uid", U32), ("gid", U32))
+
+
+def peer_uid(sock: socket.socket) -> int:
+    """The effective uid with which the other end was made."""
+    raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, ctypes.sizeof(_Ucred))
+    return int(_Ucred.from_buffer_copy(raw).uid)
 
 
 def listen_on_loopback(port: int) -> list[socket.socket]:

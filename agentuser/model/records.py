@@ -68,4 +68,3 @@ class SessionRecord(NamedTuple):
     command: str  # the program's name: arguments can hold secrets
     bare: bool
     nested: bool
-    outdated: bool = False  # started by a release of state format 1, and so cannot follow changes

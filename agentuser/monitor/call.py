@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def require(condition: T | None, what: str) -> T:
-    """A service that works as it should never meets this."""
+    """Refuse the operation unless `condition` holds. Only a faulty or hostile service is ever refused."""
     if not condition:
         raise Error(f"the monitor refuses {what}", "try again, and report it if it happens again")
     return condition
@@ -32,7 +32,10 @@ class Call:
         return ledger.read().owners[str(self.owner.uid)]
 
     def user_of(self, agent: int) -> str:
-        """For a uid that the owner's agents ever had: its user's name, or nothing if it has no account."""
+        """For a uid that the owner's agents ever had: its user's name, or nothing if it has no account.
+
+        Any other uid is refused, so operations also call this just as a check.
+        """
         require(self.entry.holds(agent), "a uid that is not one of this owner's agents")
         return self.entry.accounts.get(str(agent), "")
 

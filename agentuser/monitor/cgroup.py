@@ -1,4 +1,9 @@
-"""A session's own cgroup, in which the kernel holds its limits."""
+"""A session's own cgroup, in which the kernel holds its limits.
+
+It is made in the nearest slice, beside the systemd unit that the caller runs in, since a cgroup with
+processes cannot have limited children. The session thereby leaves that unit. So where the unit has limits of
+its own, or there is no cgroup v2, none is made, and the service watches the session's processes instead.
+"""
 
 import os
 from contextlib import suppress
@@ -6,38 +11,78 @@ from contextlib import suppress
 from agentuser.protocol.operations import StartSession
 
 _TOP = "/sys/fs/cgroup"
-_UNSET = {"memory.max": "max", "memory.high": "max", "memory.swap.max": "max", "cpu.max": "max"}
-_UNSET |= {"cpu.weight": "100", "cpuset.cpus": "", "cpuset.mems": "", "io.max": "", "pids.max": "max"}
+_PREFIX = "agentuser-"  # before the monitor's pid
+_DEFAULT_TASKS_MAX = 0.15  # systemd gives each unit this share of the kernel's limit
+# Each limit that a unit can have, and what its file holds when it is not set.
+_UNSET = {
+    "cpu.max": "max",
+    "cpu.weight": "100",
+    "cpuset.cpus": "",
+    "cpuset.mems": "",
+    "io.max": "",
+    "memory.high": "max",
+    "memory.max": "max",
+    "memory.swap.max": "max",
+    "pids.max": "max",
+}
 
 
 def make(asked: StartSession) -> str:
-    """In the caller's slice. Nothing, where there is no cgroup v2 or it would lead out of a unit's limits."""
-    with open("/proc/self/cgroup") as lines:
-        names = f"{_TOP}/{lines.read().rpartition('0::/')[2].strip()}".rstrip("/").split("/")
-    way = ["/".join(names[:depth]) for depth in range(_TOP.count("/") + 1, len(names) + 1)]
-    inner = 1 + max(n for n, path in enumerate(way) if not n or path.endswith(".slice"))
-    usual = 0.15 * min(int(_read(f"/proc/sys/kernel/{name}", "0")) for name in ("pid_max", "threads-max"))
-    limits = {"memory.max": asked.memory, "memory.oom.group": 1, "pids.max": asked.max_procs + 1}
-    limits |= {"cpu.max": asked.cpu_percent * 1000} if asked.cpu_percent else {}
-    for name, value in ((key, _read(f"{unit}/{key}", _UNSET[key])) for unit in way[inner:] for key in _UNSET):
-        if name == "pids.max" and value.isdigit() and abs(int(value) - usual) < 2:  # systemd's default
-            limits[name] = min(limits[name], int(value))
-        elif value != _UNSET[name]:
-            return ""
-    new = f"{way[inner - 1]}/agentuser-{os.getpid()}"
+    """The new cgroup's path, or nothing if the session cannot have one."""
+    slices, units = _callers_cgroups()
+    max_tasks = asked.max_procs + 1  # and init
+    for unit in units:
+        for name, unset in _UNSET.items():
+            value = _read(f"{unit}/{name}", unset)
+            if name == "pids.max" and _is_systemds_default(value):
+                max_tasks = min(max_tasks, int(value))
+            elif value != unset:
+                return ""
+
+    controllers = "+memory +pids"
+    limits = {"memory.max": asked.memory, "memory.oom.group": 1, "pids.max": max_tasks}
+    if asked.cpu_percent:
+        controllers += " +cpu"
+        limits["cpu.max"] = asked.cpu_percent * 1000  # microseconds in each period of 100 ms
+    new = f"{slices[-1]}/{_PREFIX}{os.getpid()}"
     try:
-        for above in way[:inner]:
-            write(f"{above}/cgroup.subtree_control", "+memory +pids" + " +cpu" * bool(asked.cpu_percent))
-        for _, _, pid in (name.partition("agentuser-") for name in os.listdir(way[inner - 1])):
-            if pid.isdigit() and not os.path.exists(f"/proc/{pid}"):  # its monitor was killed
-                remove(f"{way[inner - 1]}/agentuser-{pid}")
+        for above in slices:
+            write(f"{above}/cgroup.subtree_control", controllers)
+        _remove_leftovers(slices[-1])
         os.makedirs(new, exist_ok=True)
-        limits |= {"memory.swap.max": 0} if os.path.exists(f"{new}/memory.swap.max") else {}
+        if os.path.exists(f"{new}/memory.swap.max"):
+            limits["memory.swap.max"] = 0
         for name, limit in limits.items():
             write(f"{new}/{name}", str(limit))
     except OSError:
         return ""
     return new
+
+
+def _callers_cgroups() -> tuple[list[str], list[str]]:
+    """From the top down to our own cgroup: those as far as the innermost slice, and those below it."""
+    with open("/proc/self/cgroup") as file:
+        own = file.read().rpartition("0::/")[2].strip()
+    slices, units, path = [_TOP], list[str](), _TOP
+    for name in filter(None, own.split("/")):
+        path += f"/{name}"
+        units.append(path)
+        if name.endswith(".slice"):
+            slices, units = slices + units, []
+    return slices, units
+
+
+def _is_systemds_default(tasks_max: str) -> bool:
+    kernels = min(int(_read(f"/proc/sys/kernel/{name}", "0")) for name in ("pid_max", "threads-max"))
+    return tasks_max.isdigit() and abs(int(tasks_max) - _DEFAULT_TASKS_MAX * kernels) < 2
+
+
+def _remove_leftovers(parent: str) -> None:
+    """Those of monitors that were killed."""
+    for name in os.listdir(parent):
+        pid = name.removeprefix(_PREFIX)
+        if name.startswith(_PREFIX) and pid.isdigit() and not os.path.exists(f"/proc/{pid}"):
+            remove(f"{parent}/{name}")
 
 
 def remove(path: str) -> None:
@@ -51,6 +96,7 @@ def write(path: str, text: str) -> None:
 
 
 def _read(path: str, default: str) -> str:
+    """The file's first word."""
     with suppress(FileNotFoundError), open(path) as file:
         return "".join(file.read().split()[:1])
     return default

@@ -29,8 +29,6 @@ class Caller(NamedTuple):
 
 def service(caller: Caller, front: Channel, monitor: Channel) -> None:
     owner = caller.caller_info.owner
-    process.close_other_fds([front.fileno(), monitor.fileno()])
-    process.set_name("agentuser-svc")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # its memory holds secrets
     _preload_unless_readable(caller, owner.uid, owner.gid, owner.groups)
     credentials.become(owner.uid, owner.gid, owner.groups, real=caller.service_uid)
@@ -41,9 +39,7 @@ def gateway(caller: Caller, uid: int, channel: Channel, network: int) -> None:
     """Its main thread stays in the host's network. Another stays in the session's, to make sockets there."""
     for fd in (1, 2):
         os.dup2(0, fd)
-    process.close_other_fds([channel.fileno(), network])
     os.setsid()
-    process.set_name("agentuser-gw")
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (_GATEWAY_FILES, _GATEWAY_FILES))
     except (OSError, ValueError):
@@ -52,9 +48,14 @@ def gateway(caller: Caller, uid: int, channel: Channel, network: int) -> None:
     threading.stack_size(_GATEWAY_STACK)
     credentials.forbid_gains()  # this holds for each thread alone, so it comes before the next one starts
     jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def run_jobs() -> None:
+        while True:
+            jobs.get()()
+
     host = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
     process.setns(network, process.CLONE_NEWNET)
-    threading.Thread(target=lambda: [job() for job in iter(jobs.get, None)], daemon=True).start()
+    threading.Thread(target=run_jobs, daemon=True).start()
     process.setns(host, process.CLONE_NEWNET)
     process.close_other_fds([channel.fileno()])
     credentials.become(uid, uid)

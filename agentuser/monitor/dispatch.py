@@ -10,11 +10,12 @@ from agentuser import errors
 from agentuser.errors import Error
 from agentuser.linux import process
 from agentuser.monitor import accounts, audit, checks, inodes, processes
-from agentuser.monitor.call import Call
+from agentuser.monitor.call import Call, require
 from agentuser.monitor.children import Caller
-from agentuser.monitor.session import Session
+from agentuser.monitor.session import Phase, Session
 from agentuser.protocol import operations as op
 from agentuser.protocol import wire
+from agentuser.protocol.child import Child
 from agentuser.protocol.wire import Channel, Done, Message
 
 Handlers = dict[type, Callable[[Call, Any], Message]]
@@ -27,9 +28,9 @@ _LOGGED = (op.AddAccount, op.RemoveAccount, op.EmptyHome, op.StartSession)
 _SLOW = (op.RemoveAccount, op.EmptyHome, op.EndProcesses)
 
 
-def serve(caller: Caller, service: int, first: Channel) -> None:
+def serve(caller: Caller, service: Child) -> None:
     """Until the service and its children have hung up. The session ends with the service itself."""
-    channels, session = [first], Session(caller, service)
+    channels, session = [service.channel], Session(caller, service.pid)
     handlers: Handlers = {
         op.ReserveUid: accounts.reserve,
         op.CountUids: accounts.count,
@@ -57,25 +58,29 @@ def serve(caller: Caller, service: int, first: Channel) -> None:
     }
     while channels:
         for channel in select.select(channels, [], [])[0]:
-            if not _hear(caller, channel, handlers, session.is_running):
+            if not _hear(caller, channel, handlers, session):
                 channels.remove(channel)
                 channel.close()
-                if channel is first:
+                if channel is service.channel:
                     session.abandon()
-    os.waitpid(service, 0)
+    service.wait()
 
 
-def _hear(caller: Caller, channel: Channel, handlers: Handlers, hurry: bool) -> bool:
+def _hear(caller: Caller, channel: Channel, handlers: Handlers, session: Session) -> bool:
     """Answer one message. False if the channel is of no more use."""
     body, channel.limit = None, _MAX_OPERATION
     try:
         if (body := channel.receive_body()) is not None:
             operation: op.Operation[Any] = wire.parse(body, op.Operation)
+            require(type(operation) in handlers, "an operation that it does not know")
             wanted = operation.FDS
-            if type(operation) not in handlers or (wanted is not None and len(channel.fds) != len(wanted)):
-                raise Error("the monitor refuses an operation with the wrong descriptors")
+            require(
+                wanted is None or len(channel.fds) == len(wanted), "an operation with the wrong descriptors"
+            )
+            session.check_order(operation)
             answer = functools.partial(_answer, Call(caller, channel.fds), channel, handlers, operation)
-            if hurry and isinstance(operation, _SLOW):
+            if session.phase is Phase.RUNNING and isinstance(operation, _SLOW):
+                # Not a `Child`: it answers on the service's channel, and has nothing to say to us.
                 process.fork(answer, keep=[channel.fileno()])
             else:
                 answer()
@@ -97,7 +102,7 @@ def _answer(call: Call, channel: Channel, handlers: Handlers, operation: Message
     for fd in call.given:
         os.close(fd)
     if isinstance(operation, op.PrepareSession) and operation.with_account:
-        __import__("sh")
+        __import__("sh")  # for useradd: it loads now, after the reply, while the service is at work
 
 
 def _connect(channels: list[Channel], call: Call, _: op.Connect) -> Done:

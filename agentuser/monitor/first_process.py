@@ -34,10 +34,7 @@ def main(setting: Setting, monitor: Channel, to_service: int, network: list[int]
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     process.make_urgent(0)  # it takes a fork bomb along
-    if not __file__.startswith(layout.INSTALL + "/"):  # root's own copy, which the agent may not read
-        importlib.import_module(_INIT)
-    for path in (sys.modules[f"agentuser{name}"].__path__ for name in ("", ".linux", ".protocol")):
-        path[:] = [descriptors.link_to(os.open(path[0], os.O_PATH))]  # the view may lack /opt
+    _keep_init_importable()
     try:
         cgroup.write("/proc/self/oom_score_adj", "800")  # short of memory, the host ends the agent first
         if start.cgroup:
@@ -54,6 +51,15 @@ def main(setting: Setting, monitor: Channel, to_service: int, network: list[int]
         monitor.tell(wire.failure(Error(message, "see `agentuser doctor`")))
         return 125
     monitor.close()
-    if start.bare and os.getppid() != holder:
+    if start.bare and os.getppid() != holder:  # the holder died before `die_with_parent` took effect
         return 125
     return int(importlib.import_module(_INIT).main(to_service, layout.home_of(start.user), setting.from_pam))
+
+
+def _keep_init_importable() -> None:
+    """Init is imported as the agent, inside a view that may lack /opt. So imports go through descriptors."""
+    if not __file__.startswith(layout.INSTALL + "/"):  # root's own copy, which the agent may not read at all
+        importlib.import_module(_INIT)
+    for package in ("agentuser", "agentuser.linux", "agentuser.model", "agentuser.protocol"):
+        search_path = sys.modules[package].__path__
+        search_path[:] = [descriptors.link_to(os.open(search_path[0], os.O_PATH))]

@@ -16,7 +16,8 @@ def change(call: Call, asked: op.ChangeInodes) -> op.Numbers:
     """All are checked before any is made."""
     counts = [count for _, count in asked.changes]
     require(sum(counts) == len(call.fds) and min(counts, default=1) > 0, "changes without their descriptors")
-    pairs = list(zip(call.fds, (one for one, count in asked.changes for _ in range(count)), strict=True))
+    one_for_each = [wanted for wanted, count in asked.changes for _ in range(count)]
+    pairs = list(zip(call.fds, one_for_each, strict=True))
     for fd, wanted in pairs:
         _check(call, call.inode(fd), wanted)
     return op.Numbers([_make(fd, wanted, call.owner.uid) for fd, wanted in pairs])
@@ -39,7 +40,8 @@ def _check(call: Call, found: os.stat_result, wanted: op.InodeChange) -> None:
     group = found.st_gid if wanted.group is None else wanted.group
     owners = group in (call.owner.gid, *call.owner.groups)
     require(owners or group == found.st_gid, "a group that is not the owner's")
-    setgid = stat.S_ISGID if is_folder and (owners or found.st_mode & stat.S_ISGID) else 0
+    may_be_setgid = is_folder and (owners or found.st_mode & stat.S_ISGID)
+    setgid = stat.S_ISGID if may_be_setgid else 0
     require(not (wanted.mode or 0) & ~(0o777 | setgid), "a setuid, setgid or sticky bit")
 
 

@@ -34,8 +34,10 @@ class OwnerEntry(Message, tag="Entry"):
         return any(first <= uid <= last and not (uid - first) % 2 for first, last in self.agents)
 
     def add(self, uid: int) -> None:
-        follows = self.agents and self.agents[-1][1] + 2 == uid
-        self.agents.append((self.agents.pop()[0] if follows else uid, uid))
+        if self.agents and self.agents[-1][1] + 2 == uid:
+            self.agents[-1] = self.agents[-1][0], uid
+        else:
+            self.agents.append((uid, uid))
 
 
 class Ledger(Message, tag="Ledger"):
@@ -49,9 +51,15 @@ class Ledger(Message, tag="Ledger"):
             mapped = [(int(start), int(start) + int(size) - 1) for start, _, size in map(str.split, lines)]
         for first, last in (policy.uid_range,) if policy.uid_range else UID_RANGES:
             if any(start <= first and last <= end for start, end in mapped):
-                runs = [run for one in self.owners.values() for run in (*one.agents, (one.service,) * 2)]
-                return max([first, *(end + 2 for start, end in runs if start <= last)]), first, last
+                lowest = max([first, *(end + 2 for start, end in self._runs() if start <= last)])
+                return lowest, first, last
         raise Error("this host maps no uid range that agents could use", f"set uid_range in {layout.CONFIG}")
+
+    def _runs(self) -> Iterator[tuple[int, int]]:
+        """The first and last uid of each run that was given out, to agents or to a service."""
+        for entry in self.owners.values():
+            yield from entry.agents
+            yield entry.service, entry.service
 
     def fresh_uid(self, policy: Policy) -> int:
         lowest, first, last = self.next_uid(policy)
@@ -63,6 +71,7 @@ class Ledger(Message, tag="Ledger"):
 
 
 def known(look_up: Callable[[Any], Any], key: int | str) -> Any:
+    """The user or group that a `pwd` or `grp` function finds, or None."""
     try:
         return look_up(key)
     except KeyError:

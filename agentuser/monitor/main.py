@@ -6,16 +6,16 @@ import resource
 import signal
 import socket
 import stat
-import struct
 
 from agentuser import errors, layout
 from agentuser.errors import Error
-from agentuser.linux import process
+from agentuser.linux import process, sockets
 from agentuser.model import policy
 from agentuser.model.policy import CallerInfo
 from agentuser.monitor import children, ledger, owners
 from agentuser.monitor.children import Caller, Limits
 from agentuser.protocol import wire
+from agentuser.protocol.child import Child
 from agentuser.protocol.wire import Channel
 
 # sudo passes these on. Set low, they would let a caller cut root short at a step of its choosing.
@@ -33,30 +33,33 @@ def main() -> None:
         raise SystemExit("agentuser-helper is started by the agentuser command, not by hand") from None
     try:
         caller = _admit(front.sock)
-        channel, theirs = Channel.pair()
-        service = process.fork(lambda: children.service(caller, front, theirs))
+        service = Child(
+            "agentuser-svc", lambda monitor: children.service(caller, front, monitor), [front.fileno()]
+        )
     except Exception as error:
         front.tell(wire.failure(errors.explain(error)))
         return
     front.close()
-    theirs.close()
     process.set_name("agentuser-root")
     from agentuser.monitor import dispatch  # only now, so that the service loads meanwhile
 
-    dispatch.serve(caller, service, channel)
+    dispatch.serve(caller, service)
     os._exit(0)
 
 
 def _admit(sock: socket.socket) -> Caller:
     uid = _peer(sock)
     # Only root can name another owner, and root starts us without sudo.
-    name, actor = (None if uid else os.environ.get(f"AGENTUSER_{key}") for key in ("OWNER", "ACTOR"))
+    name = os.environ.get("AGENTUSER_OWNER") if uid == 0 else None
+    actor = os.environ.get("AGENTUSER_ACTOR") if uid == 0 else None
     limits = _shed_callers_state()
     owner = owners.by_uid(owners.uid_of(name) if name else uid)
     host = host_policy()
     caller_info = CallerInfo(owner, not uid, host, _roots_file(f"{layout.CONFIG_DIR}/paths.toml"))
-    actor = f"{actor[:64]} (as root)" if actor else owner.name if uid else owners.by_uid(0).name
-    return Caller(caller_info, actor, ledger.enrol(owner, host), limits)
+    typed_by = owner.name if uid else owners.by_uid(0).name
+    if actor:
+        typed_by = f"{actor[:64]} (as root)"
+    return Caller(caller_info, typed_by, ledger.enrol(owner, host), limits)
 
 
 def _peer(sock: socket.socket) -> int:
@@ -66,13 +69,14 @@ def _peer(sock: socket.socket) -> int:
     """
     if os.getresuid() != (0, 0, 0) or sock.family != socket.AF_UNIX or sock.type != socket.SOCK_STREAM:
         raise Error("the monitor was not started by the agentuser command", "run: sudo agentuser setup")
-    peer = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+    peer = sockets.peer_uid(sock)
     if str(peer) != os.environ.get("SUDO_UID", "0"):
         raise Error("the request does not come from the user who ran sudo")
-    return int(peer)
+    return peer
 
 
 def _shed_callers_state() -> Limits:
+    """Undo all that a caller can pass through sudo. Returns its resource limits, which its sessions get."""
     os.environ.clear()
     os.environ["PATH"] = layout.SYSTEM_PATH
     os.umask(0o022)

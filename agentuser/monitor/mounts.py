@@ -7,13 +7,14 @@ There the monitor makes system calls on descriptors, and opens, imports and runs
 import errno
 import os
 import stat
+from collections.abc import Callable
+from typing import NamedTuple
 
 from agentuser.linux import descriptors, mounts, process
 from agentuser.monitor.call import Call, require
 from agentuser.protocol import operations as op
 
 _SAFE = mounts.NO_SUID | mounts.NO_DEV
-_DESCRIPTORS = {"bind": 2, "map": 2, "flag": 2, "move": 2, "unpin": 0}  # one for the others
 
 
 class MountSteps:
@@ -22,111 +23,187 @@ class MountSteps:
         self._agent, self._namespace, self._root, self._hidden = agent, namespace, root, hidden
         self._own_devices = {os.stat(path, dir_fd=root).st_dev for path in (".", "dev/shm")}
         self._made: set[int] = set()  # the ids of the mounts that the service asked for, and so may change
-        self._copies: tuple[list[str], list[str]] = [], []  # before the last `unpin`, and since
+        # The names of the hidden copies that were made before the last `unpin`, and since.
+        self._old_copies: list[str] = []
+        self._new_copies: list[str] = []
+        self._opened: list[int] = []  # closed at the end of the step
+        self._source_tree = -1  # what `bind` or `map` is about to attach
 
     def close(self) -> None:
         for fd in (*self._host, self._namespace, self._root, self._hidden):
             os.close(fd)
 
     def change(self, call: Call, asked: op.ChangeMounts) -> int:
-        require(len(call.fds) == _DESCRIPTORS.get(asked.step, 1), "a step with the wrong descriptors")
-        is_named = asked.name not in ("", ".", "..") and "/" not in asked.name
-        wants_name = asked.step in ("folder", "file", "unmount", "detach")
-        require(is_named if wants_name else not asked.name, "a step with the wrong kind of name")
-        trees: list[int] = []
+        """Returns an errno, or 0."""
+        step = _STEPS[asked.step]
+        require(len(call.fds) == step.descriptors, "a step with the wrong descriptors")
+        is_one_name = asked.name not in ("", ".", "..") and "/" not in asked.name
+        require(is_one_name if step.takes_name else not asked.name, "a step with the wrong kind of name")
         try:
-            if asked.step == "bind":  # only the host's namespace can clone the host's mounts
-                trees.append(self._source(call, asked.read_only, *call.fds))
-            elif asked.step == "map":  # a draft, in which what is the owner's shows as the agent's
-                require(call.inode(call.fds[0]).st_uid == call.owner.uid, "to mount a stranger's file")
-                trees.append(process.id_map(call.owner.uid, call.owner.gid, self._agent))
-                trees.insert(0, mounts.clone(call.fds[0], _SAFE, ids=trees[0]))
+            if step.clone_source:  # only the host's namespace can clone the host's mounts
+                self._source_tree = self._closed_later(step.clone_source(self, call, asked))
             process.setns(self._namespace, process.CLONE_NEWNS)
             try:
-                self._step(call, asked, trees)
+                if step.on_own_mount and descriptors.mount_id(call.fds[0], asked.name) not in self._made:
+                    return errno.EINVAL
+                step.act(self, call, asked)
             finally:
-                process.setns(self._host[0], process.CLONE_NEWNS)
-                os.fchdir(self._host[1])
-                os.chroot(".")
+                self._return_to_host()
         except OSError as error:
             return error.errno or errno.EINVAL
         finally:
-            for tree in trees:
-                os.close(tree)
+            while self._opened:
+                os.close(self._opened.pop())
         return 0
 
-    def _source(self, call: Call, read_only: bool, source: int, target: int) -> int:
-        """What the owner could grant, a file of the session's, or what the session has there already."""
+    def _return_to_host(self) -> None:
+        namespace, root = self._host
+        process.setns(namespace, process.CLONE_NEWNS)
+        os.fchdir(root)
+        os.chroot(".")
+
+    def _clone_source(self, call: Call, asked: op.ChangeMounts) -> int:
+        source, place = call.fds
         found = call.inode(source)
-        is_again = os.path.samestat(found, os.fstat(target)) and descriptors.mount_id(target) in self._made
-        is_public = found.st_uid == 0 and found.st_mode & stat.S_IROTH
-        is_lent = read_only and (is_public or found.st_uid == call.caller.service_uid)
-        is_own_link = stat.S_ISLNK(found.st_mode) and found.st_uid == call.caller.service_uid
-        is_plain = stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode) or is_own_link
-        is_allowed = is_plain and (is_lent or found.st_uid == call.owner.uid)
-        if stat.S_ISSOCK(found.st_mode):  # the owner's, or open to all; root's only if host policy lists it
-            listed = map(os.path.realpath, call.policy.socket_paths)
-            may_lend = found.st_uid != 0 or os.readlink(descriptors.link_to(source)) in listed
-            is_allowed = found.st_uid == call.owner.uid or (may_lend and bool(found.st_mode & stat.S_IWOTH))
-        require(is_again or is_allowed, "to mount a stranger's file")
-        return mounts.clone(source, _SAFE | mounts.READ_ONLY * read_only)
+        is_there_already = (
+            os.path.samestat(found, os.fstat(place)) and descriptors.mount_id(place) in self._made
+        )
+        require(
+            is_there_already or _may_show(call, source, found, asked.read_only), "to mount a stranger's file"
+        )
+        return mounts.clone(source, _SAFE | (mounts.READ_ONLY if asked.read_only else 0))
 
-    def _step(self, call: Call, asked: op.ChangeMounts, opened: list[int]) -> None:
-        step, fds = asked.step, call.fds
+    def _clone_draft(self, call: Call, _: op.ChangeMounts) -> int:
+        """In a draft, what is the owner's shows as the agent's."""
+        source = call.fds[0]
+        require(call.inode(source).st_uid == call.owner.uid, "to mount a stranger's file")
+        ids = self._closed_later(process.id_map(call.owner.uid, call.owner.gid, self._agent))
+        return mounts.clone(source, _SAFE, ids=ids)
 
-        def closed_later(fd: int) -> int:
-            opened.append(fd)
-            return fd
+    def _make_place(self, call: Call, asked: op.ChangeMounts) -> None:
+        """Reply with an entry of a folder on the session's own tmpfs, which is made if it is missing."""
+        (folder,) = call.fds
+        found = os.fstat(folder)
+        require(found.st_dev in self._own_devices, "to make a place outside the session's tmpfs")
+        if found.st_uid == 0 and not found.st_mode & 0o777:  # a cover, which now needs a way to a grant in it
+            os.chmod(".", 0o111, dir_fd=folder)
+        call.given.append(_entry(folder, asked.name, asked.step == "folder", 0o755))
 
-        def attach(tree: int, target: int) -> None:
-            mounts.attach(tree, target)
-            self._made.add(descriptors.mount_id(tree))
+    def _attach_source(self, call: Call, _: op.ChangeMounts) -> None:
+        self._attach(self._source_tree, call.fds[1])
 
-        if step == "unpin":  # drop the copies that came before the last `unpin`
-            os.fchdir(self._hidden)
-            for name in self._copies[0]:
-                mounts.unmount(name, lazy=True)
-                os.rmdir(name)
-            self._copies = self._copies[1], []
-        elif step in ("folder", "file"):  # reply with an entry of our own tmpfs, made if need be
-            found = os.fstat(fds[0])
-            require(found.st_dev in self._own_devices, "to make a place outside the session's tmpfs")
-            if found.st_uid == 0 and not found.st_mode & 0o777:
-                os.chmod(".", 0o111, dir_fd=fds[0])  # a cover, with a grant inside it
-            call.given.append(_entry(fds[0], asked.name, step == "folder", 0o755))
-        elif step in ("bind", "map"):  # a source, on a place
-            attach(opened[0], fds[1])
-        elif step == "cover":  # a place, with an empty file or folder that nobody can open
-            blank = closed_later(self._fresh(fds[0])[1])
-            attach(closed_later(mounts.clone(blank, _SAFE | mounts.NO_EXEC)), fds[0])
+    def _cover(self, call: Call, _: op.ChangeMounts) -> None:
+        """Hide a place under an empty file or folder that nobody can open."""
+        (place,) = call.fds
+        blank = self._hidden_entry(like=place)[1]
+        self._attach(self._closed_later(mounts.clone(blank, _SAFE | mounts.NO_EXEC)), place)
+
+    def _set_read_only(self, call: Call, asked: op.ChangeMounts) -> None:
+        """Or writable, but only if the source is the owner's and is not read-only on the host."""
+        mount, source = call.fds
+        require(os.path.sameopenfile(mount, source), "a source that is not the mount's")
+        require(asked.read_only or os.fstat(source).st_uid == call.owner.uid, "to open a stranger's file")
+        is_read_only_on_host = bool(os.fstatvfs(source).f_flag & os.ST_RDONLY)
+        mounts.set_read_only(mount, asked.read_only or is_read_only_on_host)
+
+    def _park(self, call: Call, _: op.ChangeMounts) -> None:
+        """Move a mount out of the agent's sight."""
+        (mount,) = call.fds
+        mounts.attach(mount, self._hidden_entry(like=mount)[1])
+
+    def _move(self, call: Call, _: op.ChangeMounts) -> None:
+        mount, place = call.fds
+        mounts.attach(mount, place)
+
+    def _unmount(self, call: Call, asked: op.ChangeMounts) -> None:
+        """`unmount` fails if the mount is in use, and `detach` does not. A place that we made goes too."""
+        os.fchdir(call.fds[0])
+        mounts.unmount(asked.name, lazy=asked.step == "detach")
+        if os.stat(".").st_dev not in self._own_devices:
+            return
+        if stat.S_ISDIR(os.lstat(asked.name).st_mode):
+            os.rmdir(asked.name)
         else:
-            if descriptors.mount_id(fds[0], asked.name) not in self._made:
-                raise OSError(errno.EINVAL, "not a mount that the service asked for")
-            if step == "flag":  # a mount, with its source: what is read-only on the host stays so
-                require(os.path.sameopenfile(*fds), "a source that is not the mount's")
-                is_owners = os.fstat(fds[1]).st_uid == call.owner.uid
-                require(asked.read_only or is_owners, "to open a stranger's file")
-                stays = bool(os.fstatvfs(fds[1]).f_flag & os.ST_RDONLY)
-                mounts.set_read_only(fds[0], asked.read_only or stays)
-            elif step in ("park", "move"):  # a mount, out of sight or to a place
-                mounts.attach(fds[0], fds[1] if step == "move" else closed_later(self._fresh(fds[0])[1]))
-            elif step == "copy":  # reply with a hidden copy of a mount, in which to pin
-                name, place = self._fresh(fds[0])
-                tree = closed_later(mounts.clone(fds[0], _SAFE | mounts.READ_ONLY))
-                attach(tree, closed_later(place))
-                self._copies[1].append(name)
-                call.given.append(os.dup(tree))
-            elif step == "pin":  # a place, on itself
-                mounts.attach(closed_later(mounts.clone(fds[0], _SAFE)), fds[0])
-            else:  # the mount on a folder's entry, unless it is busy or even so
-                os.fchdir(fds[0])
-                mounts.unmount(asked.name, lazy=step == "detach")
-                if os.stat(".").st_dev in self._own_devices:
-                    (os.rmdir if stat.S_ISDIR(os.lstat(asked.name).st_mode) else os.unlink)(asked.name)
+            os.unlink(asked.name)
 
-    def _fresh(self, like: int) -> tuple[str, int]:
+    def _copy(self, call: Call, _: op.ChangeMounts) -> None:
+        """Reply with a hidden, read-only copy of a mount, in which the service then pins names."""
+        (mount,) = call.fds
+        name, place = self._hidden_entry(like=mount)
+        copy = self._closed_later(mounts.clone(mount, _SAFE | mounts.READ_ONLY))
+        self._attach(copy, place)
+        self._new_copies.append(name)
+        call.given.append(os.dup(copy))
+
+    def _pin(self, call: Call, _: op.ChangeMounts) -> None:
+        """Mount a place on itself. Nobody in the namespace can rename or remove a mount point."""
+        (place,) = call.fds
+        mounts.attach(self._closed_later(mounts.clone(place, _SAFE)), place)
+
+    def _unpin(self, _: Call, __: op.ChangeMounts) -> None:
+        """Drop the copies from before the last `unpin`, with their pins. Newer ones have replaced them."""
+        os.fchdir(self._hidden)
+        for name in self._old_copies:
+            mounts.unmount(name, lazy=True)
+            os.rmdir(name)
+        self._old_copies, self._new_copies = self._new_copies, []
+
+    def _attach(self, tree: int, place: int) -> None:
+        mounts.attach(tree, place)
+        self._made.add(descriptors.mount_id(tree))
+
+    def _hidden_entry(self, like: int) -> tuple[str, int]:
+        """A new file or folder, as `like` is, with mode 0 and in a folder that only root can enter."""
         name = os.urandom(8).hex()
-        return name, _entry(self._hidden, name, stat.S_ISDIR(os.fstat(like).st_mode), 0)
+        return name, self._closed_later(_entry(self._hidden, name, stat.S_ISDIR(os.fstat(like).st_mode), 0))
+
+    def _closed_later(self, fd: int) -> int:
+        self._opened.append(fd)
+        return fd
+
+
+class _MountStep(NamedTuple):
+    act: Callable[[MountSteps, Call, op.ChangeMounts], None]  # inside the session's namespace
+    descriptors: int
+    takes_name: bool = False
+    on_own_mount: bool = False  # its first descriptor, or the name in that, is on a mount of the service's
+    clone_source: Callable[[MountSteps, Call, op.ChangeMounts], int] | None = None
+
+
+_STEPS: dict[op.Step, _MountStep] = {
+    "folder": _MountStep(MountSteps._make_place, 1, takes_name=True),
+    "file": _MountStep(MountSteps._make_place, 1, takes_name=True),
+    "bind": _MountStep(MountSteps._attach_source, 2, clone_source=MountSteps._clone_source),
+    "map": _MountStep(MountSteps._attach_source, 2, clone_source=MountSteps._clone_draft),
+    "cover": _MountStep(MountSteps._cover, 1),
+    "flag": _MountStep(MountSteps._set_read_only, 2, on_own_mount=True),
+    "park": _MountStep(MountSteps._park, 1, on_own_mount=True),
+    "move": _MountStep(MountSteps._move, 2, on_own_mount=True),
+    "unmount": _MountStep(MountSteps._unmount, 1, takes_name=True, on_own_mount=True),
+    "detach": _MountStep(MountSteps._unmount, 1, takes_name=True, on_own_mount=True),
+    "copy": _MountStep(MountSteps._copy, 1, on_own_mount=True),
+    "pin": _MountStep(MountSteps._pin, 1, on_own_mount=True),
+    "unpin": _MountStep(MountSteps._unpin, 0),
+}
+
+
+def _may_show(call: Call, source: int, found: os.stat_result, read_only: bool) -> bool:
+    """Whether a source is one that the owner could grant, or one of the session's own files."""
+    is_owners = found.st_uid == call.owner.uid
+    is_services = found.st_uid == call.caller.service_uid
+    if stat.S_ISSOCK(found.st_mode):
+        if is_owners:
+            return True
+        listed = map(os.path.realpath, call.policy.socket_paths)
+        if found.st_uid == 0 and os.readlink(descriptors.link_to(source)) not in listed:
+            return False
+        return bool(found.st_mode & stat.S_IWOTH)
+    if stat.S_ISLNK(found.st_mode):
+        return is_services and read_only
+    if stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode):
+        is_public = found.st_uid == 0 and bool(found.st_mode & stat.S_IROTH)
+        return is_owners or (read_only and (is_public or is_services))
+    return False
 
 
 def _entry(folder: int, name: str, is_folder: bool, mode: int) -> int:

@@ -8,7 +8,8 @@ import resource
 import select
 import shlex
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from agentuser import layout
 from agentuser.errors import Error
@@ -22,41 +23,56 @@ from agentuser.protocol.wire import Channel
 
 
 def hold(caller: Caller, monitor: Channel) -> None:
-    from agentuser.linux.pam import PamError, Transaction  # 20 ms, spent beside the service's work
+    from agentuser.linux import pam  # 20 ms, spent beside the service's work
 
-    process.set_name("agentuser-pam")
-    if (start := monitor.receive(SessionStart)) is None:
+    start = monitor.receive(SessionStart)
+    if start is None:
         return
-    lock, to_service, *network = monitor.take_fds()
-    user = owner = caller.caller_info.owner.name
+    owner = caller.caller_info.owner.name
     try:
         syscalls = seccomp.program(start.nested, start.read_all)
         _ensure_pam_file()
-        owners = Transaction("agentuser", user, owner)
-        owners.check_account()
-        agents = Transaction("agentuser", user := start.user, owner)
-        agents.check_account()
-        for limit, values in caller.limits.items():
-            resource.setrlimit(limit, values)
-        environment = agents.open_session()
+        with _refusal_explained(owner):
+            owners = pam.Transaction("agentuser", owner, requester=owner)
+            owners.check_account()
+        with _refusal_explained(start.user):
+            agents = pam.Transaction("agentuser", start.user, requester=owner)
+            agents.check_account()
+            for limit, values in caller.limits.items():  # first, so that pam_limits has the last word
+                resource.setrlimit(limit, values)
+            environment = agents.open_session()
         try:
-            first = first_process.Setting(caller, start, environment, syscalls)
-            pid = _fork(start.bare, lambda: first_process.main(first, monitor, to_service, network))
-            os.close(to_service)
-            _wait(monitor, pid, start.bare)
-            os.close(lock)
-            monitor.tell(Ended())
+            _run(first_process.Setting(caller, start, environment, syscalls), monitor)
         finally:
             agents.close_session()
             agents.end()
             owners.end()
+    except Error as error:
+        monitor.tell(wire.failure(error))
+
+
+@contextmanager
+def _refusal_explained(user: str) -> Iterator[None]:
+    from agentuser.linux.pam import PamError
+
+    try:
+        yield
     except PamError as error:
         hint = f"ask an admin to check `chage -l {shlex.quote(user)}` and {layout.PAM_FILE}"
         if os.path.exists("/run/nologin"):
             hint = "the host is starting or stopping; give a unit After=systemd-user-sessions.service"
-        monitor.tell(wire.failure(Error(f"PAM refused a session for {user}: {error}", hint)))
-    except Error as error:
-        monitor.tell(wire.failure(error))
+        raise Error(f"PAM refused a session for {user}: {error}", hint) from None
+
+
+def _run(setting: first_process.Setting, monitor: Channel) -> None:
+    """Start the first process, and hold the session's lock until the last one is gone."""
+    lock, to_service, *network = monitor.take_fds()
+    bare = setting.start.bare
+    pid = _fork(bare, lambda: first_process.main(setting, monitor, to_service, network))
+    os.close(to_service)
+    _wait(monitor, pid, bare)
+    os.close(lock)
+    monitor.tell(Ended())
 
 
 def _ensure_pam_file() -> None:
@@ -68,6 +84,10 @@ def _ensure_pam_file() -> None:
 
 
 def _fork(bare: bool, work: Callable[[], int]) -> int:
+    """Into a new PID namespace. A bare session has none, so its orphans must come to us to be found.
+
+    This is no `Child`: the first process reports to the monitor and the service, and never to us.
+    """
     if bare:
         process.adopt_orphans()
         return process.fork(work)
@@ -89,7 +109,8 @@ def no_namespaces(error: OSError) -> Error:
 def _wait(monitor: Channel, pid: int, bare: bool) -> None:
     """Return once the session has no process left. A PID namespace ends with its first process."""
     process.make_urgent(0)
-    select.select([first := os.pidfd_open(pid), monitor.fileno()], [], [])
+    first = os.pidfd_open(pid)
+    select.select([first, monitor.fileno()], [], [])  # until it exits, or the monitor hangs up
     signal.pidfd_send_signal(first, signal.SIGKILL)
     os.waitpid(pid, 0)
     if bare:

@@ -9,6 +9,7 @@ from agentuser.errors import Error
 from agentuser.linux import descriptors, mounts, process
 from agentuser.monitor.call import Call, require
 from agentuser.protocol import operations as op
+from agentuser.protocol.child import Child
 from agentuser.protocol.wire import Channel, Done
 
 _PATIENCE = 20.0
@@ -34,10 +35,10 @@ def end_descendants() -> None:
 
 
 def view(call: Call, asked: op.ViewProcesses) -> Done:
+    """A child builds it, since that takes a mount namespace of its own."""
     call.user_of(asked.agent)
-    ours, theirs = Channel.pair()
 
-    def build() -> None:
+    def build(theirs: Channel) -> None:
         names = ["stat", *map(str, _living(_run_by(asked.agent)))]
         process.unshare(process.CLONE_NEWNS)
         mounts.make_private()
@@ -50,11 +51,12 @@ def view(call: Call, asked: op.ViewProcesses) -> Done:
                 pass
         theirs.send(Done(), [mounts.clone_path("/run", mounts.READ_ONLY, recursive=True)])
 
-    os.waitpid(process.fork(build), 0)
-    theirs.close()
-    if not ours.receive(Done):
+    child = Child("agentuser-proc", build)
+    is_built = child.channel.receive(Done)
+    child.wait()
+    if not is_built:
         raise Error("this host's /proc hides the agent's processes", "mount it without hidepid")
-    call.given += ours.take_fds()
+    call.given += child.channel.take_fds()
     return Done()
 
 

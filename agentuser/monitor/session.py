@@ -1,8 +1,12 @@
-"""The one session that a monitor may run, and the order in which its operations may come."""
+"""The one session that a monitor may run, and the order in which its operations may come.
+
+The monitor forks the PAM holder, which forks the session's first process. That builds the view as root,
+becomes the agent and reports back. To end the session the monitor hangs up on the holder, as its death would.
+"""
 
 import contextlib
+import enum
 import os
-import signal
 import socket
 import stat
 
@@ -16,68 +20,106 @@ from agentuser.monitor.mounts import MountSteps
 from agentuser.monitor.network import Namespace
 from agentuser.protocol import operations as op
 from agentuser.protocol import wire
+from agentuser.protocol.child import Child
 from agentuser.protocol.stages import Built, Ended, SessionStart, Stage
 from agentuser.protocol.wire import Channel, Done
 
 
+class Phase(enum.Enum):
+    """A session goes through these in order. It can skip ahead to ENDING, and never goes back."""
+
+    NONE = "there is no session"
+    PREPARED = "the session is only prepared"
+    STARTING = "the session is starting"
+    RUNNING = "the session is running"
+    ENDING = "the session is ending"
+    ENDED = "the session has ended"
+
+
+_STARTED = (Phase.STARTING, Phase.RUNNING, Phase.ENDING, Phase.ENDED)
+
+# The phases in which each operation is allowed. One that is not listed here has nothing to do with a session.
+ORDER: dict[type, tuple[Phase, ...]] = {
+    op.PrepareSession: (Phase.NONE,),
+    op.StartSession: (Phase.PREPARED,),
+    op.AwaitSession: (Phase.STARTING,),
+    op.ChangeMounts: (Phase.RUNNING, Phase.ENDING),
+    op.SetRedirects: _STARTED,
+    op.StartGateway: _STARTED,  # after the end too, to pass on the agent's last bytes
+    op.StopGateway: tuple(Phase),
+    op.EndSession: tuple(Phase),
+}
+
+
 class Session:
     def __init__(self, caller: Caller, service: int) -> None:
-        self._caller, self._service = caller, service
-        self._holder: Channel | None = None
-        self._agent = self._gateway = 0  # a uid, and a pid
+        self.phase = Phase.NONE
+        self._caller = caller
+        self._service = service  # its pid
+        self._holder: Channel  # from PREPARED on
+        self._agent = 0  # its uid
         self._cgroup = ""
-        self._network: Namespace | None = None
+        self._network: Namespace | None = None  # a bare session has neither of these two
         self._mounts: MountSteps | None = None
+        self._gateway: Child | None = None
         self._niceness = os.getpriority(os.PRIO_PROCESS, 0)
-        self._built = self._ending = self._ended = False
+        self._may_have_processes = False
 
-    @property
-    def is_running(self) -> bool:
-        return self._built and not self._ending
+    def check_order(self, operation: object) -> None:
+        kind = type(operation)
+        require(kind not in ORDER or self.phase in ORDER[kind], f"{kind.__name__} when {self.phase.value}")
 
     def prepare(self, _: Call, __: op.PrepareSession) -> Done:
-        require(self._holder is None, "a second session")
-        self._holder, theirs = Channel.pair()
-        process.fork(lambda: pam_holder.hold(self._caller, theirs), keep=[theirs.fileno()])
-        theirs.close()
+        self._holder = Child("agentuser-pam", lambda monitor: pam_holder.hold(self._caller, monitor)).channel
+        self.phase = Phase.PREPARED
         return Done()
 
     def start(self, call: Call, asked: op.StartSession) -> op.Text:
-        holder = require(self._holder, "a session that was not prepared")
-        require(not (self._agent or self._ending), "a second session")
-        user, (lock, folder) = call.account(asked.agent), call.fds
+        user = call.account(asked.agent)
         call.policy.check_session(asked.bare, asked.nested, asked.read_all, call.owner.uid)
-        run_device = os.stat(layout.OWNERS_RUN_DIR).st_dev
-        for fd, is_kind in ((lock, stat.S_ISREG), (folder, stat.S_ISDIR)):
-            found = call.inode(fd)
-            is_services = found.st_uid == self._caller.service_uid and is_kind(found.st_mode)
-            require(is_services and found.st_dev == run_device, "a stranger's file")
-        self._network = None if asked.bare else Namespace(asked.agent + 1)
-        self._agent = asked.agent
+        lock, folder = call.fds
+        self._check_services_file(call, lock, stat.S_IFREG)
+        self._check_services_file(call, folder, stat.S_IFDIR)
+        if not asked.bare:
+            self._network = Namespace(gateway_uid=asked.agent + 1)
+        self.phase, self._agent = Phase.STARTING, asked.agent
+
         os.fchown(folder, -1, asked.agent)
         os.fchmod(folder, 0o2750)  # so that what the service makes there has the agent's group
-        ours, theirs = Channel.pair()
-        self._cgroup = "" if asked.bare else cgroup.make(asked)  # a bare one must keep a unit's firewall too
+        if not asked.bare:  # a bare session stays in its caller's cgroup, to which a unit's firewall is tied
+            self._cgroup = cgroup.make(asked)
+        services_end, inits_end = Channel.pair()
         start = SessionStart(asked.agent, user, asked.bare, asked.nested, asked.read_all, self._cgroup)
-        holder.tell(start, [lock, theirs.fileno(), *([self._network.fd] if self._network else [])])
-        theirs.close()
-        call.given += [one.detach() for one in (ours.sock, *(self._network.sockets if self._network else ()))]
+        network = [self._network.fd] if self._network else []
+        self._holder.tell(start, [lock, inits_end.fileno(), *network])
+        inits_end.close()
+
+        call.given.append(services_end.sock.detach())
+        if self._network:
+            call.given += [sock.detach() for sock in self._network.sockets]
         with contextlib.suppress(OSError):  # on a full disk the session does without
-            os.makedirs(private := layout.home_of(user) + ".git", exist_ok=True)
-            os.chown(private, call.owner.uid, call.owner.gid)
-            call.given.append(os.open(private, os.O_PATH))
+            call.given.append(_private_git_folder(call, user))
         return op.Text(self._cgroup)
 
+    def _check_services_file(self, call: Call, fd: int, kind: int) -> None:
+        """It must be one that the service made in its own folder in /run."""
+        found = call.inode(fd)
+        is_services = found.st_uid == self._caller.service_uid and stat.S_IFMT(found.st_mode) == kind
+        require(is_services and found.st_dev == os.stat(layout.OWNERS_RUN_DIR).st_dev, "a stranger's file")
+
     def await_view(self, call: Call, _: op.AwaitSession) -> op.Number:
-        require(self._agent and not (self._built or self._ending), "a session that is not starting")
-        stage = (holder := require(self._holder, "a session that was not prepared")).receive(Stage)
+        stage = self._holder.receive(Stage)
         if not isinstance(stage, Built):
             raise Error("the session ended while it was being set up", "see `agentuser doctor`")
-        first, *view = holder.take_fds()
-        self._built, self._mounts = True, MountSteps(self._agent, *view) if view else None
-        call.given += [first, *map(os.dup, view[1:2])]
-        for pid in (0, self._service):
-            process.make_urgent(pid)
+        self.phase, self._may_have_processes = Phase.RUNNING, True
+        first_process, *view = self._holder.take_fds()
+        call.given.append(first_process)
+        if view:
+            namespace, root, hidden = view
+            self._mounts = MountSteps(self._agent, namespace, root, hidden)
+            call.given.append(os.dup(root))
+        process.make_urgent(0)
+        process.make_urgent(self._service)
         return op.Number(stage.pid)
 
     def change_mounts(self, call: Call, asked: op.ChangeMounts) -> op.Number:
@@ -89,38 +131,44 @@ class Session:
 
     def start_gateway(self, call: Call, _: op.StartGateway) -> Done:
         network, uid = self._namespace().fd, self._agent + 1
-        require(not self._gateway, "a second gateway")
-        ours, theirs = Channel.pair()
-        try:  # so that two large messages can cross without either side waiting for the other
-            ours.sock.setsockopt(socket.SOL_SOCKET, sockets.SO_SNDBUFFORCE, wire.MAX_REQUEST)
-        except PermissionError:
-            pass
-        self._gateway = process.fork(lambda: children.gateway(self._caller, uid, theirs, network))
-        theirs.close()
-        call.given.append(ours.sock.detach())
+        require(self._gateway is None, "a second gateway")
+        self._gateway = Child(
+            "agentuser-gw", lambda service: children.gateway(self._caller, uid, service, network), [network]
+        )
+        services_end = self._gateway.channel.sock
+        with contextlib.suppress(PermissionError):  # with this, the largest message fits at once
+            services_end.setsockopt(socket.SOL_SOCKET, sockets.SO_SNDBUFFORCE, wire.MAX_REQUEST)
+        call.given.append(services_end.detach())
         return Done()
 
     def stop_gateway(self, *_: object) -> Done:
         if self._gateway:
-            os.kill(self._gateway, signal.SIGKILL)  # ours until it is reaped, so the pid cannot be another's
-            os.waitpid(self._gateway, 0)
-            self._gateway = 0
+            self._gateway.stop()
+            self._gateway.wait()
+            self._gateway = None
         return Done()
 
     def end(self, _: object, asked: op.EndSession) -> op.Number:
-        """Without its monitor, the PAM holder ends the session."""
-        if self._holder and not self._ending:
-            self._ending = True
+        if self.phase in (Phase.PREPARED, Phase.STARTING, Phase.RUNNING):
+            self.phase = Phase.ENDING
             self._holder.sock.shutdown(socket.SHUT_WR)
-        while self._holder and asked.wait and not self._ended and (body := self._holder.receive_body()):
-            self._ended = body == wire.encode(Ended())[4:]
-        if asked.wait:
+        if self.phase is Phase.ENDING and asked.wait:
+            self._wait_for_holder()
+            self.phase = Phase.ENDED
             if self._mounts:
                 self._mounts.close()
-            self._mounts = None
+                self._mounts = None
             cgroup.remove(self._cgroup)
             os.setpriority(os.PRIO_PROCESS, 0, self._niceness)
-        return op.Number(int(self._ended or not self._built))
+        return op.Number(int(not self._may_have_processes))
+
+    def _wait_for_holder(self) -> None:
+        """Until it says that the last process is gone, or dies. A failure that it sent before is skipped."""
+        ended = wire.encode(Ended())[4:]
+        while body := self._holder.receive_body():
+            if body == ended:
+                self._may_have_processes = False
+                return
 
     def abandon(self) -> None:
         """The service is gone."""
@@ -129,3 +177,11 @@ class Session:
 
     def _namespace(self) -> Namespace:
         return require(self._network, "a network without a session that has one")
+
+
+def _private_git_folder(call: Call, user: str) -> int:
+    """Beside the agent's home: where the service keeps the agent's own copies of git's config and hooks."""
+    path = layout.home_of(user) + ".git"
+    os.makedirs(path, exist_ok=True)
+    os.chown(path, call.owner.uid, call.owner.gid)
+    return os.open(path, os.O_PATH)

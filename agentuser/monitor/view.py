@@ -22,7 +22,10 @@ _NEVER_SHOWN = ("/proc", "/sys", "/dev", "/run")
 
 
 def enter(caller_info: CallerInfo, start: SessionStart, network: int) -> list[int]:
-    """As the first process of a new PID namespace, leave the host's others. Returns what `Mounts` needs."""
+    """As the first process of a new PID namespace, leave the host's other namespaces and build the view.
+
+    Returns descriptors of the mount namespace, its root and its hidden folder, for `MountSteps`.
+    """
     os.umask(0o022)
     process.setns(network, process.CLONE_NEWNET)
     process.unshare(

@@ -4,9 +4,10 @@ import os
 import select
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from agentuser.errors import Error
+from agentuser.linux.loop import now
 from agentuser.linux.sockets import listen_on_loopback
 from agentuser.model import addresses, hosts
 from agentuser.model.hosts import Rule
@@ -14,7 +15,6 @@ from agentuser.network.resolver import overlay_resolver
 from agentuser.protocol.gateway import (
     Configure,
     Finish,
-    GatewayAnswer,
     GatewayStart,
     Outlets,
     PublishPort,
@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from agentuser.network.gateway_link import GatewayLink
     from agentuser.network.recorder import Recorder
 
-T = TypeVar("T")
-
 _LOCALHOST = 0x7F000001  # for this address, the monitor redirects ::1 too
 _RETRY = 1  # seconds between tries for a published port that is taken
+# Seconds that the gateway has to confirm new rules. An agent that keeps it busy must not put off a revoke.
+_PATIENCE, _PATIENCE_FOR_A_CUT = 10, 2
 
 
 class Network:
@@ -40,6 +40,9 @@ class Network:
     def __init__(self, session: LiveSession, proxy: Mapping[str, str], sockets: list[socket.socket]) -> None:
         """`sockets` are in the session's network namespace: the resolver's, and then the listeners."""
         self.alive = True
+        self.certificates = ""  # of the gateway's authorities, as of its last answer; untrusted
+        self._deadline = 0.0  # for that answer
+        self._patience = 0
         self._session = session
         self._proxy = dict(proxy)
         policy = session.ctx.policy
@@ -67,15 +70,12 @@ class Network:
             if self._gateway:
                 self._guarded(self._configure)
 
-    def intercept(self, outlets: Outlets, settings: SwapSettings, fds: Sequence[int] = ()) -> GatewayAnswer:
-        """Set the tokens' rules, and pass `settings` to the gateway's swap. Its answer is untrusted."""
+    def intercept(self, outlets: Outlets, settings: SwapSettings, fds: Sequence[int] = ()) -> None:
+        """Set the tokens' rules, and pass `settings` to the gateway's swap. See `network_applied`."""
         self._tokens = [(rule, label) for rule, label in outlets if self._limits.permits_width(rule)]
         if self.alive:
             self._redirect()
-        answer = self._guarded(lambda: self._configure(settings, fds)) if self.alive else None
-        if answer is None:
-            raise Error("the session's gateway has stopped", "start the session again")
-        return answer
+            self._guarded(lambda: self._configure(settings, fds))
 
     def close(self) -> None:
         loop = self._session.loop
@@ -150,7 +150,7 @@ class Network:
 
     def _wake(self) -> None:
         # No older settings are in force, so there is nothing to wait for.
-        self._guarded(lambda: self._configure(wait=False))
+        self._guarded(lambda: self._configure(confirm=False))
 
     def _start(self) -> tuple["GatewayLink", "Recorder"]:
         if self._gateway and self._recorder:
@@ -161,7 +161,7 @@ class Network:
 
         session, policy = self._session, self._session.ctx.policy
         self._recorder = Recorder(session)
-        self._gateway = gateway = GatewayLink(session.ctx.monitor, self._recorder.record)
+        self._gateway = gateway = GatewayLink(session.ctx.monitor, session.loop, self._recorder.record)
         session.loop.watch(gateway.fileno(), lambda: self._guarded(gateway.read))
         fixed = {"https_proxy": policy.proxy, "no_proxy": ",".join(policy.no_proxy)}
         start = GatewayStart(policy.forbidden_hosts, fixed if policy.proxy else self._proxy)
@@ -170,8 +170,8 @@ class Network:
         return gateway, self._recorder
 
     def _configure(
-        self, swap: SwapSettings | None = None, fds: Sequence[int] = (), wait: bool = True
-    ) -> GatewayAnswer:
+        self, swap: SwapSettings | None = None, fds: Sequence[int] = (), confirm: bool = True
+    ) -> None:
         gateway, recorder = self._start()
         recorder.outlets |= {label for _, label in self._tokens + self._granted}
         recorder.outlets |= set(map(traffic.port_outlet, self._ports))
@@ -181,32 +181,56 @@ class Network:
                 self._release(socks)
         settings = self._granted, self._tokens, sorted(self._ports)
         if settings == self._in_force and swap is None:
-            return GatewayAnswer()
+            return
         self._in_force = settings
         gateway.send(Configure(*settings, swap), fds)
-        return gateway.wait(hurry=bool(self._session.cuts)) if wait else GatewayAnswer()
+        if confirm and self._session.is_supervised:
+            self._expect_answer(gateway)
+        elif confirm:
+            gateway.wait()
+
+    def _expect_answer(self, gateway: "GatewayLink") -> None:
+        session = self._session
+        is_urgent = bool(session.cuts) and gateway.unanswered == 1  # with more, it may still be starting
+        patience = _PATIENCE_FOR_A_CUT if is_urgent else _PATIENCE
+        if not session.network_applied.is_closed or now() + patience < self._deadline:
+            self._deadline, self._patience = now() + patience, patience
+            session.loop.call_in(patience, self._no_answer)
+        session.network_applied.is_closed = True
+
+    def _no_answer(self) -> None:
+        self._give_up(f"it did not answer for {self._patience} s")
 
     def _finish(self) -> None:
-        self._configure(wait=False)
+        self._configure(confirm=False)
         gateway, _ = self._start()
         gateway.send(Finish())
         gateway.wait()
 
-    def _guarded(self, talk: Callable[[], T]) -> T | None:
-        """A gateway that fails in any way is killed, which leaves the session without a network."""
+    def _guarded(self, talk: Callable[[], None]) -> None:
         try:
-            return talk()
+            talk()
         except Error as error:
-            self._stop()
-            session, reason = self._session, error.message
-            session.ctx.notice(
-                f"the gateway stopped ({reason}); this session has no network now",
-                "start the session again to get it back",
-            )
-            session.ctx.record(
-                session.agent.name, "gateway", {"session": session.record.id}, f"stopped: {reason}"
-            )
-            return None
+            return self._give_up(error.message)
+        if self._gateway and not self._gateway.unanswered:
+            self.certificates = self._gateway.certificates
+            self._applied()
+
+    def _applied(self) -> None:
+        self._session.loop.call_at(None, self._no_answer)
+        self._session.network_applied.open()
+
+    def _give_up(self, reason: str) -> None:
+        """A gateway that fails in any way is killed, which leaves the session without a network."""
+        self._stop()
+        session = self._session
+        session.ctx.notice(
+            f"the gateway stopped ({reason}); this session has no network now",
+            "start the session again to get it back",
+        )
+        session.ctx.record(
+            session.agent.name, "gateway", {"session": session.record.id}, f"stopped: {reason}"
+        )
 
     def _stop(self) -> None:
         self.alive = False
@@ -216,6 +240,7 @@ class Network:
             self._session.loop.unwatch(self._gateway.fileno())
             self._gateway.kill()
             self._gateway = None
+        self._applied()
 
 
 def _on_loopback(rules: list[Rule]) -> list[tuple[int, int, int]]:

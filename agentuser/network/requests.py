@@ -50,7 +50,7 @@ def allow(ctx: Context, request: requests.NetAllow) -> results.NetAllowResult:
     if not request.dry_run:
         found = found or accounts.ensure(ctx, agent)
         traffic.add_net_grant(ctx.store, found.uid, grant)
-        control.refresh(ctx, found, takes_away=old is not None)
+        control.refresh(ctx, found)
     return {"agent": agent, "changed": True, **_shown(grant), "notes": []}
 
 
@@ -62,7 +62,7 @@ def revoke(ctx: Context, request: requests.NetRevoke) -> results.NetRevokeResult
     changed = any(other.text == rule.text for other in rules)
     if found and changed and not request.dry_run:
         traffic.delete_net_grants(ctx.store, found.uid, rule)
-        control.refresh(ctx, found, takes_away=True)
+        control.refresh(ctx, found)
     remaining = sorted({other.text for other in rules if _overlaps(other, rule)} - {rule.text})
     held = sorted({secret for other, secret in _token_rules(ctx, found) if _overlaps(other, rule)})
     return {
@@ -100,7 +100,7 @@ def unpublish(ctx: Context, request: requests.Unpublish) -> results.UnpublishRes
     changed = port in dict(_ports(ctx, found))
     if found and changed and not request.dry_run:
         traffic.unpublish(ctx.store, found.uid, port)
-        control.refresh(ctx, found, takes_away=True)
+        control.refresh(ctx, found)
     return {"agent": request.agent, "changed": changed, "port": port}
 
 

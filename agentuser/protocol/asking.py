@@ -1,10 +1,12 @@
-"""Between an agent and its session's desk, and what `approve` gives the owner."""
+"""Between an agent and its session's ask server, and what `approve` gives the owner."""
 
 from typing import Literal, TypedDict
 
 from agentuser.protocol.results import Changed, Noted
 from agentuser.protocol.wire import AnyText, Message
 
+# The server's socket among the session's files, and the variable that holds its path.
+SOCKET_NAME, SOCKET_VARIABLE = "desk", "AGENTUSER_DESK"
 MAX_MESSAGE = 1 << 20
 
 

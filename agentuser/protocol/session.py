@@ -100,7 +100,6 @@ class Follow(SessionOrder, tag="Follow"):
 
 class Halt(SessionOrder, tag="Halt"):
     reason: AnyText
-    do: str = "stop"  # by this, a supervisor from state format 1 knows the message too
 
 
 class OrderOutcome(Message, tag="Outcome"):

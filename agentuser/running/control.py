@@ -10,25 +10,33 @@ from contextlib import closing, suppress
 
 from agentuser.context import Context
 from agentuser.errors import Error
+from agentuser.linux import walker
 from agentuser.linux.fsuid import AsService
 from agentuser.model.records import Agent, SessionRecord
-from agentuser.protocol.operations import EndProcesses
 from agentuser.protocol.session import Cut, Follow, Followed, Halt, OrderOutcome, SessionOrder
 from agentuser.protocol.wire import Channel
 from agentuser.store import sessions
 
 _PATIENCE = 30.0
 _CUT_PATIENCE = 2.0  # one that is still starting hears of it before its command runs
-_OUTDATED = "it began before agentuser was upgraded, and so cannot follow a change"
 
 
 def clear_session(ctx: Context, session: int) -> None:
-    """No agent can write there, so a plain walk by path is safe."""
+    """Remove the session's folder in /run, if it is there."""
+    path = ctx.places.session(session)
+
+    def remove_file(folder: walker.Folder, entry: os.DirEntry[str]) -> bool:
+        if not entry.is_dir(follow_symlinks=False):
+            os.unlink(entry.name, dir_fd=folder.fd)
+        return True
+
     with AsService():
-        for folder, folders, files in os.walk(ctx.places.session(session), topdown=False):
-            for name in (*files, *(one for one in folders if os.path.islink(f"{folder}/{one}"))):
-                os.unlink(f"{folder}/{name}")
-            os.rmdir(folder)
+        if os.path.exists(path):
+            top = os.open(path, os.O_PATH)
+            try:
+                walker.each_entry(top, path, remove_file, lambda folder, _: os.rmdir(folder.path))
+            finally:
+                os.close(top)
 
 
 def is_alive(ctx: Context, session: int) -> bool:
@@ -39,14 +47,8 @@ def is_alive(ctx: Context, session: int) -> bool:
         return False
     try:
         fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        # An outdated session's lock holds its supervisor's pid, and has two names until that has tidied up.
-        if os.fstat(fd).st_nlink > 1:
-            os.close(os.pidfd_open(int(os.read(fd, 20))))
-            return True
     except BlockingIOError:
         return True
-    except ProcessLookupError:
-        pass
     finally:
         os.close(fd)
     return False
@@ -93,15 +95,7 @@ def refresh(
     ctx: Context, agent: Agent, keep_running: bool = False, *, takes_away: bool = False
 ) -> list[Followed]:
     """Have the agent's sessions follow the state file. One that cannot, and has too much, is ended."""
-    found = running(ctx, agent.uid)
-    replies = _ask(ctx, [one for one in found if not one.outdated], Follow(keep_running))
-    if outdated := [one for one in found if one.outdated]:
-        if takes_away:
-            replies += [reply._replace(ended=_OUTDATED) for reply in _ask(ctx, outdated, Halt(_OUTDATED))]
-        else:
-            ctx.notice(
-                f"session {outdated[0].id} of {agent.name} stays as it is: {_OUTDATED}", "start it again"
-            )
+    replies = _ask(ctx, running(ctx, agent.uid), Follow(keep_running))
     for reply in replies:
         _report(ctx, agent.name, reply)
     return replies
@@ -153,7 +147,7 @@ def _ask(ctx: Context, asked: list[SessionRecord], order: SessionOrder) -> list[
     for session, channel in zip(asked, channels, strict=True):
         reply, patience = None, _PATIENCE
         try:
-            reply = channel.receive(OrderOutcome) if channel and not session.outdated else None
+            reply = channel.receive(OrderOutcome) if channel else None
         except TimeoutError:
             reply, patience = OrderOutcome("it did not answer", []), 0
         except OSError:
@@ -186,8 +180,6 @@ def _kill(ctx: Context, session: SessionRecord) -> None:
                 signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
     except ProcessLookupError:
         pass
-    except PermissionError:  # an outdated one is root's
-        ctx.monitor.ask(EndProcesses(session.agent))
     if not _ends_within(ctx, session, _PATIENCE):
         hint = "see what holds it with `agentuser ps`, then run `agentuser gc`"
         raise Error(f"session {session.id} does not end", hint)

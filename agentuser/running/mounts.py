@@ -5,11 +5,9 @@ import stat
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from agentuser.linux import descriptors, files
+from agentuser.linux import descriptors, files, opening
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.operations import ChangeMounts, Step
-
-_MAX_LINKS = 40
 
 
 class Mounts:
@@ -91,18 +89,12 @@ class Mounts:
 
     def has(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
-        there = f"{self._resolved(folder)}/{name}"[1:]
+        try:
+            there = f"{self._resolved(folder)}/{name}"[1:]
+        except OSError:  # a loop of symlinks
+            return False
         return os.access(there, os.F_OK, dir_fd=self.root, effective_ids=True, follow_symlinks=False)
 
     def _resolved(self, path: str) -> str:
-        reached, left, links = "", path.split("/"), 0
-        while left and links < _MAX_LINKS:
-            here = os.path.normpath(f"{reached}/{left.pop(0)}").rstrip("/")
-            try:
-                target = os.readlink(here[1:], dir_fd=self.root)
-            except OSError:
-                reached = here
-            else:
-                reached = "" if target.startswith("/") else reached
-                left, links = target.split("/") + left, links + 1
-        return reached
+        """Where a path leads in the session's view."""
+        return opening.resolve(path, self.root)[-1].path

@@ -35,7 +35,7 @@ def create(ctx: Context, request: requests.Create) -> results.CreateResult:
     elif changed and not request.dry_run:
         expires = found.expires if found.ttl == ttl else lifetime and time.time() + lifetime
         agents.set_terms(ctx.store, found.uid, ttl, expires, wanted)
-        control.refresh(ctx, found, takes_away=found.ttl != ttl)
+        control.refresh(ctx, found)
     return {**reports.describe(ctx, ctx.agent(name)), "changed": changed, "notes": []}
 
 

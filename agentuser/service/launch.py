@@ -52,7 +52,7 @@ class Launch:
         agent: Agent,
         record: SessionRecord,
         handle: SessionHandle,
-        chosen: limits.Chosen,
+        chosen: limits.RunLimits,
         is_first: bool,
         copies: RunCopies,
     ) -> None:
@@ -77,7 +77,7 @@ class Launch:
         self.unmet = [need for need in wanted if not self._in_view(need.path)]
         self.explained = False  # why the command may not be found
         self.supervisor = Supervisor(
-            self.session, ctx.channel, handle, self.limits, self.view, self._start_judge
+            self.session, ctx.channel, handle, self.limits, self.view, self._start_chmod_server
         )
 
     def run(self, run_keys: tokens.RunKeys) -> RunResult:
@@ -145,7 +145,7 @@ class Launch:
             "hard_limits": bool(handle.cgroup),
         }
 
-    def _start_judge(self, to_init: int) -> None:
+    def _start_chmod_server(self, to_init: int) -> None:
         from agentuser.session.chmod_server import (
             ChmodServerLink,  # most commands change no mode of the owner's
         )
@@ -170,6 +170,7 @@ class Launch:
             self.handle.finish()
             for part in self.session.parts:
                 part.close()
+            self.view.record()
             if self.handle.confirmed:
                 sessions.mark_ended(ctx.store, record.id)
                 ctx.record(self.agent.name, "exit", {"session": record.id}, result)

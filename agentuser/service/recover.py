@@ -17,7 +17,7 @@ from agentuser.model import rights
 from agentuser.model.records import Agent, Grant, SessionRecord
 from agentuser.running import control
 from agentuser.service import removal
-from agentuser.store import agents, format1, grants, reviews, sessions, traffic, versions
+from agentuser.store import agents, grants, reviews, sessions, traffic, versions
 from agentuser.store.locks import Busy, Lock
 from agentuser.tokens import requests as tokens
 
@@ -32,7 +32,7 @@ def recover(ctx: Context, name: str, wait: bool = True) -> list[str]:
         try:
             agent = ctx.find(name)
             with _or_later(ctx):
-                _mend(ctx, lock)
+                _repair_after_crash(ctx, lock)
                 _recover_shared(ctx)
                 if agent:
                     _recover(ctx, agent, done)
@@ -59,7 +59,7 @@ def _recover_all(ctx: Context, wait: bool) -> list[str]:
     for agent in agents.every(store):
         if (
             agent.uid in overdue
-            or _doom(agent, agent.uid in busy, now)
+            or _why_to_remove(agent, agent.uid in busy, now)
             or ctx.agent_lock(agent.name).exists()
         ):
             done += recover(ctx, agent.name, wait)
@@ -67,7 +67,7 @@ def _recover_all(ctx: Context, wait: bool) -> list[str]:
         _recover_shared(ctx)
         if ctx.lock.exists() and ctx.lock.acquire(wait):
             try:
-                _mend(ctx, ctx.lock)
+                _repair_after_crash(ctx, ctx.lock)
             finally:
                 ctx.lock.release()
         pending.note_disks(ctx)
@@ -88,16 +88,13 @@ def _or_later(ctx: Context) -> Iterator[None]:
         ctx.notice_once(f"tidying up is pending: {failure.message}", failure.hint)
 
 
-def _mend(ctx: Context, lock: Lock) -> None:
+def _repair_after_crash(ctx: Context, lock: Lock) -> None:
     if lock.is_broken():  # its holder may have changed the state, and died before the sessions heard
-        granting.remount(ctx, {session.agent for session in control.running(ctx)}, takes_away=True)
+        granting.remount(ctx, {session.agent for session in control.running(ctx)})
         lock.mend()
 
 
 def _recover_shared(ctx: Context) -> None:
-    if format1.is_late(ctx.store):
-        with Lock(ctx.places, "upgrade"):
-            format1.absorb(ctx.store)
     tokens.recover(ctx)
     traffic.drop_expired(ctx.store)
     if versions.stuck(ctx.store):
@@ -112,9 +109,9 @@ def _recover(ctx: Context, agent: Agent, done: list[str]) -> None:
     over = [session for session in started if not control.is_alive(ctx, session.id)]
     busy = len(over) < len(started)
     if lost := [session for session in over if session.ended is None]:
-        done += [_bury(ctx, agent, session, busy) for session in lost]
+        done += [_clear_lost_session(ctx, agent, session, busy) for session in lost]
         tokens.recover(ctx)
-    if reason := _doom(agent, busy, now):
+    if reason := _why_to_remove(agent, busy, now):
         removal.remove(ctx, agent, reason, unasked=not agent.throwaway)
         ctx.record_if_able(agent.name, "destroy", {"reason": reason})
         done.append(f"destroyed {agent.name}: {reason}")
@@ -123,10 +120,9 @@ def _recover(ctx: Context, agent: Agent, done: list[str]) -> None:
     mine = [row for row in grants.every(store) if row.agent == agent.uid]
     due = pending.worth_trying(ctx, [row for row in mine if _is_due(row, now) or row.session in ended])
     since = None if busy else reviews.unfinished(store).get(agent.uid)
-    outdated = any(session.outdated for session in over)
     try:
-        if since is not None or outdated:
-            _hand_back(ctx, agent, since, outdated, due)
+        if since is not None:
+            _hand_back(ctx, agent, since, due)
     finally:
         done += _drop(ctx, agent.name, due)
     if since is not None:
@@ -153,30 +149,22 @@ def _drop(ctx: Context, name: str, due: list[Grant]) -> list[str]:
     return done
 
 
-def _hand_back(ctx: Context, agent: Agent, since: float | None, outdated: bool, due: list[Grant]) -> None:
-    """An older release's watcher worked from its own copy of the grants, so its trees need a whole walk."""
+def _hand_back(ctx: Context, agent: Agent, since: float, due: list[Grant]) -> None:
     trees = granting.trees(ctx)
-    if since is not None:
-        trees.note_edits(agent.uid, since)
+    trees.note_edits(agent.uid, since)
     walked = set(trees.roots(due))  # when those grants are dropped
-    for root in trees.roots(row for row in trees.rows if outdated and row.agent == agent.uid):
+    for root in trees.roots(trees.writable(agent.uid)):
         if root not in walked:
-            trees.walk(root)
-            walked.add(root)
-    if since is not None:
-        for root in trees.roots(trees.writable(agent.uid)):
-            if root not in walked:
-                trees.hand_back(root, agent.uid)
+            trees.hand_back(root, agent.uid)
     granting.remount(ctx, trees.remount)
 
 
-def _bury(ctx: Context, agent: Agent, session: SessionRecord, busy: bool) -> str:
+def _clear_lost_session(ctx: Context, agent: Agent, session: SessionRecord, busy: bool) -> str:
     """A session whose supervisor never saw it end."""
     if session.bare and not busy:  # no namespace took its processes along
         accounts.end_processes(ctx, agent, "")
     sessions.mark_ended(ctx.store, session.id)
-    if not session.outdated:  # its supervisor keeps its own record
-        ctx.record_if_able(agent.name, "exit", {"session": session.id}, "its supervisor was lost")
+    ctx.record_if_able(agent.name, "exit", {"session": session.id}, "its supervisor was lost")
     return f"cleared session {session.id} of {agent.name}"
 
 
@@ -184,7 +172,7 @@ def _is_due(row: Grant, now: float) -> bool:
     return row.state != "live" or (row.expires is not None and row.expires <= now)
 
 
-def _doom(agent: Agent, busy: bool, now: float) -> str:
+def _why_to_remove(agent: Agent, busy: bool, now: float) -> str:
     if agent.state != "live":
         return "it was left unfinished"
     if agent.expires is not None and agent.expires <= now:

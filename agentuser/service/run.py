@@ -59,7 +59,7 @@ def run(ctx: Context, request: Run) -> RunResult:
 
 
 def _prepare(
-    ctx: Context, request: Run, name: str, chosen: limits.Chosen, copies: RunCopies
+    ctx: Context, request: Run, name: str, chosen: limits.RunLimits, copies: RunCopies
 ) -> tuple[Launch, tokens.RunKeys] | list[str]:
     """Or the agent's profiles that the caller has yet to apply."""
     rm = request.rm

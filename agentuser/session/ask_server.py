@@ -1,11 +1,10 @@
-"""The desk: a child of the supervisor that takes an agent's requests, and tells it the owner's answers.
+"""A child of the supervisor that takes an agent's `agentuser ask`, and tells it the owner's answers.
 
 The agent can stall it, and so only itself. Whether a path exists makes no difference to any answer.
 """
 
 import os
 import select
-import signal
 import socket
 import sqlite3
 
@@ -13,13 +12,20 @@ from agentuser.asking import holdings
 from agentuser.asking.signing import Signer
 from agentuser.context import Context
 from agentuser.errors import Error, usage
-from agentuser.linux import process
 from agentuser.model import hosts, rights
 from agentuser.model.records import Agent, SessionRecord
-from agentuser.protocol.asking import MAX_MESSAGE, AskReply, AskRequest, WantsHost, WantsPath, WantsSignature
-from agentuser.protocol.monitor import Monitor
+from agentuser.protocol.asking import (
+    MAX_MESSAGE,
+    SOCKET_NAME,
+    SOCKET_VARIABLE,
+    AskReply,
+    AskRequest,
+    WantsHost,
+    WantsPath,
+    WantsSignature,
+)
+from agentuser.protocol.child import Child
 from agentuser.protocol.news import Asked, News, Notice
-from agentuser.protocol.operations import Connect
 from agentuser.protocol.requests import Signing
 from agentuser.protocol.wire import Channel
 from agentuser.running import control
@@ -38,7 +44,6 @@ class AskServer:
         self._waiting: dict[socket.socket, tuple[int, str, int]] = {}  # the id, target and rights of each
 
     def serve(self, listener: socket.socket) -> None:
-        process.set_name("agentuser-ask")
         assert self._ctx.channel
         supervisor = self._ctx.channel.sock
         while True:
@@ -47,38 +52,40 @@ class AskServer:
             if supervisor in readable:
                 return
             for sock, ask in list(self._waiting.items()):
-                if sock in readable or (verdict := self._verdict(*ask)):  # it has given up, or there is one
+                if sock in readable or (
+                    reply := self._owners_answer(*ask)
+                ):  # it has given up, or there is one
                     del self._waiting[sock]
-                    _reply(sock, AskReply(False) if sock in readable or not verdict else verdict)
+                    _reply(sock, AskReply(False) if sock in readable or not reply else reply)
             if listener in readable:
                 self._hear(listener.accept()[0])
 
     def _hear(self, sock: socket.socket) -> None:
         sock.settimeout(_PATIENCE)
-        channel, verdict = Channel(sock, MAX_MESSAGE), AskReply(False)
+        channel, reply = Channel(sock, MAX_MESSAGE), AskReply(False)
         try:
             match channel.receive(AskRequest):
                 case WantsSignature(commit=commit):
-                    verdict = AskReply(True, self._signer.sign(os.fsencode(commit)))
+                    reply = AskReply(True, self._signer.sign(os.fsencode(commit)))
                 case WantsHost(host=host, reason=reason):
                     hosts.parse_target(host)
-                    return self._file(sock, hosts.parse(host).text, 0, reason)
+                    return self._add_request(sock, hosts.parse(host).text, 0, reason)
                 case WantsPath(path=path, rights=letters, reason=reason):
                     if not path.startswith("/") or len(path) > _MAX_PATH:
                         raise usage(f"name the path in full, in up to {_MAX_PATH:,} characters")
-                    return self._file(
+                    return self._add_request(
                         sock, "/" + os.path.normpath(path).lstrip("/"), rights.parse(letters), reason
                     )
         except Error as error:
-            verdict = AskReply(False, error.message)
+            reply = AskReply(False, error.message)
         except (OSError, UnicodeError, sqlite3.Error):
-            verdict = AskReply(False, "the request could not be taken")
+            reply = AskReply(False, "the request could not be taken")
         finally:
             for fd in channel.take_fds():
                 os.close(fd)
-        _reply(sock, verdict)
+        _reply(sock, reply)
 
-    def _file(self, sock: socket.socket, target: str, wanted: int, reason: str) -> None:
+    def _add_request(self, sock: socket.socket, target: str, wanted: int, reason: str) -> None:
         ctx, session = self._ctx, self._session
         if holdings.has(ctx, session, target, wanted):
             return _reply(sock, AskReply(True))
@@ -92,7 +99,7 @@ class AskServer:
             ctx.record_if_able(self._agent.name, "ask", {"session": session.id, "id": added[0], "for": what})
             ctx.channel.tell(Asked(f"{self._agent.name} asks for {what}"))
 
-    def _verdict(self, ask: int, target: str, wanted: int) -> AskReply | None:
+    def _owners_answer(self, ask: int, target: str, wanted: int) -> AskReply | None:
         ctx = self._ctx
         if (answer := asks.answer_of(ctx.store, ask)) is not None:
             return AskReply(answer, "" if answer else "your owner said no")
@@ -102,55 +109,43 @@ class AskServer:
         return AskReply(True)
 
 
-def _reply(sock: socket.socket, verdict: AskReply) -> None:
-    Channel(sock).tell(verdict)
+def _reply(sock: socket.socket, reply: AskReply) -> None:
+    Channel(sock).tell(reply)
     sock.close()
 
 
-# A running session's desk, as its supervisor sees it. It starts at the first request.
-
-
 class AskServerLink:
+    """The supervisor's side. The server is started when the first request comes."""
+
     def __init__(self, session: LiveSession, signing: Signing | None) -> None:
         self._session, self._signing = session, signing
-        self._listener = session.files.listen("desk")
-        self._child: tuple[int, Channel] | None = None
-        session.environment["AGENTUSER_DESK"] = f"{session.files.inside}/desk"
+        self._listener = session.files.listen(SOCKET_NAME)
+        self._child: Child | None = None
+        session.environment[SOCKET_VARIABLE] = f"{session.files.inside}/{SOCKET_NAME}"
         session.loop.watch(self._listener.fileno(), self._start)
 
     def refresh(self) -> None:
-        """It looks at the state file by itself."""
+        """The server reads the state file by itself."""
 
     def close(self) -> None:
         if self._child:
-            (pid, channel), self._child = self._child, None
-            self._session.loop.unwatch(channel.fileno())
-            channel.close()
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+            self._child.stop()
+            self._child.wait()
 
     def _start(self) -> None:
-        session, ctx, listener = self._session, self._session.ctx, self._listener
-        ours, theirs = Channel.pair()
-        ctx.store.close()
-        monitor = Channel.on(ctx.monitor.open(Connect())[0])
+        session, listener = self._session, self._listener
 
-        def serve() -> None:
+        def serve(ctx: Context, _: Channel) -> None:
+            AskServer(ctx, session.agent, session.record, self._signing).serve(listener)
 
-            own = Context(ctx.caller_info, Monitor(monitor), theirs)
-            AskServer(own, session.agent, session.record, self._signing).serve(listener)
-
-        self._child = process.fork(serve, keep=[theirs.fileno(), monitor.fileno(), listener.fileno()]), ours
+        self._child = session.ctx.start_child("agentuser-ask", serve, [listener.fileno()])
+        self._child.listen(session.loop, News, self._hear)
         session.loop.unwatch(listener.fileno())
-        for unused in (theirs, monitor, listener):
-            unused.close()
-        session.loop.watch(ours.fileno(), self._hear)
+        listener.close()
 
-    def _hear(self) -> None:
-        match self._child[1].receive(News) if self._child else None:
+    def _hear(self, news: News | None) -> None:
+        match news:
             case Asked(text=text):
                 self._session.alert(text, is_waiting=True)
             case Notice(text=text, hint=hint):
                 self._session.ctx.notice_once(text, hint)
-            case None:
-                self.close()

@@ -1,17 +1,16 @@
 """Init's part in letting an agent change the modes and times of its owner's files.
 
 Only an inode's owner may do that. So init catches each such call, finds its target with the agent's own
-rights, and passes on those for an inode of the owner's. Nothing here is trusted: the service judges the
-descriptor, and a call that it declines goes on to the kernel, which refuses it.
+rights, and passes on those for an inode of the owner's. Nothing here is trusted: the chmod server checks
+the descriptor, and a call that it declines goes on to the kernel, which refuses it.
 
 Outside, the owner and the agent would be one user, and handback makes them so. So a `chown` between the two,
 as xz and many editors make for a file's replacement, succeeds and changes nothing.
 """
 
 import os
-import struct
 
-from agentuser.linux.interception import UTIME_NOW, UTIME_OMIT, InterceptedCall, Listener
+from agentuser.linux.interception import UTIME_NOW, UTIME_OMIT, InterceptedCall, Listener, TwoTimes, Utimbuf
 from agentuser.linux.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
 from agentuser.protocol.session import Answer, ChmodRequest, NeedsChmodServer
 from agentuser.protocol.wire import Channel
@@ -28,7 +27,7 @@ class ChmodIntercept:
         self._owner, self._supervisor = owner, supervisor
         self._uids, self._gids = {owner, os.getuid()}, {*groups, os.getgid()}
         self._listener = Listener()
-        self._judge: Channel | None = None
+        self._server: Channel | None = None
         self._waiting: list[InterceptedCall] = []
 
     @classmethod
@@ -41,12 +40,12 @@ class ChmodIntercept:
 
     def fds(self) -> list[int]:
         """To wait on."""
-        answers = [self._judge.fileno()] if self._judge and self._waiting else []
+        answers = [self._server.fileno()] if self._server and self._waiting else []
         return answers + [self._listener.fd] * (len(self._waiting) < _MAX_WAITING)
 
     def attend(self, readable: list[int]) -> None:
-        if self._judge and self._judge.fileno() in readable:
-            self._listener.answer(self._waiting.pop(0), self._judge.receive(Answer) == Answer(True))
+        if self._server and self._server.fileno() in readable:
+            self._listener.answer(self._waiting.pop(0), self._server.receive(Answer) == Answer(True))
         if self._listener.fd in readable and (call := self._listener.receive()):
             is_done = False
             try:
@@ -54,7 +53,7 @@ class ChmodIntercept:
                     is_done = self._stays_the_owners(_CallingThread(call))
                 elif self._pass_on(_CallingThread(call)):
                     return self._waiting.append(call)
-            except (OSError, OverflowError, ValueError, struct.error):
+            except (OSError, OverflowError, ValueError):
                 pass  # the kernel has the right error for it
             self._listener.answer(call, is_done)
 
@@ -70,15 +69,15 @@ class ChmodIntercept:
 
     def _pass_on(self, caller: "_CallingThread") -> bool:
         path, follows = caller.target()
-        if os.stat(path, follow_symlinks=follows).st_uid != self._owner or not (wish := caller.wish()):
+        if os.stat(path, follow_symlinks=follows).st_uid != self._owner or not (request := caller.request()):
             return False
-        if self._judge is None:
-            self._judge, theirs = Channel.pair()
+        if self._server is None:
+            self._server, theirs = Channel.pair()
             self._supervisor.tell(NeedsChmodServer(), [theirs.fileno()])
             theirs.close()
         fd = os.open(path, os.O_PATH | (0 if follows else os.O_NOFOLLOW))
         try:
-            self._judge.send(wish, [fd])
+            self._server.send(request, [fd])
         finally:
             os.close(fd)
         return True
@@ -120,7 +119,7 @@ class _CallingThread:
         with open(self._proc + b"uid_map", "rb") as theirs, open("/proc/self/uid_map", "rb") as ours:
             return theirs.read() == ours.read()
 
-    def wish(self) -> ChmodRequest | None:
+    def request(self) -> ChmodRequest | None:
         name, (value, *more) = self._name, self._arguments[1 + self._is_at :]
         if "chmod" in name:
             return ChmodRequest(mode=value & 0o7777)
@@ -132,13 +131,14 @@ class _CallingThread:
         if not value:
             return ChmodRequest(times=(0, UTIME_NOW, 0, UTIME_NOW))
         if name == "utime":
-            read, written = struct.unpack("qq", self._read(value, 16))
-            return ChmodRequest(times=(read, 0, written, 0))
-        read, part, written, other_part = struct.unpack("qqqq", self._read(value, 32))
+            whole = Utimbuf.from_buffer_copy(self._read(value, len(bytes(Utimbuf()))))
+            return ChmodRequest(times=(whole.actime, 0, whole.modtime, 0))
+        times = TwoTimes.from_buffer_copy(self._read(value, len(bytes(TwoTimes()))))
         scale = 1 if name == "utimensat" else 1000
         # Beside UTIME_NOW and UTIME_OMIT, tar leaves the seconds as it finds them in memory.
-        read, written = read * (part < UTIME_OMIT), written * (other_part < UTIME_OMIT)
-        return ChmodRequest(times=(read, part * scale, written, other_part * scale))
+        read = times.atime_sec if times.atime_nsec < UTIME_OMIT else 0
+        written = times.mtime_sec if times.mtime_nsec < UTIME_OMIT else 0
+        return ChmodRequest(times=(read, times.atime_nsec * scale, written, times.mtime_nsec * scale))
 
     def _folder(self, fd: int) -> bytes:
         return self._proc + (b"cwd" if _signed(fd) == AT_FDCWD else b"fd/%d" % _signed(fd))

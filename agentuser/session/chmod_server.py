@@ -1,20 +1,19 @@
-"""The judge: a child of the supervisor that changes modes and times as the owner, when the agent may.
+"""A child of the supervisor that changes modes and times as the owner, when the agent may.
 
-It may on an inode that it can read and could have replaced, since the change then gives it nothing new.
+The agent may change an inode that it can read and could have replaced, since that gives it nothing new.
 """
 
 import os
-import signal
 import sqlite3
 import stat
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import validity
-from agentuser.linux import descriptors, opening, process, walker
+from agentuser.linux import descriptors, loop, opening, walker
 from agentuser.linux.interception import UTIME_NOW, UTIME_OMIT
 from agentuser.model import acl, guards, modes, names, rules, targets, view
 from agentuser.model.acl import Acl
@@ -22,6 +21,7 @@ from agentuser.model.records import Grant, SessionRecord
 from agentuser.model.rights import R, W, X
 from agentuser.protect import set_aside
 from agentuser.protocol import wire
+from agentuser.protocol.child import Child
 from agentuser.protocol.session import Answer, ChmodRequest
 from agentuser.protocol.wire import Channel
 from agentuser.running.live import LiveSession
@@ -34,32 +34,33 @@ _LINKS_TRUSTED = 5  # seconds for which a count of links stands
 
 
 class ChmodServerLink:
-    """As a part of the session."""
+    """The supervisor's side. The server talks to init directly, on the socket `to_init`."""
 
     def __init__(self, session: LiveSession, to_init: int) -> None:
         ctx = session.ctx
         ctx.store.close()
         own = Context(ctx.caller_info, ctx.monitor, None)  # it asks the monitor for nothing
-        self._pid = process.fork(lambda: _serve(own, session.record, Channel.on(to_init)), keep=[to_init])
+        self._child = Child(
+            "agentuser-chmod", lambda _: _serve(own, session.record, Channel.on(to_init)), [to_init]
+        )
         os.close(to_init)
 
     def refresh(self) -> None:
-        """It reads the grants for each wish."""
+        """It reads the grants for each request."""
 
     def close(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-        os.waitpid(self._pid, 0)
+        self._child.stop()
+        self._child.wait()
 
 
 def _serve(ctx: Context, session: SessionRecord, init: Channel) -> None:
-    process.set_name("agentuser-chmod")
-    court = _ChmodServer(ctx, session)
+    server = _ChmodServer(ctx, session)
     while body := init.receive_body():
         with ExitStack() as opened:
             for fd in (fds := init.take_fds()):
                 opened.callback(os.close, fd)
             try:
-                is_done = len(fds) == 1 and court.hear(wire.parse(body, ChmodRequest), fds[0], opened)
+                is_done = len(fds) == 1 and server.hear(wire.parse(body, ChmodRequest), fds[0], opened)
             except (Error, OSError, OverflowError, ValueError, sqlite3.Error):
                 is_done = False
         init.tell(Answer(is_done))
@@ -68,10 +69,10 @@ def _serve(ctx: Context, session: SessionRecord, init: Channel) -> None:
 class _ChmodServer:
     def __init__(self, ctx: Context, session: SessionRecord) -> None:
         self._ctx, self._session, self._agent = ctx, session, session.agent
-        self._lists = name_lists.load(ctx)
+        self._classifier = name_lists.classifier(ctx)
         self._links: tuple[str, float, Counter[int]] = "", 0.0, Counter()
 
-    def hear(self, wish: ChmodRequest, given: int, opened: ExitStack) -> bool:
+    def hear(self, request: ChmodRequest, given: int, opened: ExitStack) -> bool:
         """Whether it was done. The descriptor is the session's; the change is made on one of our own."""
         ctx, path = self._ctx, os.readlink(descriptors.link_to(given))
         if not path.startswith("/") or os.fstatvfs(given).f_flag & os.ST_RDONLY:
@@ -99,22 +100,27 @@ class _ChmodServer:
             return False
         if stat.S_ISLNK(found.st_mode):
             return (
-                bool(wish.times) and not self._is_guarded(grant, path, False) and _set_times(fd, found, wish)
+                bool(request.times)
+                and not self._is_guarded(grant, path, False)
+                and _set_times(fd, found, request)
             )
         if not (is_folder or stat.S_ISREG(found.st_mode)):
             return False
         if set_aside.is_withheld(found, current := acls.read(fd, found.st_mode)):
-            return bool(current.allows(self._agent) & W) and _change_withheld(fd, found, current, grant, wish)
+            return bool(current.allows(self._agent) & W) and _change_set_aside(
+                fd, found, current, grant, request
+            )
         inode = _Inode(ctx, fd, found)
         if not inode.is_open_to(grant) or (
             not inode.baseline.user & W and self._is_guarded(grant, path, is_folder)
         ):  # `chmod -R u+w` on the agent's own clone changes nothing there, and need not fail
-            return wish.mode == stat.S_IMODE(found.st_mode) and versions.is_in_a_clone(ctx.store, path)
-        if wish.times:
-            return _set_times(fd, found, wish)
-        if (asked := inode.asked(wish)) is None:
+            return request.mode == stat.S_IMODE(found.st_mode) and versions.is_in_a_clone(ctx.store, path)
+        if request.times:
+            return _set_times(fd, found, request)
+        if (asked := inode.asked(request)) is None:
             return True
-        # `rsync -a` and `cp -a` set the mode that it has. A `.git` file is judged while its entry says w.
+        # `rsync -a` and `cp -a` set the mode that it has. Nor does the mode of a `.git` file change: the
+        # agent's entry there says w, although each new content is checked.
         if path == grant.path or (path.endswith("/.git") and not is_folder):
             return asked.mode == inode.baseline.mode
         over = (
@@ -143,10 +149,10 @@ class _ChmodServer:
         way = [one for one in (path, *names.ancestors(path)) if names.inside(one, grant.path)]
         if grants.guard_kinds(self._ctx.store, self._agent, way) & _GUARDED and rules.protects(grant, path):
             return True
-        if self._lists.vendored.intersection(path[len(grant.path) :].split("/")):
+        kind = self._classifier.classify_below(grant.path, path, stat.S_IFDIR if is_folder else stat.S_IFREG)
+        if kind.dependency:
             return False
-        is_secret = not grant.include_private and self._lists.is_secret(path, is_folder)
-        return is_secret or (rules.protects(grant, path) and any(map(self._lists.protected.match, way)))
+        return (kind.secret and not grant.include_private) or (kind.protected and rules.protects(grant, path))
 
     def _has_all_links(self, grant: Grant, fd: int, found: os.stat_result) -> bool:
         """A walk gives no entry to an inode with a name outside, but the owner may have linked it since."""
@@ -155,11 +161,11 @@ class _ChmodServer:
         top, counted, links = self._links
         if (
             top != grant.path
-            or counted < time.time() - _LINKS_TRUSTED
+            or counted < loop.now() - _LINKS_TRUSTED
             or links[found.st_ino] != found.st_nlink
         ):
             links = _count_links(grant.path)
-            self._links = grant.path, time.time(), links
+            self._links = grant.path, loop.now(), links
         return links[found.st_ino] == found.st_nlink
 
 
@@ -181,12 +187,14 @@ class _Inode:
         expected = (grant.rights | X * self._is_folder) & self.baseline.user & (R | W)
         return bool(expected & R) and self._current.allows(grant.agent) & expected == expected
 
-    def asked(self, wish: ChmodRequest) -> Acl | None:
-        if wish.acl is None:
+    def asked(self, request: ChmodRequest) -> Acl | None:
+        if request.acl is None:
             return (
-                None if wish.mode is None else modes.asked_by_chmod(self.baseline, self._current, wish.mode)
+                None
+                if request.mode is None
+                else modes.asked_by_chmod(self.baseline, self._current, request.mode)
             )
-        written = acl.decode(bytes.fromhex(wish.acl))
+        written = acl.decode(bytes.fromhex(request.acl))
         if (copied := self._derive(written)) != written:  # from another file in a grant
             return copied
         return modes.asked_by_chmod(self.baseline, self._current, written.mode)
@@ -219,17 +227,19 @@ class _Inode:
         return acl.strip(value, self._agents, self._owner.uid)
 
 
-def _change_withheld(fd: int, found: os.stat_result, current: Acl, grant: Grant, wish: ChmodRequest) -> bool:
-    """It stays withheld. Of a mode, only the x bit is noted for later."""
-    if wish.times:
-        return _set_times(fd, found, wish)
-    mode = wish.mode if wish.acl is None else acl.decode(bytes.fromhex(wish.acl)).mode
+def _change_set_aside(
+    fd: int, found: os.stat_result, current: Acl, grant: Grant, request: ChmodRequest
+) -> bool:
+    """An agent's version of a protected file stays set aside. Of a mode, only the x bit is kept."""
+    if request.times:
+        return _set_times(fd, found, request)
+    mode = request.mode if request.acl is None else acl.decode(bytes.fromhex(request.acl)).mode
     if mode is not None:
         set_aside.set_executable(fd, current, grant, bool(mode & stat.S_IXUSR))
     return True
 
 
-def _set_times(fd: int, found: os.stat_result, wish: ChmodRequest) -> bool:
+def _set_times(fd: int, found: os.stat_result, request: ChmodRequest) -> bool:
     def moment(seconds: int, nanos: int, old: int) -> int:
         if not 0 <= nanos < 10**9 and nanos not in (UTIME_NOW, UTIME_OMIT):
             raise ValueError("not a time")
@@ -237,11 +247,14 @@ def _set_times(fd: int, found: os.stat_result, wish: ChmodRequest) -> bool:
             old if nanos == UTIME_OMIT else time.time_ns() if nanos == UTIME_NOW else seconds * 10**9 + nanos
         )
 
-    assert wish.times
-    if wish.times[1] == wish.times[3] == UTIME_NOW:  # by the clock that the kernel gives new files
+    assert request.times
+    if request.times[1] == request.times[3] == UTIME_NOW:  # by the clock that the kernel gives new files
         os.utime(descriptors.link_to(fd))
     else:
-        read, written = moment(*wish.times[:2], found.st_atime_ns), moment(*wish.times[2:], found.st_mtime_ns)
+        read, written = (
+            moment(*request.times[:2], found.st_atime_ns),
+            moment(*request.times[2:], found.st_mtime_ns),
+        )
         os.utime(descriptors.link_to(fd), ns=(read, written))
     return True
 
@@ -249,21 +262,15 @@ def _set_times(fd: int, found: os.stat_result, wish: ChmodRequest) -> bool:
 def _count_links(top: str) -> Counter[int]:
     links: Counter[int] = Counter()
 
-    def enter(parent: walker.Folder, name: str) -> walker.Folder | None:
-        try:
-            fd = walker.open_folder(parent.fd, name)
-        except OSError:
-            return None
-        folder = walker.Folder(fd, f"{parent.path}/{name}", os.fstat(fd))
-        for entry in os.scandir(fd):
-            if entry.is_dir(follow_symlinks=False):
-                folder.pending.append(entry.name)
-            else:
-                links[entry.inode()] += 1
-        return folder
+    def count(_: walker.Folder, entry: os.DirEntry[str]) -> bool:
+        if not entry.is_dir(follow_symlinks=False):
+            links[entry.inode()] += 1
+        return True
 
     fd = opening.open_path(top)
-    start = walker.Folder(fd, top, os.fstat(fd))
-    start.pending.append(".")
-    walker.walk(start, enter)
+    try:
+        with suppress(NotADirectoryError):  # the grant is of one file
+            walker.each_entry(fd, top, count)
+    finally:
+        os.close(fd)
     return links

@@ -1,6 +1,7 @@
 """A session's first process, once it is the agent: it starts the command, passes on signals, and reaps.
 
-It is imported inside the session's view, so it may use only the libraries that the PAM holder has loaded.
+It is imported inside the session's view, where Python's own library may be missing. So of that library it may
+use only the modules that the PAM holder has loaded already.
 """
 
 import errno
@@ -82,7 +83,7 @@ def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str
     wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    caught = ChmodIntercept.start(spec.owner, spec.groups, channel)
+    intercept = ChmodIntercept.start(spec.owner, spec.groups, channel)
     command = process.fork(lambda: _execute(spec, channel, home, environment))
     try:
         os.setpgid(command, command)
@@ -93,9 +94,11 @@ def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str
         if not is_terminal:
             os.dup2(null, number)  # so that a pipe closes when the command closes it
     while True:
-        readable, _, _ = select.select([wake, channel.fileno(), *(caught.fds() if caught else ())], [], [])
-        if caught:
-            caught.attend(readable)
+        readable, _, _ = select.select(
+            [wake, channel.fileno(), *(intercept.fds() if intercept else ())], [], []
+        )
+        if intercept:
+            intercept.attend(readable)
         if wake in readable:
             os.read(wake, 4096)
             _reap(channel, command)

@@ -20,20 +20,20 @@ _MOST_TASKS = 4_000_000
 _SLACK = 16  # the kernel's limit is this much above ours, so that we see ours crossed and can name it
 
 
-class Chosen(NamedTuple):
+class RunLimits(NamedTuple):
     timeout: int
     memory: int
     max_procs: int
     cpu_percent: int
 
 
-def choose(policy: Policy, request: Run) -> Chosen:
+def choose(policy: Policy, request: Run) -> RunLimits:
     """What was asked for, or host policy's defaults."""
     asked = request.timeout, request.memory, request.max_procs, request.cpu_percent
     if any(value is not None and value <= 0 for value in asked):
         raise Error("a limit must be more than zero", "leave it out to get the host's default", 2)
     host_memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return Chosen(
+    return RunLimits(
         request.timeout or policy.timeout,
         request.memory or policy.memory or host_memory * 3 // 4,
         min(request.max_procs or policy.max_procs, _MOST_TASKS),
@@ -49,7 +49,7 @@ def kernel_task_limit(policy: Policy, max_procs: int, other_sessions: int) -> in
 class Limits:
     """The kernel holds them if the session has a cgroup. Otherwise its processes are watched."""
 
-    def __init__(self, session: LiveSession, handle: SessionHandle, chosen: Chosen, closely: bool) -> None:
+    def __init__(self, session: LiveSession, handle: SessionHandle, chosen: RunLimits, closely: bool) -> None:
         self.session = session
         self.handle = handle
         self.timeout, self.memory, self.max_procs, self.cpu_percent = chosen

@@ -1,6 +1,7 @@
 """A running session's mounts, kept in line with its agent's grants."""
 
 import os
+import sqlite3
 import time
 from collections.abc import Generator
 
@@ -31,6 +32,7 @@ class LiveMounts:
         self._mounter: Mounter | None = None
         self._steps: Generator[None, None, None] | None = None
         self._waiting: list[Callback] = []
+        self._unrecorded: set[str] | None = None  # the writable paths, while `record` is due
         self.plan = self._plan()
         for path in self.plan.stale:
             session.ctx.notice(*stale_notice(session.agent.name, path))
@@ -91,6 +93,18 @@ class LiveMounts:
         if in_use := self.update():
             self.session.end(KILLED, f"it was still using {in_use[0]}, which was taken from it")
 
+    def record(self) -> bool:
+        """Note in the state file what the session can read and write. Until then it gets no new mount."""
+        ctx, agent, writable = self.session.ctx, self.session.agent, self._unrecorded
+
+        def write() -> None:
+            exposure.record_session(ctx, agent, self.session.record)
+            reviews.add_roots(ctx.store, agent.uid, writable or ())
+
+        if writable is not None and self.session.try_write(write, retry=self._work):
+            self._unrecorded = None
+        return self._unrecorded is None
+
     def when_done(self, callback: Callback) -> None:
         self._waiting.append(callback)
         self.session.loop.call_in(0, self._work)
@@ -103,13 +117,16 @@ class LiveMounts:
     def _work(self) -> None:
         until = time.monotonic() + _SLICE
         try:
+            if not (self.session.ending or self.record()):
+                return None
             for _ in () if self.session.ending else self._steps or ():
                 if time.monotonic() > until:
                     return self.session.loop.call_in(0, self._work)
         except OSError as error:
             self.session.end(KILLED, f"its mounts could not be changed: {error}")
-        except Error as error:
-            self.session.end(KILLED, error.message, error.hint)
+        except (Error, sqlite3.Error) as error:
+            failure = self.session.ctx.explain(error)
+            self.session.end(KILLED, failure.message, failure.hint)
         self.close()
 
     def _end_if_still_open(self) -> None:
@@ -121,7 +138,8 @@ class LiveMounts:
         session = self.session
         ctx, agent = session.ctx, session.agent
         plan = MountPlan(ctx, agent, session.record.id, self.read_all, session.cuts)
-        exposure.record_session(ctx, agent, session.record)
-        reviews.add_roots(ctx.store, agent.uid, (grant.path for grant in plan.grants if grant.rights & W))
+        writable = {grant.path for grant in plan.grants if grant.rights & W}
+        self._unrecorded = writable | (self._unrecorded or set())
+        self.record()
         session_config.ignore(session.files, plan.mounts, plan.guards)
         return self.git.with_stand_ins(package_store.added(plan, self._store) if self._store else plan)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from agentuser.errors import Error
+from agentuser.protocol.loop_channel import LoopChannel
 from agentuser.protocol.news import Stopped, Streams
 from agentuser.protocol.session import (
     CannotRun,
@@ -37,6 +38,7 @@ STOPPED, HUNG_UP = 128 + signal.SIGTERM, 128 + signal.SIGHUP
 
 # Between asking the command to end and killing all that is left.
 _GRACE, _GRACE_AT_DEADLINE, _GRACE_AT_STOP = 2.0, 0.5, 0.05
+_CALLERS_PATIENCE = 1  # seconds for each message to the caller, before and after the loop
 _POLITE = {STOPPED: signal.SIGTERM, TIMED_OUT: signal.SIGTERM, HUNG_UP: signal.SIGHUP}
 _FORWARDED = frozenset(
     {
@@ -59,7 +61,7 @@ class Supervisor:
         handle: SessionHandle,
         limits: Limits,
         view: LiveView,
-        start_judge: Callable[[int], None],
+        start_chmod_server: Callable[[int], None],
     ) -> None:
         self.session = session
         self.caller = caller
@@ -68,7 +70,7 @@ class Supervisor:
         self.code: int | None = None  # the command's own
         self.cannot_run = 0  # the errno
         self._view = view
-        self._start_judge = start_judge
+        self._start_chmod_server = start_chmod_server
         self._grace = _GRACE
         self._init = handle.init
         self._started = self._ending = self._gone = False
@@ -82,7 +84,7 @@ class Supervisor:
         if (ready := self._init.receive(Ready)) is None:
             raise Error("the session ended while it was being set up", "see `agentuser doctor`")
         streams = self._init.take_fds()
-        self.caller.sock.settimeout(1)
+        self.caller.sock.settimeout(_CALLERS_PATIENCE)
         try:
             self.caller.send(Streams(ready.streams), streams)
         finally:
@@ -90,10 +92,23 @@ class Supervisor:
                 os.close(fd)
 
     def run(self) -> None:
+        """Until the session's processes are gone. Meanwhile, news is queued for a caller that is stopped."""
+        session, caller = self.session, self.caller
+        self.caller = session.ctx.channel = queued = LoopChannel(caller.sock, session.loop)
+        session.is_supervised = True
+        try:
+            self._run_loop()
+        finally:
+            session.is_supervised = False
+            self.caller = session.ctx.channel = caller
+            caller.sock.settimeout(_CALLERS_PATIENCE)
+            queued.flush(wait=True)
+
+    def _run_loop(self) -> None:
         loop = self.session.loop
         loop.watch(self.caller.fileno(), self._hear_caller)
         loop.watch(self._init.fileno(), self._hear_init)
-        loop.watch(self.handle.listener.fileno(), self._hear_service)
+        loop.watch(self.handle.listener.fileno(), self._accept)
         loop.watch(self.handle.pidfd, self._all_gone)
         signal.signal(signal.SIGTERM, lambda *_: self.session.end(STOPPED, "its supervisor was told to stop"))
         self.session.ctx.store.stop_syncing()
@@ -151,19 +166,26 @@ class Supervisor:
             case CannotRun(errno=errno):
                 self.cannot_run = errno
             case NeedsChmodServer():
-                self._start_judge(self._init.take_fds()[0])
+                self._start_chmod_server(self._init.take_fds()[0])
             case NoFolder():
                 self.session.ctx.notice("the agent cannot enter the current folder, so it starts in its home")
 
-    def _hear_service(self) -> None:
-        """Another of the owner's services, or our own watcher."""
+    def _accept(self) -> None:
+        """Another of the owner's services, or our own watcher. It may connect long before it speaks."""
         channel = Channel(self.handle.listener.accept()[0])
+        self.session.loop.watch(channel.fileno(), lambda: self._hear_order(channel))
+
+    def _hear_order(self, channel: Channel) -> None:
+        self.session.loop.unwatch(channel.fileno())
         session, order, partial = self.session, channel.receive(SessionOrder), list[str]()
 
         def answer() -> None:
             ending = session.ending
             channel.tell(OrderOutcome((ending[1] or "it was hung up") if ending else "", partial))
             channel.close()
+
+        def answer_once_applied() -> None:
+            session.network_applied.then(answer)
 
         match order:
             case Halt():
@@ -175,8 +197,11 @@ class Supervisor:
                 session.cuts = [cut for cut in session.cuts if cut != order.lifts]
                 partial += self._refresh(order.keep_running)
                 if not session.ending:
-                    return self._view.when_done(answer)
-        answer()
+                    return self._view.when_done(answer_once_applied)
+        if session.ending:
+            answer()
+        else:
+            answer_once_applied()
 
     def _stop(self, reason: str, grace: float) -> None:
         if self._ending:

@@ -11,9 +11,9 @@ from agentuser import layout
 from agentuser.errors import Error
 from agentuser.linux.fsuid import AsService
 
-VERSION = 2
 APPLICATION_ID = 0x61677573
 _SCHEMA = __file__.rpartition("/")[0] + "/schema"
+VERSION = max(map(int, os.listdir(_SCHEMA)))
 _FIRST = 2  # format 1 was one file for all owners; see format1.py
 _PATIENCE = 60
 _RESERVE_SIZE, _RESERVE_PIECE = 4 << 20, 1 << 20

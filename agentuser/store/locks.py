@@ -5,13 +5,13 @@ An agent's lock comes before a tree's, and nobody waits for a second of either k
 
 import fcntl
 import os
-import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from agentuser.errors import Error
 from agentuser.linux.fsuid import AsService
+from agentuser.linux.leases import byte_range
 from agentuser.model import names
 from agentuser.store.places import Places
 
@@ -93,7 +93,12 @@ class TreeLock:
     def __init__(self, places: Places) -> None:
         self.path = f"{places.run}/trees.lock"
         self.held: str | None = None
+        self._fd = -1
         self._waits = True
+
+    def descriptors(self) -> list[int]:
+        """For a child that is to share the lock."""
+        return [] if self.held is None else [self._fd]
 
     @contextmanager
     def of(self, root: str) -> Iterator[None]:
@@ -109,14 +114,14 @@ class TreeLock:
                 kind = fcntl.F_WRLCK if path == root else fcntl.F_RDLCK
                 command = fcntl.F_OFD_SETLKW if self._waits else fcntl.F_OFD_SETLK
                 try:
-                    fcntl.fcntl(fd, command, _range(kind, path.count("/") << 32 | _hash(path), 1))
+                    fcntl.fcntl(fd, command, byte_range(kind, path.count("/") << 32 | _hash(path), 1))
                 except BlockingIOError:
                     raise Busy(f"another command is at work in {root}", "try again") from None
-            self.held = root
+            self.held, self._fd = root, fd
             yield
         finally:
             self.held = None
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _range(fcntl.F_UNLCK, 0, 0))  # for forked children too
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, byte_range(fcntl.F_UNLCK, 0, 0))  # for forked children too
             os.close(fd)
 
     @contextmanager
@@ -130,7 +135,3 @@ class TreeLock:
 
 def _hash(path: str) -> int:
     return zlib.crc32(os.fsencode(path))
-
-
-def _range(kind: int, start: int, length: int) -> bytes:
-    return struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0)

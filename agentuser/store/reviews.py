@@ -11,7 +11,7 @@ KEPT = 100
 MAX_FINDINGS = 5000
 
 
-class Review(NamedTuple):
+class ReviewRow(NamedTuple):
     id: int
     agent: int
     name: str
@@ -51,10 +51,10 @@ def finish(store: Store, agent: int, ended: float) -> None:
     store.change(f"DELETE FROM reviews WHERE id IN ({old})", KEPT)
 
 
-def latest(store: Store, name: str | None) -> Review | None:
+def latest(store: Store, name: str | None) -> ReviewRow | None:
     sql = "SELECT * FROM reviews WHERE coalesce(name = ?, 1)"
     rows = store.rows(f"{sql} ORDER BY coalesce(ended, started) DESC LIMIT 1", name)
-    return Review(*rows[0]) if rows else None
+    return ReviewRow(*rows[0]) if rows else None
 
 
 def findings(store: Store, agent: int) -> list[tuple[str, str, str]]:

@@ -6,14 +6,16 @@ from collections.abc import Iterable
 from agentuser.model.records import SessionRecord
 from agentuser.store.database import Store
 
+_SELECT = f"SELECT {', '.join(SessionRecord._fields)} FROM sessions"
+
 
 def every(store: Store) -> list[SessionRecord]:
-    return [SessionRecord(*row) for row in store.rows("SELECT * FROM sessions")]
+    return [SessionRecord(*row) for row in store.rows(_SELECT)]
 
 
 def unended(store: Store, agent: int) -> list[SessionRecord]:
     """Those that are only starting too."""
-    sql = "SELECT * FROM sessions WHERE agent = ? AND ended IS NULL"
+    sql = f"{_SELECT} WHERE agent = ? AND ended IS NULL"
     return [SessionRecord(*row) for row in store.rows(sql, agent)]
 
 

@@ -12,13 +12,12 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from agentuser.errors import Error, usage
-from agentuser.linux import programs
+from agentuser.linux import opening, programs
 from agentuser.model import names, secrets
 from agentuser.quoting import quote
 from agentuser.tokens.order import Minted, MintOrder
 
 _SEARCH = "/usr/local/bin:/usr/bin:/bin:/snap/bin:~/.local/bin:~/bin"
-_MAX_HOPS = 40
 
 
 def check(order: MintOrder) -> list[str]:
@@ -99,9 +98,12 @@ def _interpreters(program: str) -> Iterator[str]:
 
 def _changeable(path: str, order: MintOrder) -> str:
     """The first step on the way to `path`, through every symlink, that an agent could change; or nothing."""
-    pending, here, hops = path.split("/")[::-1], "/", 0
-    while pending and hops < _MAX_HOPS:
-        folder, here = here, os.path.normpath(os.path.join(here, pending.pop()))
+    try:
+        steps = opening.resolve(path)
+    except OSError:  # a loop of symlinks, any of which might be an agent's
+        return path
+    for here in (step.path or "/" for step in steps):
+        folder = os.path.dirname(here)
         if any(names.inside(here, writable) for writable in order.writable):
             return here
         try:
@@ -116,10 +118,6 @@ def _changeable(path: str, order: MintOrder) -> str:
             return folder
         if stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IWOTH:
             return here
-        if stat.S_ISLNK(status.st_mode):
-            target, hops = os.readlink(here), hops + 1
-            pending += target.split("/")[::-1]
-            here = "/" if target.startswith("/") else folder
     return ""
 
 

@@ -3,17 +3,16 @@
 It is a fork: a fresh interpreter would either lose the service's own uid, or be one that the owner can trace.
 """
 
-import gc
 import os
 import select
 import signal
-import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from agentuser.errors import Error
-from agentuser.linux import process
+from agentuser.linux import loop
 from agentuser.model import display
+from agentuser.protocol.child import Child
 from agentuser.protocol.wire import Channel, Message, failure
 
 A = TypeVar("A", bound=Message)
@@ -26,22 +25,16 @@ class BackgroundJob(Generic[A]):
 
     def __init__(self, name: str, work: Callable[[], A], answer: type[A], timeout: float) -> None:
         self.timeout = timeout
-        self.deadline = time.time() + timeout
+        self.deadline = loop.now() + timeout
         self._answer = answer
-        self.channel, theirs = Channel.pair()
-        # Until the child has dropped our handlers, a signal to it would act as if it had come to us.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self.pid = process.fork(lambda: _serve(name, work, theirs))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            theirs.close()
+        self._child = Child(name, lambda channel: _serve(work, channel))
+        self.channel = self._child.channel
 
     def answered(self) -> bool:
         """Waits until the deadline at most."""
         poll = select.poll()
         poll.register(self.channel, select.POLLIN)
-        return bool(poll.poll(max(self.deadline - time.time(), 0) * 1000))
+        return bool(poll.poll(max(self.deadline - loop.now(), 0) * 1000))
 
     def late(self) -> Error:
         return Error(
@@ -59,30 +52,22 @@ class BackgroundJob(Generic[A]):
         try:
             answer = self.channel.receive(self._answer)
         finally:
-            self.channel.close()
-            self._reap()
+            self._child.wait()
         if answer is None:
             raise Error("its process ended early", "try again")
         return answer
 
     def _kill(self) -> None:
-        os.kill(self.pid, signal.SIGKILL)
+        self._child.stop()
         try:
-            os.killpg(self.pid, signal.SIGKILL)
+            os.killpg(self._child.pid, signal.SIGKILL)
         except ProcessLookupError:
             pass  # it had yet to make its group
-        self._reap()
-
-    def _reap(self) -> None:
-        try:
-            os.waitpid(self.pid, 0)
-        except ChildProcessError:
-            pass
+        self._child.wait()
 
 
-def _serve(name: str, work: Callable[[], Message], channel: Channel) -> None:
-    _detach(channel)
-    process.set_name(name)
+def _serve(work: Callable[[], Message], channel: Channel) -> None:
+    _detach()
     try:
         channel.tell(work())
     except Error as error:
@@ -91,15 +76,13 @@ def _serve(name: str, work: Callable[[], Message], channel: Channel) -> None:
         channel.tell(failure(Error(f"unexpected {type(error).__name__}", "try again")))
 
 
-def _detach(channel: Channel) -> None:
-    gc.freeze()  # collecting an inherited socket would close whatever has its number by then
+def _detach() -> None:
+    """The programs that a job starts must inherit no terminal, ignored signal, stream or folder."""
     os.setsid()
-    signal.set_wakeup_fd(-1)
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_IGN if number in _PYTHON_IGNORES else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     null = os.open(os.devnull, os.O_RDWR)
     for fd in range(3):
         os.dup2(null, fd)
-    process.close_other_fds([channel.fileno()])
     os.chdir("/")

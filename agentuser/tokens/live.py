@@ -2,10 +2,10 @@
 
 import os
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 from agentuser.agents import exposure
-from agentuser.errors import Error
 from agentuser.model import secrets
 from agentuser.model.hosts import Rule
 from agentuser.model.secrets import Credential, Secret, Token
@@ -34,6 +34,7 @@ class Tokens:
         self._session, self._network, self._run_keys = session, network, run_keys
         self._started = False
         self._swapped: dict[int, tuple[Token, Secret]] = {}  # by the token's id, ended ones too
+        self._held: list[Held] = []
         self._files: dict[str, str] = {}
         self._renewals: Renewals | None = None  # None for as long as the session has had no token
         self._ssh_served = False
@@ -64,12 +65,16 @@ class Tokens:
             wake = self._renewals.update(held)
         if self._network and self._network.alive:
             self._configure(self._network, self._renewals, held)
-        self._write_files(held, starting)
+        self._held = held
+        for name in self._files.keys() - {secret.name for _, secret, _ in held}:
+            self._remove_file(name)
+        self._write_when_applied()
         ends = [token.expires for token, _, _ in held] + [has.expires for _, _, has in held if has]
         session.loop.call_at(min(filter(None, [*ends, wake, time.time() + _CA_CHECK])), self.refresh)
 
     def close(self) -> None:
         self._session.loop.call_at(None, self.refresh)
+        self._held = []  # an answer that the gateway still owes must reveal nothing
         if self._renewals:
             self._renewals.close()
 
@@ -96,21 +101,33 @@ class Tokens:
         pairs = [(token, s._replace(value=self._run_keys.get(s.id, s.value))) for token, s in pairs]
         return [(token, secret, tokens.credential(store, token, secret)) for token, secret in pairs]
 
-    def _write_files(self, held: list[Held], starting: bool) -> None:
+    def _remove_file(self, name: str) -> None:
+        self._session.files.remove(f"{_FOLDER}/{name}")
+        del self._files[name]
+
+    def _write_when_applied(self) -> None:
+        """A token's file appears only once the gateway knows the token."""
+        self._session.network_applied.then(self._write_files)
+
+    def _write_files(self) -> None:
         """Where a secret has two tokens, the one for this run comes last, and wins."""
-        session, contents = self._session, {}
+        session, held, contents = self._session, self._held, {}
+        starting = not session.is_supervised
+        if self._network and self._network.alive:
+            self._roots.add(self._network.certificates)
         for token, secret, credential in held:
             if secret.issuer == secrets.SSH:
                 contents[secret.name] = session.environment["SSH_AUTH_SOCK"]
             elif not token.reveal:
                 contents[secret.name] = token.value
             elif credential:
-                exposure.record_reveal(session.ctx.store, session.agent, secret.name)
-                contents[secret.name] = credential.value
+                record = partial(exposure.record_reveal, session.ctx.store, session.agent, secret.name)
+                if session.try_write(record, retry=self._write_when_applied):
+                    contents[secret.name] = credential.value
             if starting and secret.env and secret.name in contents:
                 session.environment[secret.env] = contents[secret.name]
         for name in self._files.keys() - contents.keys():
-            session.files.remove(f"{_FOLDER}/{name}")
+            self._remove_file(name)
         for name, text in contents.items() - self._files.items():
             session.files.write(f"{_FOLDER}/{name}", os.fsencode(text))
         self._files = contents
@@ -156,13 +173,10 @@ class Tokens:
         listeners = [self._session.files.listen(_SSH_SOCKET)] if keys and not self._ssh_served else []
         self._ssh_served |= bool(keys)
         try:
-            answer = network.intercept(outlets, settings, [listener.fileno() for listener in listeners])
-        except Error:
-            return  # the owner has been told that the gateway stopped
+            network.intercept(outlets, settings, [listener.fileno() for listener in listeners])
         finally:
             for listener in listeners:
                 listener.close()
-        self._roots.add(answer.certificates)
 
     def _unchecked(self, held: list[Held]) -> OpenHosts:
         """Where the agent may send anything, without a token."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from agentuser.errors import Error
+from agentuser.linux import loop
 from agentuser.model import secrets
 from agentuser.model.secrets import Credential, Secret, Token
 from agentuser.protocol.wire import Done
@@ -23,10 +24,12 @@ class Renewals:
         self._jobs: dict[int, BackgroundJob[Done]] = {}  # by the token's id
         self._secrets: dict[int, Secret] = {}
         self._failures: dict[int, tuple[int, float]] = {}  # how many in a row, and when to try again
+        self._has_spent = False  # a token has ended, and its credential is yet to be dropped
+        self._must_revoke = False  # and to be revoked at its source first
 
     def update(self, held: list[tuple[Token, Secret, Credential | None]]) -> float | None:
-        """Start what is due. Returns when to call again."""
-        ctx, now, moments = self._session.ctx, time.time(), []
+        """Start what is due. Returns the wall-clock time of the next renewal, for the caller to wake at."""
+        ctx, now, renewals, timers = self._session.ctx, loop.now(), [], []
         for token, secret, credential in held:
             due = secrets.renewal(token, credential)
             if self._secrets.get(token.id, secret)._replace(rotated="") != secret._replace(rotated=""):
@@ -34,20 +37,33 @@ class Renewals:
             self._secrets[token.id] = secret
             if job := self._jobs.get(token.id):
                 if job.deadline > now:
-                    moments.append(job.deadline)
+                    timers.append(job.deadline)
                 elif token.id not in self._failures:
                     self._fail(token.id, job.late())
-            elif due is None or due > now:
+            elif due is None or due > time.time():
                 self._failures.pop(token.id, None)
-                moments += [due] if due else []
+                renewals += [due] if due else []
             elif (retry := self._failures.get(token.id, (0, 0))[1]) > now:
-                moments.append(retry)
+                timers.append(retry)
             else:
                 self._watch(token.id, job := renewer.start_renewal(ctx, token, secret))
-                moments.append(job.deadline)
-        if _REVOKING not in self._jobs and self._has_ended(held) and tokens.drop_spent(ctx.store):
-            self._watch(_REVOKING, renewer.start_revoking(ctx))
-        return min(moments, default=None)
+                timers.append(job.deadline)
+        if timers:
+            self._session.loop.call_in(min(timers) - now, self._wake)
+        if _REVOKING not in self._jobs:
+            self._has_spent |= self._has_ended(held)
+            if self._has_spent and self._session.try_write(self._drop_spent, retry=self._wake):
+                self._has_spent = False
+                if self._must_revoke:
+                    self._watch(_REVOKING, renewer.start_revoking(ctx))
+        return min(renewals, default=None)
+
+    def _drop_spent(self) -> None:
+        self._must_revoke = bool(tokens.drop_spent(self._session.ctx.store))
+
+    def _wake(self) -> None:
+        """A timer of its own: the loop keeps one time for each callback, and `_changed` has one already."""
+        self._changed()
 
     def patience(self, token: Token, secret: Secret) -> int:
         """How long a request should wait for a credential that is missing."""
@@ -93,7 +109,7 @@ class Renewals:
     def _fail(self, token: int, error: Error) -> None:
         session, secret = self._session, self._secrets[token]
         count = self._failures.get(token, (0, 0))[0] + 1
-        self._failures[token] = count, time.time() + min(2**count, _LONGEST_PAUSE)
+        self._failures[token] = count, loop.now() + min(2**count, _LONGEST_PAUSE)
         if count == 1:
             error = renewer.failed(secret, error)
             session.ctx.notice(f"{error.message}; it is tried again", error.hint)

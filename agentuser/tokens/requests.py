@@ -47,7 +47,7 @@ def issue(ctx: Context, request: requests.TokenIssue) -> results.TokenIssueResul
             _change(ctx, old, token._replace(id=old.id, agent=old.agent, value=old.value), source, renew)
         else:
             _add(ctx, token._replace(agent=found.uid), source)
-        control.refresh(ctx, found, takes_away=old is not None)
+        control.refresh(ctx, found)
     return {"changed": True, "token": _shown(agent, token, source)}
 
 
@@ -60,7 +60,7 @@ def revoke(ctx: Context, request: requests.TokenRevoke) -> results.TokenRevokeRe
     held = [(token, source) for token, source in every if source.name == secret]
     if found and held and not request.dry_run:
         tokens.delete_tokens(ctx.store, (token for token, _ in held))
-        control.refresh(ctx, found, takes_away=True)
+        control.refresh(ctx, found)
         recover(ctx)
         if any(token.reveal and not issuers.KINDS[source.issuer].revocable for token, source in held):
             ctx.notice(

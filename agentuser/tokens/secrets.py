@@ -95,7 +95,7 @@ def _holders(ctx: Context, secret: Secret) -> list[Agent]:
 
 def _tell(ctx: Context, holders: list[Agent]) -> None:
     for agent in holders:
-        control.refresh(ctx, agent, takes_away=True)
+        control.refresh(ctx, agent)
     recover(ctx)
     tokens.erase_deleted(ctx.store)
 

@@ -288,6 +288,16 @@ def test_a_session_takes_only_the_services_own_files_and_only_in_order(monitor, 
     monitor.ask(op.SetRedirects([(0x7F000001, 32, 80)], True))
 
 
+def test_a_session_that_has_ended_cannot_be_changed_or_started_again(monitor, refused, mine):
+    start(monitor, mine)
+    refused(op.AwaitSession())
+    assert monitor.ask(op.ChangeMounts("unpin")).value == 0
+    assert monitor.ask(op.EndSession(wait=True)).value == 1
+    for operation in (op.PrepareSession(), op.AwaitSession(), op.ChangeMounts("unpin")):
+        refused(operation, says="when the session has ended")
+    refused(op.StartSession(mine.agent, False, False, False), *session_files(monitor, mine))
+
+
 def test_mounts_show_only_what_the_owner_could_grant_and_only_in_its_session(monitor, refused, mine, theirs):
     _, root = start(monitor, mine)
 
@@ -384,7 +394,7 @@ def test_each_operation_is_refused_when_it_is_malformed(monitor, refused, mine, 
 def test_what_is_no_operation_is_refused(monitor, refused):
     for body in (b"", b"[]", b"\xff", b"[" * 100_000, b'{"type": "Create", "agent": "x"}', b'{"type": 1}'):
         refused(body or b" ", says="not a JSON object|of no kind")
-    refused(b'{"type": "Operation"}')
+    refused(b'{"type": "Operation"}', says="of no kind")
 
 
 @pytest.mark.parametrize("how", ["bytes", "descriptors"])

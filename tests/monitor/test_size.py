@@ -1,6 +1,5 @@
-"""Root is small: in lines, and in processes."""
+"""Root is small: in its modules, its operations and its processes."""
 
-import importlib.util
 import os
 import re
 import sys
@@ -10,8 +9,9 @@ import grimp
 import psutil
 
 from agentuser import layout
+from agentuser.protocol.operations import Operation
 from agentuser.store.places import Places
-from support import wait_for
+from support import CHECKOUT, wait_for
 from support.installs import copy_checkout
 from support.remote import Shell
 
@@ -27,11 +27,22 @@ if sys.orig_argv[-1].endswith("/agentuser-helper"):
 """
 
 
+# A new one needs its checks, a row in docs/security.md and a case in test_hostile_service.py.
+OPERATIONS = """
+    AddAccount AwaitSession ChangeInodes ChangeMounts CheckHost Connect CountUids EmptyHome EndProcesses
+    EndSession GiveFile OpenAuditLog OpenFile OpenMemoryMap PrepareSession Record RemoveAccount ReserveUid
+    SetRedirects StartGateway StartSession StopGateway ViewProcesses
+"""
+
+
+def documented(start, end):
+    """The modules that a part of docs/security.md names."""
+    text = (CHECKOUT / "docs/security.md").read_text().partition(start)[2].partition(end)[0]
+    return {"agentuser." + path.replace("/", ".") for path in re.findall(r"`([\w/]+)\.py`", text)}
+
+
 def monitors_modules():
-    graph = grimp.build_graph("agentuser", cache_dir=None)
-    own = {name for name in graph.modules if name.startswith("agentuser.monitor")}
-    imported = own.union(*map(graph.find_upstream_modules, own))
-    return imported | {name.rpartition(".")[0] for name in imported if "." in name}
+    return documented("### What root imports", "Besides Python's standard library")
 
 
 def status(pid):
@@ -47,9 +58,27 @@ def busy_session(alice, project):
     return shell, {one.name(): one for one in front.children(recursive=True)}
 
 
-def test_the_monitor_is_at_most_3000_lines_with_all_that_it_imports():
-    sources = [Path(importlib.util.find_spec(name).origin) for name in monitors_modules()]
-    assert 1000 < sum(len(path.read_text().splitlines()) for path in sources) <= 3000
+def test_the_manual_names_all_that_root_imports():
+    graph = grimp.build_graph("agentuser", cache_dir=None, exclude_type_checking_imports=True)
+
+    def with_imports(modules):
+        found = modules.union(*map(graph.find_upstream_modules, modules))
+        return {name for name in found if not graph.find_children(name)}
+
+    assert with_imports(graph.find_children("agentuser.monitor")) == monitors_modules()
+    # These four are named in strings, so the graph does not have them. Two are imported only without root.
+    sources = "".join(path.read_text() for path in (CHECKOUT / "agentuser/monitor").glob("*.py"))
+    by_name = set(re.findall(r'"(agentuser\.\w+\.\w+)"', sources)) - {
+        "agentuser.service.main",
+        "agentuser.gateway.main",
+    }
+    assert by_name == {"agentuser.session.init", "agentuser.service.preload"}
+    early = by_name | with_imports({"agentuser.session.init"}) - monitors_modules()
+    assert early == documented("| Imported early", "\n\n")
+
+
+def test_the_monitor_has_these_operations_and_no_others():
+    assert sorted(Operation.FAMILY) == OPERATIONS.split()
 
 
 def test_nothing_else_is_loaded_as_root(alice, project):
@@ -69,7 +98,12 @@ def test_nothing_else_is_loaded_as_root(alice, project):
     }
     loaded = {".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths}
     assert "agentuser.monitor.view" in loaded
-    assert {name.partition(".")[0] for name in loaded - monitors_modules()} <= {"sh", "pam", "pyseccomp"}
+    packages = {name.rpartition(".")[0] for name in monitors_modules()}
+    assert {name.partition(".")[0] for name in loaded - monitors_modules() - packages} <= {
+        "sh",
+        "pam",
+        "pyseccomp",
+    }
 
 
 def test_two_processes_of_a_session_hold_root_and_neither_is_in_the_project(alice, project):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from agentuser.errors import Error
+from agentuser.linux.loop import Loop
 from agentuser.model import traffic
 from agentuser.network import gateway_link
 from agentuser.protocol import wire
@@ -23,7 +24,7 @@ def gateway_that_sends():
         theirs.sendall(data)
         reports = []
         monitor = SimpleNamespace(open=lambda _: [ours.detach()])
-        return gateway_link.GatewayLink(monitor, reports.append), reports
+        return gateway_link.GatewayLink(monitor, Loop(), reports.append), reports
 
     with theirs:
         yield start
@@ -48,7 +49,7 @@ def test_a_huge_or_malformed_message_is_an_error(gateway_that_sends, data):
 def test_a_record_is_checked_field_by_field():
     def checked(fields):
         report = wire.parse(
-            json.dumps({"type": "TrafficReport", "events": [fields], "sent": {}}).encode(), TrafficReport
+            json.dumps({"type": TrafficReport.TAG, "events": [fields], "sent": {}}).encode(), TrafficReport
         )
         return traffic.checked(traffic.TrafficEvent(*report.events[0]))
 

@@ -19,7 +19,7 @@ _FAILURE, _LIST, _LISTED, _SIGN, _SIGNED = (bytes([number]) for number in (5, 11
 _USERAUTH_REQUEST = bytes([50])
 
 
-class _Key(NamedTuple):
+class _CertifiedKey(NamedTuple):
     private: Ed25519PrivateKey
     comment: bytes
     expires: float
@@ -27,7 +27,7 @@ class _Key(NamedTuple):
 
 class SshAgent:
     def __init__(self) -> None:
-        self._keys: dict[bytes, _Key] = {}  # by certificate
+        self._keys: dict[bytes, _CertifiedKey] = {}  # by certificate
         self._room = threading.Semaphore(MAX_CLIENTS)
 
     def configure(self, keys: list[SshKey]) -> None:
@@ -35,7 +35,7 @@ class SshAgent:
         for key in keys:
             private, _, certificate = key.credential.split()
             signer = Ed25519PrivateKey.from_private_bytes(bytes.fromhex(private))
-            found[b64decode(certificate)] = _Key(signer, key.name.encode(), key.expires)
+            found[b64decode(certificate)] = _CertifiedKey(signer, key.name.encode(), key.expires)
         self._keys = found
 
     def start(self, listener: socket.socket) -> None:
