@@ -7,7 +7,7 @@ import stat
 from typing import NamedTuple
 
 from agentuser import layout
-from agentuser.errors import Error, usage
+from agentuser.errors import Error, Refused, usage
 from agentuser.grants import sockets, validity
 from agentuser.linux import descriptors, inodes, opening
 from agentuser.model import acl, filesystems, names, rights
@@ -57,7 +57,7 @@ def resolve(path: str, verb: str) -> str:
         if filesystems.kind_at(path, inodes.mount_table()).startswith("fuse"):
             own = "FUSE admits no other user; mount it with -o allow_other, then use `agentuser run --draft`"
         hint = own if isinstance(error, PermissionError) else "check the path, or make it first"
-        raise Error(f"cannot {verb} {path}: {reason.lower()}; nothing was changed", hint) from None
+        raise Refused(f"cannot {verb} {path}: {reason.lower()}; nothing was changed", hint) from None
 
 
 def grantable(
@@ -69,10 +69,11 @@ def grantable(
     include_private: bool,
     for_copy: bool,
 ) -> Target:
-    real = resolve(path, "grant")
+    verb = _verb(for_copy)
+    real = resolve(path, verb)
 
     def refuse(reason: str, hint: str) -> Error:
-        return Error(f"cannot grant {real}: {reason}; nothing was changed", hint)
+        return Error(f"cannot {verb} {real}: {reason}; nothing was changed", hint)
 
     if real in _SYSTEM or real in policy.system_paths:
         raise refuse(
@@ -122,18 +123,23 @@ def grantable(
         os.close(fd)
 
 
-def check_route(path: str, writable: list[str]) -> None:
+def check_route(path: str, writable: list[str], for_copy: bool = False) -> None:
     """An agent can put a symlink where a path that gets granted again, as by a playbook, used to be."""
+    refusal = f"cannot {_verb(for_copy)} {path}"
     try:
         links = [step.path for step in opening.resolve(path) if step.is_link]
     except OSError:
-        raise Error(f"cannot grant {path}: too many levels of symbolic links", "name the real path") from None
+        raise Error(f"{refusal}: too many levels of symbolic links", "name the real path") from None
     for link in links:
         if any(names.inside(link, top) for top in writable):
             raise Error(
-                f"cannot grant {path}: an agent could have made the symlink {link}; nothing was changed",
+                f"{refusal}: an agent could have made the symlink {link}; nothing was changed",
                 f"if you mean it, name the real path: {quote(os.path.realpath(path))}",
             )
+
+
+def _verb(for_copy: bool) -> str:
+    return "make a draft of" if for_copy else "grant"
 
 
 def _obstacle(

@@ -41,7 +41,7 @@ def check(
     name_lists.check(ctx)
     found = trees(ctx)
     classifier = name_lists.classifier(ctx)
-    checks.check_route(path, [row.path for row in found.rows if row.rights & W])
+    checks.check_route(path, [row.path for row in found.rows if row.rights & W], for_copy)
     return checks.grantable(path, rights, ctx.owner, ctx.policy, classifier, include_private, for_copy)
 
 
@@ -84,18 +84,18 @@ def renew_sockets(ctx: Context, agent: Agent) -> None:
 
 
 def walk(ctx: Context, grant: Grant, dry_run: bool = False, replaces: Grant | None = None) -> "WalkResult":
-    """Bring the grant's tree in line, with a tally of what the grant opens."""
+    """Bring the grant's tree in line, and count what the grant opens."""
     from agentuser.tree.state import WalkResult  # most launches walk nothing
 
     found = trees(ctx, [grant] if not grant.id else [])
     root = found.root_of(grant.path)
     if root is None and grant.rights:
         raise Error(f"{grant.path} was moved or replaced just now", "try again")
-    tally = found.walk(root, subject=grant, dry_run=dry_run) if root else WalkResult()
+    result = found.walk(root, subject=grant, dry_run=dry_run) if root else WalkResult()
     if grant.traverse or (replaces and replaces.traverse):
-        tally.written += found.traverse(grant, dry_run)
+        result.written += found.traverse(grant, dry_run)
     remount(ctx, found.remount - {grant.agent} if grant.state == "adding" else found.remount)
-    return tally
+    return result
 
 
 def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None) -> "WalkResult":
@@ -108,7 +108,7 @@ def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None
         )
     grant = grant._replace(id=grants.add(ctx.store, grant))
     try:
-        tally = walk(ctx, grant, replaces=replaces)
+        result = walk(ctx, grant, replaces=replaces)
     except Exception as error:
         drop(ctx, [grant])
         if isinstance(error, Error):
@@ -117,8 +117,8 @@ def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None
             ) from None
         raise
     grants.mark_live(ctx.store, grant, replaces)
-    control.refresh(ctx, agent, takes_away=replaces is not None or _may_narrow(grant, held))
-    return tally
+    control.refresh(ctx, agent)
+    return result
 
 
 def drop(
@@ -134,13 +134,11 @@ def drop(
     store, replies = ctx.store, []
     grants.mark_dropping(store, rows)
     holders = [agent for agent in agents.every(store) if agent.uid in {row.agent for row in rows}]
-    losing = _losing(ctx, rows)
     for agent in holders:
         # Mounts go before ACLs, but a cover stays until the walk has found what to guard beneath it.
         left = grants.in_force(store, agent.uid, time.time())
         if view.narrowed([*left, *(row for row in rows if row.agent == agent.uid)], left):
-            replies += control.refresh(ctx, agent, keep_running, takes_away=agent.uid in losing)
-            losing.discard(agent.uid)
+            replies += control.refresh(ctx, agent, keep_running)
     found, stuck = trees(ctx), list[Grant]()
     for root in found.roots(rows):
         if not _clean(ctx, found, root):
@@ -160,23 +158,22 @@ def drop(
     ctx.left_pending |= bool(stuck)
     lost = sorted({row.path for row in away})
     forget(ctx, [row for row in rows if row not in stuck])
-    remount(ctx, losing, takes_away=True)
-    remount(ctx, (found.remount | {agent.uid for agent in holders}) - losing)
+    remount(ctx, found.remount | {agent.uid for agent in holders})
     return lost, replies
 
 
-def remount(ctx: Context, uids: set[int], *, takes_away: bool = False) -> None:
+def remount(ctx: Context, uids: set[int]) -> None:
     for agent in agents.every(ctx.store) if uids else ():
         if agent.uid in uids:
-            control.refresh(ctx, agent, takes_away=takes_away)
+            control.refresh(ctx, agent)
 
 
 def _clean(ctx: Context, found: Trees, root: str) -> bool:
     """ext4 needs a free block to change an ACL that inodes share, and one walk may free some for the next."""
     try:
         for _ in range(_WALKS_ON_A_FULL_DISK):
-            tally = found.walk(root)
-            if not ((failures := tally.skipped["unwritable"]) and tally.written):
+            result = found.walk(root)
+            if not ((failures := result.skipped["unwritable"]) and result.written):
                 break
     except Busy:
         raise
@@ -189,19 +186,6 @@ def _clean(ctx: Context, found: Trees, root: str) -> bool:
             f"{failures:,} files in {root} could not be changed", "see if its disk is full or read-only"
         )
     return not failures
-
-
-def _may_narrow(new: Grant, held: list[Grant]) -> bool:
-    """A grant inside another takes its place there. One for a single run leaves other sessions alone."""
-    around = (row for row in held if names.inside(new.path, row.path))
-    gives_less = any(row.rights & ~new.rights or row.include_private or row.unprotect for row in around)
-    return new.session is None and (gives_less or not new.rights)
-
-
-def _losing(ctx: Context, rows: list[Grant]) -> set[int]:
-    """The agents whose running sessions may have had one of these grants."""
-    running = {None, *(session.id for session in control.running(ctx))}
-    return {row.agent for row in rows if row.rights and row.state != "adding" and row.session in running}
 
 
 def forget(ctx: Context, rows: list[Grant]) -> None:

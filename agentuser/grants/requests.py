@@ -5,7 +5,7 @@ import time
 
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
-from agentuser.errors import Error, usage
+from agentuser.errors import Error, Refused, usage
 from agentuser.grants import checks, granting, needs, pending, validity
 from agentuser.grants.plan import stale_notice
 from agentuser.grants.trees import closed_ancestors, inherits
@@ -43,12 +43,12 @@ def grant(ctx: Context, request: requests.GrantPath) -> results.GrantResult:
         _weigh_socket(ctx, request, found if old is None else None, target.path)
     if found and not dry_run:
         _follow_move(ctx, found, target.path, target.identity)
-    changed, tally = _put(ctx, agent, new, dry_run)
+    changed, result = _put(ctx, agent, new, dry_run)
     if request.traverse and not dry_run:
         exposure.record_read(ctx, ctx.agent(agent), target.path, request.sensitive)
     now = new if dry_run else _lasting(ctx, ctx.agent(agent), target.path) or new
-    _advise(ctx, agent, now, tally, passed)
-    mine = sorted(g for g in tally.guards if g.agent == now.agent and names.inside(g.path, now.path))
+    _advise(ctx, agent, now, result, passed)
+    mine = sorted(g for g in result.guards if g.agent == now.agent and names.inside(g.path, now.path))
     closed = [guard for guard in mine if guard.kind in guards.COVERED]
     return {
         "agent": agent,
@@ -57,13 +57,13 @@ def grant(ctx: Context, request: requests.GrantPath) -> results.GrantResult:
         "changed": changed,
         "expires": display.timestamp(now.expires),
         "traversed": passed,
-        "opened": tally.opened,
-        "written": tally.written,
-        "handed_back": tally.handed_back,
+        "opened": result.opened,
+        "written": result.written,
+        "handed_back": result.handed_back,
         "closed": [{"path": guard.path, "reason": guard.kind} for guard in closed[:_MAX_LISTED]],
         "closed_count": len(closed),
         "protected": [guard.path for guard in mine if guard.kind in _PROTECTED][:_MAX_LISTED],
-        "skipped": {kind: tally.skipped[kind] if target.socket_user is None else 0 for kind in _SKIPPED},
+        "skipped": {kind: result.skipped[kind] if target.socket_user is None else 0 for kind in _SKIPPED},
     }
 
 
@@ -75,15 +75,15 @@ def deny(ctx: Context, request: requests.Deny) -> results.DenyResult:
     above = rules.nearest((row for row in held if row.rights and row.path != real), real)
     if not (above or request.ahead or any(row.path == real and not row.rights for row in held)):
         if any(row.path == real for row in held):
-            raise Error(
+            raise Refused(
                 f"{real} is itself the grant", f"drop it with: agentuser revoke -a {agent} {quote(real)}"
             )
-        raise Error(
+        raise Refused(
             f"{real} is not inside any grant of {agent}", f"see: agentuser why -a {agent} {quote(real)}"
         )
     new = granting.draft(ctx, found.uid if found else _NO_AGENT, checks.Target(real, "", False), 0)
-    changed, tally = _put(ctx, agent, new, request.dry_run)
-    return {"agent": agent, "path": real, "changed": changed, "written": tally.written}
+    changed, result = _put(ctx, agent, new, request.dry_run)
+    return {"agent": agent, "path": real, "changed": changed, "written": result.written}
 
 
 def revoke(ctx: Context, request: requests.Revoke) -> results.RevokeResult:
@@ -136,11 +136,11 @@ def sync(ctx: Context, request: requests.Sync) -> results.SyncResult:
     found = ctx.existing(agent, dry_run)
     trees = granting.trees(ctx)
     rows = [row for row in trees.rows if found and row.agent == found.uid]
-    tallies = [trees.walk(root, dry_run=dry_run) for root in trees.roots(rows)]
-    written = sum(tally.written for tally in tallies) + sum(
+    walked = [trees.walk(root, dry_run=dry_run) for root in trees.roots(rows)]
+    written = sum(result.written for result in walked) + sum(
         trees.traverse(r, dry_run) for r in rows if r.traverse
     )
-    handed_back = sum(tally.handed_back for tally in tallies)
+    handed_back = sum(result.handed_back for result in walked)
     granting.remount(ctx, trees.remount)
     lost = sorted({row.path for row in rows if row.id in trees.stale})
     for path in lost:
@@ -164,8 +164,8 @@ def _put(ctx: Context, name: str, new: Grant, dry_run: bool) -> tuple[bool, Walk
         and old._replace(id=0, state=new.state, expires=new.expires, scanned=0.0, checked=0.0, disk=new.disk)
         == new
     ):
-        tally = granting.walk(ctx, old, dry_run)
-        return bool(tally.written or tally.handed_back), tally
+        result = granting.walk(ctx, old, dry_run)
+        return bool(result.written or result.handed_back), result
     if dry_run:
         return True, granting.walk(ctx, new, dry_run, old)
     agent = accounts.ensure(ctx, name)
@@ -221,9 +221,9 @@ def _passable(ctx: Context, path: str) -> list[str]:
     return closed
 
 
-def _advise(ctx: Context, agent: str, grant: Grant, tally: WalkResult, passed: list[str]) -> None:
-    if grant.rights & W and not grant.rights & X and tally.executables:
-        count = display.count(tally.executables, "executable file")
+def _advise(ctx: Context, agent: str, grant: Grant, result: WalkResult, passed: list[str]) -> None:
+    if grant.rights & W and not grant.rights & X and result.executables:
+        count = display.count(result.executables, "executable file")
         ctx.notice(f"{count} will not run for the agent with rw; rwx would let them run")
     needs.name_git_folders(ctx, agent, grant)
     if inherits(grant, ctx.owner) and os.path.isdir(grant.path):

@@ -4,10 +4,10 @@ import errno
 import os
 import socket
 import stat
-import struct
 
 from agentuser import layout
 from agentuser.linux import descriptors
+from agentuser.linux.sockets import peer_uid
 from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
 from agentuser.model.rights import R, W
@@ -54,8 +54,7 @@ def _listener(fd: int) -> int:
         with socket.socket(socket.AF_UNIX, kind) as probe:
             probe.settimeout(_PATIENCE)
             probe.connect(descriptors.link_to(fd))
-            uid: int = struct.unpack("iII", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-            return uid
+            return peer_uid(probe)
 
     try:
         return ask(socket.SOCK_STREAM)

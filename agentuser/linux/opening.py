@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Callable
 from typing import NamedTuple
 
 from agentuser.linux import files, inodes
@@ -54,17 +55,21 @@ class PathStep(NamedTuple):
     is_link: bool
 
 
-def resolve(path: str, root: int | None = None) -> list[PathStep]:
+def resolve(
+    path: str, root: int | None = None, readlink: Callable[[str], str] | None = None
+) -> list[PathStep]:
     """Each step on the way to an absolute path, through every symlink. The last is where it leads.
 
     Names that are missing are taken as written. With `root`, the path is looked up under that open folder.
-    Raises OSError (ELOOP) where the kernel would.
+    With `readlink`, it is looked up in whatever that reads. Raises OSError (ELOOP) where the kernel would.
     """
     steps, reached, pending, links = [], "", path.split("/")[::-1], 0
     while pending:
         here = os.path.normpath(f"{reached}/{pending.pop() or '.'}").rstrip("/")
         try:
-            target = os.readlink(here if root is None else here[1:], dir_fd=root)
+            target = (
+                readlink(here) if readlink else os.readlink(here if root is None else here[1:], dir_fd=root)
+            )
         except (OSError, ValueError):
             steps.append(PathStep(here, False))
             reached = here

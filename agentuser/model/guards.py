@@ -19,7 +19,7 @@ UNPROTECTED = "unprotected"
 MOUNTED = COVERED | READ_ONLY | {UNPROTECTED}
 
 # Only remembered:
-WATCHED = "watched"  # runs as the owner, but git must be able to replace it, so its content is judged
+WATCHED = "watched"  # runs as the owner, but git must be able to replace it, so its content is checked
 REWRITABLE = "rewritable"  # likewise, and git must be able to write it in place
 WITHHELD = "withheld"  # an agent's version of a protected file, which the owner's programs cannot read
 SEARCHED = "searched"  # needs a cover if it comes to hold a token or, being owner-only, anything
@@ -30,8 +30,14 @@ NAMED = "named"  # a git setting or a protected symlink points here, whether or 
 DISARMED = "disarmed"
 INNER = "inner"  # a grant or deny inside another: when the owner replaces it, its mount must be made anew
 
-JUDGED = frozenset({WATCHED, REWRITABLE})
-UNSEEN = JUDGED | {WITHHELD, SEARCHED, MADE, BUILD, DISARMED}  # no session's view depends on these
+CHECKED_BY_CONTENT = JUDGED = frozenset({WATCHED, REWRITABLE})
+UNSEEN = CHECKED_BY_CONTENT | {
+    WITHHELD,
+    SEARCHED,
+    MADE,
+    BUILD,
+    DISARMED,
+}  # no session's view depends on these
 
 WHY_CLOSED = {
     PRIVATE: "only its owner may read it",

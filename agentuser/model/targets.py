@@ -55,6 +55,20 @@ def holders(current: Acl, agents: Collection[int], right: int) -> frozenset[int]
     )
 
 
+def is_withheld(current: Acl, uid: int, owner: int, service: int) -> bool:
+    """Whether a file of that uid is an agent's version of a protected one; see `protect/set_aside.py`."""
+    return uid == owner and any(named == service for named, _ in current.users)
+
+
+def withheld_mode(current: Acl, owner: int) -> int:
+    """The mode that a withheld file is to get back, before the umask.
+
+    The entry for the file's own owner has no effect, and so can hold it. There, w stands for "shared".
+    """
+    noted = dict(current.users).get(owner, 0)
+    return (R | W | noted & X) * (0o111 if noted & W else 0o100)
+
+
 def usual(baseline: Acl, folder_default: Acl | None, umask: int) -> bool:
     """Whether a file made afresh in its folder would get the same permissions."""
     return baseline == acl.inherit(folder_default, umask, baseline.user * 0o111)

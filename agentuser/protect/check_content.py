@@ -1,10 +1,14 @@
-"""Judging, by its content, a protected file that an agent may have put in place."""
+"""Checking the content of a protected file that an agent may have put in place.
+
+It passes if the owner has had the same content at that path, or if it is a file of git's that can run
+nothing. Any other version is set aside.
+"""
 
 import os
 import time
 from typing import NamedTuple
 
-from agentuser.git import gitconfig
+from agentuser.git import gitconfig, repository
 from agentuser.linux import inodes, leases, walker
 from agentuser.model import acl, guards, names, rules, targets
 from agentuser.model.acl import Acl, Entries
@@ -15,8 +19,11 @@ from agentuser.protect.protection import Protection
 from agentuser.protocol.operations import InodeChange
 from agentuser.store import versions
 from agentuser.store.versions import Kept, Stuck
-from agentuser.tree import acls, handback
-from agentuser.tree.state import DirState, Node, WalkConfig, WalkResult
+from agentuser.tree import acls, decide
+from agentuser.tree.acls import Node
+from agentuser.tree.apply import leads_inside
+from agentuser.tree.executor import Executor
+from agentuser.tree.state import DirState
 
 GIT_CONFIGS = ("config", "config.worktree")
 
@@ -24,6 +31,8 @@ _WRITE_TIME = 1.0  # seconds that git gets to fill a file that it has just made
 
 
 class Case(NamedTuple):
+    """A protected file, and the agents that may have put it there."""
+
     node: Node
     parent: DirState
     current: Acl
@@ -35,21 +44,21 @@ class Case(NamedTuple):
     def is_gits(self) -> bool:
         """git needs these files, so what can run nothing is left in them."""
         name = self.node.name
-        is_setting = self.parent.is_git and name in (*GIT_CONFIGS, "commondir")
-        return self.node.is_file and not self.parent.protected and (is_setting or name == ".git")
+        is_setting = self.parent.kind.git_folder and name in (*GIT_CONFIGS, "commondir")
+        return self.node.is_file and not self.parent.kind.protected and (is_setting or name == ".git")
 
 
 class ContentCheck:
-    def __init__(self, protection: Protection, writer: acls.Acls) -> None:
-        self.job: WalkConfig = protection.job
-        self.tally: WalkResult = protection.tally
-        self.protection = protection
-        self.writer = writer
+    def __init__(self, protection: Protection, executor: Executor) -> None:
+        self.config, self.result, self.executor = executor.config, executor.result, executor
+        self.parties, self.monitor = self.config.parties, self.config.ctx.monitor
+        self.protection, self.noted = protection, protection.noted
+        self._lock = set_aside.lock(self.config.ctx)
 
     def deals_with(self, case: Case) -> bool:
         """False if the file may stay as it is. Names that need a look afterwards are left pending."""
         node = case.node
-        with self.job.judging:
+        with self._lock:
             now = os.fstat(node.fd)
             if not set_aside.is_in_place(node, case.parent.fd):
                 return True
@@ -57,13 +66,13 @@ class ContentCheck:
                 case.parent.pending.append(node.name)
                 return True
             try:
-                return self._while_live(case) if case.is_live else self._finally(case)
+                return self._while_live(case) if case.is_live else self._once_finished(case)
             except OSError as error:
                 if error.errno not in walker.GONE:
                     self._leave_withheld(case)
                 return True
 
-    def _finally(self, case: Case) -> bool:
+    def _once_finished(self, case: Case) -> bool:
         content = self._read(case.node)
         if not self._passes(case, content):
             return self._disarm(case, content)
@@ -72,92 +81,96 @@ class ContentCheck:
         return False
 
     def _while_live(self, case: Case) -> bool:
-        node, job = case.node, self.job
+        node, parties = case.node, self.parties
         if not node.is_file:
-            return self._finally(case)
-        if node.stat.st_uid in job.running and not node.stat.st_size and _age(node) < _WRITE_TIME:
-            self.tally.again.add(node.path)  # git is about to fill it
+            return self._once_finished(case)
+        if node.stat.st_uid in parties.running and not node.stat.st_size and _age(node) < _WRITE_TIME:
+            self.noted.again.add(node.path)  # git is about to fill it
             return True
         if case.is_gits:
             return self._gits_while_live(case)
-        if node.stat.st_uid not in (job.owner.uid, *job.agents):
+        if node.stat.st_uid not in (parties.owner.uid, *parties.agents):
             return self._disarm(case, None)
         if node.stat.st_nlink > 1:  # its other name could be used to open it again
-            return self._refresh_or_disarm(case, self._read(node))
+            return self._keep_or_disarm(case, self._read(node))
         passes = self._passes(case, content := self._read(node))
         if passes and self._let_pass(case):
             return True
         if passes and _age(node) < _WRITE_TIME:  # git has yet to close it
-            self.tally.again.add(node.path)
+            self.noted.again.add(node.path)
             return True
-        if job.owner.uid == 0:  # no mode keeps root's programs out
+        if parties.owner.uid == 0:  # no mode keeps root's programs out
             return self._disarm(case, content)
         self._withhold(case._replace(node=node._replace(stat=os.fstat(node.fd))))
         if case.current.user and not passes:
             self._note_armed(case)
-        self.tally.guard(Guard(agent, node.path, guards.WITHHELD, "") for agent in case.suspects)
+        self.result.guard(Guard(agent, node.path, guards.WITHHELD, "") for agent in case.suspects)
         return True
 
     def _let_pass(self, case: Case) -> bool:
-        """False while it is open for writing. Only its owner can tell that, so it changes hands first."""
-        node, job = case.node, self.job
-        if node.stat.st_uid != job.owner.uid:
+        """False while the file is open for writing. Only a file's owner can ask that, so it becomes ours."""
+        node, parties = case.node, self.parties
+        if node.stat.st_uid != parties.owner.uid:
             mode = set_aside.intended_mode(node.stat, case.current)
             marked = acl.add(self._inherited(case, mode), dict.fromkeys(case.suspects, mode >> 6))
-            change = InodeChange(group=job.owner.gid, access=acl.encode(marked).hex())
-            self.writer.by_root.now(node.fd, node.path, change)
-        with set_aside.opened(node, job.monitor) as fd:
+            change = InodeChange(group=parties.owner.gid, access=acl.encode(marked).hex())
+            self.executor.by_root.now(node.fd, node.path, change)
+        with acls.opened(node, self.monitor) as fd:
             if not leases.take(fd):
                 return False
             lease = fd if leases.is_held(fd) else None
             content = os.pread(fd, min(os.fstat(fd).st_size, known_versions.MAX_SIZE) + 1, 0)
-            return self._passes(case, content) and self._refresh(case, content, lease)
+            return self._passes(case, content) and self._keep(case, content, lease)
 
     def _gits_while_live(self, case: Case) -> bool:
-        """git copies the mode of a config to the next one, so it could not go on from a withheld one."""
-        node, job, content = case.node, self.job, self._read(case.node)
-        if self.protection.is_rewritable(node):  # which is empty for a moment each time
+        """git's own files are never withheld: git copies a config's mode to its next version."""
+        node, parties, content = case.node, self.parties, self._read(case.node)
+        if self.protection.is_rewritable(node):  # git empties it for a moment at each write
             return False if content == b"" or self._passes(case, content) else self._disarm(case, content)
-        if not {node.stat.st_uid, case.parent.stat.st_uid} <= job.running:
-            return self._refresh_or_disarm(case, content)
-        # In the agent's own folder. The owner's git refuses that, but not as a submodule.
+        if not {node.stat.st_uid, case.parent.stat.st_uid} <= parties.running:
+            return self._keep_or_disarm(case, content)
+        # The repository is the agent's. git ignores a repository that another user owns, unless it is a
+        # submodule, so this config could still run as the owner.
         if content is not None and self._passes(case, content):
             if _age(node) >= _WRITE_TIME:
-                self._refresh(case, content, None)
+                self._keep(case, content, None)
             else:  # `git init` and `git clone` replace it many times
-                self.tally.again.add(node.path)
+                self.noted.again.add(node.path)
             return True
-        if node.name not in GIT_CONFIGS or job.owner.uid == 0 or node.stat.st_nlink > 1:
+        if node.name not in GIT_CONFIGS or parties.owner.uid == 0 or node.stat.st_nlink > 1:
             return self._disarm(case, content)
         if node.stat.st_mode & 0o077:
-            self.writer.by_root.now(node.fd, node.path, InodeChange(mode=node.stat.st_mode & 0o700))
+            self.executor.by_root.now(node.fd, node.path, InodeChange(mode=node.stat.st_mode & 0o700))
             self._note_armed(case)
-        self.tally.shut[node.path] = node.stat.st_ctime_ns
+        self.noted.shut[node.path] = node.stat.st_ctime_ns
         return True
 
-    def _refresh_or_disarm(self, case: Case, content: bytes | None) -> bool:
+    def _keep_or_disarm(self, case: Case, content: bytes | None) -> bool:
         if content is None or not self._passes(case, content):
             return self._disarm(case, content)
-        self._refresh(case, content, None)
+        self._keep(case, content, None)
         return True
 
-    def _refresh(self, case: Case, content: bytes, lease: int | None) -> bool:
+    def _keep(self, case: Case, content: bytes, lease: int | None) -> bool:
+        """Put content that has passed in a fresh inode of the owner's. False if it has changed meanwhile."""
         node, parent = case.node, case.parent
         self._open_folder(parent)
         baseline = self._inherited(case, set_aside.intended_mode(node.stat, case.current))
         target = self._target(case, baseline)
-        if not set_aside.refresh(
+        if not set_aside.replace_inode(
             node, parent.fd, content, target, lambda: lease is None or leases.is_held(lease)
         ):
             return False
         fd = os.open(node.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent.fd)
         try:
             if case.is_gits:  # noted, so that it does not pass for the owner's under another name
-                self.tally.kept.append(Kept(node.path, inodes.identity(fd), False, baseline.mode, content))
-                if node.name != "config" and not parent.made:  # a mount would stop git's next change
+                self.noted.kept.append(Kept(node.path, inodes.identity(fd), False, baseline.mode, content))
+                if (
+                    node.name != "config" and not parent.inherited.in_agents_repository
+                ):  # a mount would stop git's next change
                     self.protection.note_made(fd)
-            elif not parent.made and self.protection.record.is_tracked(node.path):
-                self.tally.kept.append(Kept(node.path, inodes.identity(fd), True, baseline.mode, content))
+            elif not parent.inherited.in_agents_repository and self.protection.versions.is_tracked(node.path):
+                self.noted.kept.append(Kept(node.path, inodes.identity(fd), True, baseline.mode, content))
         finally:
             os.close(fd)
         parent.pending.append(node.name)
@@ -167,54 +180,55 @@ class ContentCheck:
         node, parent, agent = case.node, case.parent, min(case.suspects)
         replacement = None
         is_config = case.is_gits and node.name in GIT_CONFIGS
-        has_no_owners = is_config and parent.stat.st_uid in self.job.agents
-        if not has_no_owners and (kept := versions.kept_content(self.job.store, node.path)):
+        has_no_owners = is_config and parent.stat.st_uid in self.parties.agents
+        if not has_no_owners and (kept := versions.kept_content(self.config.ctx.store, node.path)):
             replacement = kept[0], self._target(case, acl.from_mode(kept[1]))
         elif is_config:
             harmless = self._harmless_config(case, content) or ""
             replacement = harmless.encode(), self._target(case, self._inherited(case, 0o666))
         self._open_folder(parent)
         name = set_aside.disarm(node, parent.fd, replacement)
-        self.tally.find(agent, node.path, guards.DISARMED, f"{parent.path}/{name}")
+        self.result.find(agent, node.path, guards.DISARMED, f"{parent.path}/{name}")
         parent.pending += [name, node.name] if replacement else [name]
         if case.is_live:
             self._note_armed(case)
         if content is not None and not case.is_live:
-            self.protection.record.refuse(node.path, content)
+            self.protection.versions.refuse(node.path, content)
         return True
 
-    def _open_folder(self, place: DirState) -> None:
-        """The sentry and handback leave an agent's folder as it is until they must write in it."""
-        if (found := os.fstat(place.fd)).st_uid in self.job.agents:
-            folder = Node(place.fd, place.path, "", found)
-            handback.open_to_owner(self.writer, folder, acls.read(place.fd, found.st_mode), place.wants)
+    def _open_folder(self, holder: DirState) -> None:
+        """The event reader and handback leave an agent's folder as it is until they must write in it."""
+        if (found := os.fstat(holder.fd)).st_uid in self.parties.agents:
+            folder = Node(holder.fd, holder.path, "", found)
+            for write in decide.lend(self.parties, acls.inode_of(folder), holder.inherited.wants):
+                self.executor.write(folder, write)
 
     def _withhold(self, case: Case) -> None:
         """Only its maker may go on writing it."""
         writers = case.suspects if case.is_live else ()
         wants = tuple((uid, rights if uid in writers else rights & ~W) for uid, rights in case.wants)
-        set_aside.withhold(case.node, case.current, wants, self.job.owner, self.job.monitor)
+        set_aside.withhold(case.node, case.current, wants, self.parties.owner, self.monitor)
 
     def _leave_withheld(self, case: Case) -> None:
-        """On a full disk. It is harmless as it stands, and the rest is tried again."""
+        """On a full disk, the file cannot be renamed. Withheld, it is harmless until that is tried again."""
         node = case.node._replace(stat=os.fstat(case.node.fd))
-        if node.is_file and node.stat.st_uid in (self.job.owner.uid, *self.job.agents):
+        if node.is_file and node.stat.st_uid in (self.parties.owner.uid, *self.parties.agents):
             try:
                 self._withhold(case._replace(node=node, current=acls.read(node.fd, node.stat.st_mode)))
             except OSError:
-                self.tally.skipped["unwritable"] += bool(os.fstat(node.fd).st_mode & 0o777)
-        if case.is_live and not (node.is_file and self.job.owner.uid):  # then it is still armed
-            self.tally.again.add(node.path)
+                self.result.skipped["unwritable"] += bool(os.fstat(node.fd).st_mode & 0o777)
+        if case.is_live and not (node.is_file and self.parties.owner.uid):  # then it is still armed
+            self.noted.again.add(node.path)
             self._note_armed(case)
-        self.tally.guard(Guard(agent, node.path, guards.WITHHELD, "") for agent in case.suspects)
+        self.result.guard(Guard(agent, node.path, guards.WITHHELD, "") for agent in case.suspects)
         if not case.is_live:
-            self.tally.stuck.append(Stuck(node.path, min(case.suspects), inodes.identity(node.fd)))
+            self.noted.stuck.append(Stuck(node.path, min(case.suspects), inodes.identity(node.fd)))
 
     def _note_armed(self, case: Case) -> None:
-        self.tally.armed += [(agent, case.node.path) for agent in case.suspects]
+        self.noted.armed += [(agent, case.node.path) for agent in case.suspects]
 
     def _inherited(self, case: Case, mode: int) -> Acl:
-        return acl.inherit(case.parent.default, case.parent.umask, mode)
+        return case.parent.inherited.new_files.acl(mode)
 
     def _target(self, case: Case, baseline: Acl) -> Acl:
         """Writable for the owner, or its entries would mark it as one that an agent could have moved."""
@@ -222,22 +236,22 @@ class ContentCheck:
         return targets.access(baseline._replace(user=baseline.user | W), wants, False)
 
     def _read(self, node: Node) -> bytes | None:
-        return set_aside.read(node, self.job.monitor, known_versions.MAX_SIZE) if node.is_file else None
+        return acls.content(node, self.monitor, known_versions.MAX_SIZE) if node.is_file else None
 
     def _passes(self, case: Case, content: bytes | None) -> bool:
-        node, record = case.node, self.protection.record
+        node, known = case.node, self.protection.versions
         if node.is_link:
-            is_owners = node.stat.st_uid == self.job.owner.uid
-            return is_owners and record.has_had_link(node.path, os.readlink(b"", dir_fd=node.fd))
+            is_owners = node.stat.st_uid == self.parties.owner.uid
+            return is_owners and known.has_had_link(node.path, os.readlink(b"", dir_fd=node.fd))
         if content is None or len(content) > known_versions.MAX_SIZE:
             return False
-        return (case.is_gits and self._is_harmless(case, content)) or record.has_had(node.path, content)
+        return (case.is_gits and self._is_harmless(case, content)) or known.has_had(node.path, content)
 
     def _is_harmless(self, case: Case, content: bytes) -> bool:
         text = content.decode(errors="replace")
         if case.node.name == ".git":
-            text = text.removesuffix("\n")
-            return text.startswith("gitdir: ") and text.isprintable() and self._within(case, text[8:])
+            path = repository.parse_gitfile(content)
+            return path is not None and path.isprintable() and self._within(case, path)
         if case.node.name == "commondir":
             return names.parent(case.parent.path).endswith("/worktrees") and text == "../..\n"
         return self._harmless_config(case, content) is None
@@ -251,9 +265,11 @@ class ContentCheck:
         return gitconfig.harmless(text, lambda path: self._within(case, path))
 
     def _within(self, case: Case, relative: str) -> bool:
-        grant = rules.nearest((row for row in self.job.former if row.agent in case.suspects), case.node.path)
-        top = grant.path if grant else self.job.root
-        return handback.leads_inside(os.path.join(case.parent.path, relative), top)
+        grant = rules.nearest(
+            (row for row in self.config.former if row.agent in case.suspects), case.node.path
+        )
+        top = grant.path if grant else self.config.root
+        return leads_inside(os.path.join(case.parent.path, relative), top)
 
 
 def _age(node: Node) -> float:

@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.git import gitconfig
+from agentuser.git import gitconfig, repository
 from agentuser.linux import descriptors, inodes, opening, walker
 from agentuser.model import acl, guards, names
-from agentuser.protect import known_versions, protection, set_aside
+from agentuser.protect import known_versions, set_aside
 from agentuser.protect.check_content import GIT_CONFIGS
 from agentuser.store import reviews, versions
-from agentuser.store.locks import Lock
 from agentuser.store.versions import Stuck
 from agentuser.tree import acls
-from agentuser.tree.state import Node
+from agentuser.tree.acls import Node
 
 
 class Disarmed(NamedTuple):
@@ -43,7 +42,7 @@ def restore(ctx: Context, item: Disarmed) -> None:
                 digest = known_versions.digest(os.readlink(b"", dir_fd=node.fd), kind=b"link")
             else:
                 digest = known_versions.digest(
-                    (node.is_file and set_aside.read(node, ctx.monitor, known_versions.MAX_SIZE)) or b""
+                    (node.is_file and acls.content(node, ctx.monitor, known_versions.MAX_SIZE)) or b""
                 )
             versions.add_from_disk(ctx.store, [(item.path, digest)])
             os.rename(node.name, item.path.rpartition("/")[2], src_dir_fd=folder, dst_dir_fd=folder)
@@ -53,7 +52,7 @@ def restore(ctx: Context, item: Disarmed) -> None:
 
 def finish_stuck(ctx: Context) -> None:
     """Each stays pending, and withheld, until there is room to disarm it."""
-    with Lock(ctx.places, "judging"):
+    with set_aside.lock(ctx):
         for row in versions.stuck(ctx.store):
             try:
                 _finish(ctx, row)
@@ -72,10 +71,10 @@ def _finish(ctx: Context, row: Stuck) -> None:
         replacement = None
         if kept := versions.kept_content(ctx.store, row.path):
             replacement = kept[0], acl.from_mode(kept[1])
-        elif node.name in GIT_CONFIGS and protection.is_git_folder(
-            folder, names.parent(row.path).split("/")[-1]
+        elif node.name in GIT_CONFIGS and repository.is_git_folder(
+            names.parent(row.path).split("/")[-1], repository.entries_of(folder)
         ):
-            raw = set_aside.read(node, ctx.monitor, known_versions.MAX_SIZE) or b""
+            raw = acls.content(node, ctx.monitor, known_versions.MAX_SIZE) or b""
             text = gitconfig.harmless(raw.decode(errors="replace") + "\n\0", lambda _: False) or ""
             replacement = text.encode(), acl.inherit(None, ctx.owner.umask, 0o666)
         mode = 0o600

@@ -2,22 +2,23 @@
 
 import errno
 import os
+import stat
 from collections.abc import Callable, Iterable
 
+from agentuser.git import repository
 from agentuser.linux import files, inotify
 from agentuser.linux.inotify import IN_ATTRIB, IN_CREATE, IN_DELETE, IN_ISDIR, IN_MOVED_FROM, IN_MOVED_TO
 from agentuser.model import names
-from agentuser.model.lists import Lists
-from agentuser.protect import protection
-from agentuser.tree import survey
+from agentuser.protect.protection import INERT
+from agentuser.tree import classify, survey
+from agentuser.tree.classify import ORDINARY, Classifier, PathKind
 
 MAX_NAMES = 32 << 20  # characters, in the paths of all folders that are watched or wait for it
 
-_GIT_SIGNS = frozenset({"HEAD", "refs", "objects", "commondir"})
 _SEQUENCES = ("/rebase-merge", "/rebase-apply", "/sequencer")
 
 
-class Batch:
+class Changed:
     """What has changed, for the watcher."""
 
     def __init__(self) -> None:
@@ -38,19 +39,18 @@ class Batch:
 class FileEvents:
     """The service has the owner's effective uid, so its watches count against the owner's limit alone."""
 
-    def __init__(self, lists: Lists, on_limit: Callable[[], object]) -> None:
-        self.lists = lists
+    def __init__(self, classifier: Classifier, on_limit: Callable[[], object]) -> None:
+        self.classifier = classifier
         self.on_limit = on_limit
         self.queue: int | None = None  # None once the kernel's limit is reached: then scans are repeated
-        self.batch = Batch()
-        self.suspect: set[str] = set()  # paths that may be protected
+        self.changed = Changed()
+        self.suspect: set[str] = set()  # paths that may be protected; with a final slash, all in that folder
         self.blocked: set[str] = set()  # folders that could not be listed
         self.unwatched: set[str] = set()  # folders whose paths are too long for what they hold
-        self.named: set[str] = set()  # protected because a setting points there
         self.size = 0  # counts against MAX_NAMES
-        self.waiting: list[tuple[str, bool]] = []  # folders to scan, and whether each lies in a protected one
+        self.waiting: list[tuple[str, PathKind]] = []  # folders to scan, each with its parent's kind
         self._roots: set[str] = set()
-        self._watches: dict[int, tuple[str, bool]] = {}
+        self._watches: dict[int, tuple[str, PathKind]] = {}
         try:
             self.queue = inotify.start()
         except OSError:
@@ -58,23 +58,23 @@ class FileEvents:
 
     def follow(self, roots: Iterable[str], named: set[str]) -> None:
         before, self._roots = self._roots, set(roots)
-        fresh, self.named = named - self.named, named
+        fresh, self.classifier = named - self.classifier.named, self.classifier.with_named(named)
         for path in self._roots - before:
-            self._scan_later(path, False)
-            self.batch.lost = True
+            self._scan_later(path, classify.above(path))
+            self.changed.lost = True
         for path in fresh if before else ():
-            self._scan_later(path, True)
+            self._scan_later(path, ORDINARY)
 
     def give_up(self) -> None:
-        """On the folders that wait for a scan."""
+        """Drop the folders that wait for a scan."""
         self.size -= sum(len(path) for path, _ in self.waiting)
         self.waiting.clear()
 
     def rescan(self) -> None:
         self.give_up()
         for root in self._roots:
-            self._scan_later(root, False)
-        self.batch.lost = True
+            self._scan_later(root, classify.above(root))
+        self.changed.lost = True
 
     def hear(self) -> None:
         heard: dict[tuple[int, bytes], int] = {}
@@ -85,16 +85,16 @@ class FileEvents:
                 self.rescan()
             elif number in self._watches:
                 if name:
-                    self._note(*self._watches[number], os.fsdecode(name), mask)
+                    self._note(number, os.fsdecode(name), mask)
                 elif self._watches[number][0] in self._roots:
-                    self.batch.folders.add(self._watches[number][0])
+                    self.changed.folders.add(self._watches[number][0])
         for (number, _), mask in heard.items():
             if mask & inotify.IN_IGNORED and number in self._watches:
                 self.size -= len(self._watches.pop(number)[0])
 
     def scan(self) -> None:
         """One waiting folder, the newest first: a large tree must not hold up a small one that came later."""
-        path, inside = self.waiting.pop()
+        path, parent = self.waiting.pop()
         self.size -= len(path)
         try:
             fd = files.open_exact(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -104,16 +104,21 @@ class FileEvents:
                 self.suspect.add(path)
             return
         try:
-            inside = inside or self._is_protected(path)
-            self._watch(fd, path, inside)
+            number, has = self._watch(fd), repository.entries_of(fd)
+            kind = self.classifier.classify(path, stat.S_IFDIR, parent, has)
+            # One sign of a git folder is enough here: the others may come at any moment.
+            kind = kind._replace(git_folder=kind.git_folder or any(map(has, repository.SIGNS)))
+            if number is not None:
+                self.size += len(path) - len(self._watches.get(number, ("",))[0])
+                self._watches[number] = path, kind
             with os.scandir(fd) as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
-                        self._scan_later(f"{path}/{entry.name}", inside)
-                    elif inside or self._may_be_protected(path, entry.name):
+                        self._scan_later(f"{path}/{entry.name}", kind)
+                    elif self._may_be_protected(path, kind, entry.name):
                         self._suspect(f"{path}/{entry.name}")
         except OSError:
-            self.batch.folders.add(path)
+            self.changed.folders.add(path)
         finally:
             os.close(fd)
 
@@ -122,79 +127,61 @@ class FileEvents:
             self.blocked.add(path)
             self.size += len(path)
 
-    def _note(self, folder: str, inside: bool, name: str, mask: int) -> None:
-        path, batch = f"{folder}/{name}", self.batch
-        batch.folders.add(folder)
-        batch.in_sequence = batch.in_sequence or folder.endswith(_SEQUENCES)
-        if name in _GIT_SIGNS and mask & (IN_CREATE | IN_MOVED_TO):  # it may have become a git folder
-            self.suspect.update(f"{folder}/{setting}" for setting in self.lists.git)
-            self._scan_later(f"{folder}/hooks", False)
+    def _note(self, number: int, name: str, mask: int) -> None:
+        folder, kind = self._watches[number]
+        path, changed = f"{folder}/{name}", self.changed
+        changed.folders.add(folder)
+        changed.in_sequence = changed.in_sequence or folder.endswith(_SEQUENCES)
+        if name in repository.SIGNS and mask & (IN_CREATE | IN_MOVED_TO):  # it may have become a git folder
+            self._watches[number] = folder, (kind := kind._replace(git_folder=True))
+            self.suspect.update(f"{folder}/{setting}" for setting in self.classifier.lists.git)
+            self._scan_later(f"{folder}/hooks", kind)
         if mask & IN_ISDIR:
             was_blocked = path in self.blocked
             if was_blocked and mask & (IN_ATTRIB | IN_DELETE | IN_MOVED_FROM):
                 self.blocked.remove(path)
                 self.size -= len(path)
             if mask & (IN_CREATE | IN_MOVED_TO) or (was_blocked and mask & IN_ATTRIB):
-                batch.deep.add(path)
-                self._scan_later(path, inside)
-        elif inside or self._may_be_protected(folder, name):
+                changed.deep.add(path)
+                self._scan_later(path, kind)
+        elif self._may_be_protected(folder, kind, name):
             self._suspect(path)
-            batch.urgent.add(path)
-        elif self.lists.may_match(name) and self._may_be_secret(path) and not self._is_vendored(folder):
-            batch.urgent.add(path)
+            changed.urgent.add(path)
+        elif self.classifier.may_matter(kind, name):
+            as_file = self.classifier.classify(path, stat.S_IFREG, kind)
+            if as_file.secret or as_file.settings:
+                changed.urgent.add(path)
 
-    def _may_be_secret(self, path: str) -> bool:
-        return self.lists.is_secret(path, False) or self.lists.may_hold_token(path)
-
-    def _suspect(self, path: str) -> None:
-        if not path.endswith(protection.INERT):
-            if len(self.suspect) < survey.MAX_CHANGED:
-                self.suspect.add(path)
-            else:
-                self.suspect.add(names.parent(path) + "/")
-
-    def _may_be_protected(self, folder: str, name: str) -> bool:
-        lists = self.lists
-        if name.lower() in lists.git or name.lower() == ".git":
-            return True
-        if self.named and any(names.inside(path, f"{folder}/{name}") for path in self.named):
-            return True
-        if not lists.may_match(name) or self._is_vendored(folder):
-            return False
-        return lists.protected.match(f"{folder}/{name}") or lists.leading.match(f"{folder}/{name}")
-
-    def _is_vendored(self, folder: str) -> bool:
-        root = next((root for root in self._roots if names.inside(folder, root)), "")
-        return not self.lists.vendored.isdisjoint(folder[len(names.parent(root)) :].split("/"))
-
-    def _is_protected(self, folder: str) -> bool:
-        above, _, name = folder.rpartition("/")
-        if folder in self.named or (self.lists.may_match(name) and self.lists.protected.match(folder)):
-            return True
-        return name.lower() in self.lists.git and (
-            above.lower().endswith("/.git") or any(os.path.lexists(f"{above}/{sign}") for sign in _GIT_SIGNS)
+    def _may_be_protected(self, folder: str, kind: PathKind, name: str) -> bool:
+        """An event does not say whether the name is a symlink's, which is protected in more places."""
+        classifier = self.classifier
+        return (
+            classifier.may_matter(kind, name)
+            and classifier.classify(f"{folder}/{name}", stat.S_IFLNK, kind).protected
         )
 
-    def _scan_later(self, path: str, inside: bool) -> None:
+    def _suspect(self, path: str) -> None:
+        if not path.endswith(INERT):
+            self.suspect.add(path if len(self.suspect) < survey.MAX_CHANGED else names.parent(path) + "/")
+
+    def _scan_later(self, path: str, parent: PathKind) -> None:
         if len(path) < survey.MAX_PATH:
-            self.waiting.append((path, inside))
+            self.waiting.append((path, parent))
             self.size += len(path)
         elif path not in self.unwatched:
             self.unwatched.add(path)
-            self.batch.deep.add(path)
+            self.changed.deep.add(path)
             self.size += len(path)
 
-    def _watch(self, fd: int, path: str, inside: bool) -> None:
+    def _watch(self, fd: int) -> int | None:
         if self.queue is None:
-            return
+            return None
         try:
-            number = inotify.watch(self.queue, fd)
+            return inotify.watch(self.queue, fd)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
                 os.close(self.queue)  # the owner's editor needs watches too
                 self.size -= sum(len(watched) for watched, _ in self._watches.values())
                 self.queue, self._watches = None, {}
                 self.on_limit()
-            return
-        self.size += len(path) - len(self._watches.get(number, ("",))[0])
-        self._watches[number] = path, inside
+            return None

@@ -15,7 +15,8 @@ from agentuser.store import reviews, sessions, versions
 from agentuser.store.database import Store
 
 if TYPE_CHECKING:
-    from agentuser.model.lists import Lists
+    from agentuser.protect.protection import ProtectResult
+    from agentuser.tree.classify import Classifier, PathKind
     from agentuser.tree.state import WalkConfig, WalkResult
 
 MAX_ASKED = 50  # repositories in one tree, the shallowest first; the branches of the others do not count
@@ -25,11 +26,13 @@ def follow(
     store: Store,
     rows: list[Grant],
     found: Mapping[str, str],
-    named: Collection[str],
-    lists: Callable[[], "Lists"],
+    classifier: Callable[[], "Classifier"],
     running: Collection[int],
 ) -> bool:
-    """`found` has each git folder's path and identity. Whether git may track more than was known."""
+    """Learn the protected files on the owner's branches, for as long as no agent can have written them.
+
+    `found` has each git folder's path and identity. Returns whether git may track more than was known.
+    """
     unended = [session for session in sessions.every(store) if session.ended is None]
     starting = {session.agent for session in unended if session.pid == os.getpid()}
     at_work = {*running, *(session.agent for session in unended if session.pid != os.getpid())}
@@ -43,10 +46,14 @@ def follow(
         if so_far & at_work or (so_far & started and not is_known):
             history.expose(store, identity)
         if number < MAX_ASKED and not so_far & at_work:
-            is_news |= history.learn(store, folder, identity, _matcher(lists, folder, named))
+            is_news |= history.learn(store, folder, identity, _matcher(functools.cache(classifier), folder))
         if any(row.agent in at_work | starting or row.traverse for row in over if row.state != "dropping"):
             history.expose(store, identity)
     return is_news
+
+
+def named_paths(found: Iterable[Guard]) -> set[str]:
+    return {guard.path for guard in found if guard.kind == guards.NAMED}
 
 
 def now_tracked(store: Store, known: Iterable[Guard], repositories: Collection[str]) -> set[str]:
@@ -67,41 +74,38 @@ def now_tracked(store: Store, known: Iterable[Guard], repositories: Collection[s
     return found
 
 
-def save_versions(job: "WalkConfig", tally: "WalkResult") -> None:
+def save_versions(config: "WalkConfig", result: "WalkResult", noted: "ProtectResult") -> None:
     """The owner's version of a file that has gone is kept for as long as an agent could put another there."""
-    store = job.store
-    versions.add_from_disk(store, tally.versions)
-    versions.keep(store, tally.kept)
-    versions.add_stuck(store, tally.stuck)
-    writers = {row.agent for row in job.former if row.rights & W}
-    if writers & job.running:
+    store = config.ctx.store
+    versions.add_from_disk(store, noted.versions)
+    versions.keep(store, noted.kept)
+    versions.add_stuck(store, noted.stuck)
+    writers = {row.agent for row in config.former if row.rights & W}
+    if writers & config.parties.running:
         return
-    watched = {guard.path for guard in tally.guards if guard.kind in guards.JUDGED}
+    watched = {guard.path for guard in result.guards if guard.kind in guards.CHECKED_BY_CONTENT}
     others = [
-        f for f in versions.kept_files(store) if names.inside(f.path, job.root) and f.path not in watched
+        f for f in versions.kept_files(store) if names.inside(f.path, config.root) and f.path not in watched
     ]
     for file in others:
         if file.is_own and opening.is_gone(file.path):
-            for agent in writers & job.started.keys():
-                tally.find(agent, file.path, "deleted")
+            for agent in writers & reviews.unfinished(store).keys():
+                result.find(agent, file.path, "deleted")
     versions.forget_kept(store, (file.path for file in others))
 
 
-def _matcher(lists: Callable[[], "Lists"], folder: str, named: Collection[str]) -> Callable[[str], bool]:
-    """For paths relative to a worktree."""
+def _matcher(classifier: Callable[[], "Classifier"], folder: str) -> Callable[[str], bool]:
+    """Says whether a path in one of the repository's commits is protected."""
     top = folder.removesuffix("/.git")
 
-    def is_listed(path: str) -> bool:
-        known = lists()
-        is_match = known.may_match(path.rpartition("/")[2]) and known.protected.match(f"/{path}")
-        return is_match or (bool(named) and f"{top}/{path}" in named)
-
     @functools.lru_cache(1000)
-    def is_inside(above: str) -> bool:
-        return any(is_listed(path[1:]) for path in (f"/{above}", *names.ancestors(f"/{above}")))
+    def kind_of(path: str, mode: int) -> "PathKind":
+        from agentuser.tree.classify import ORDINARY  # most launches find no new commit
 
-    def is_protected(path: str) -> bool:
         above = path.rpartition("/")[0]
-        return 0 < len(path) < 1000 and (is_listed(path) or (bool(above) and is_inside(above)))
+        parent = kind_of(above, stat.S_IFDIR) if above else ORDINARY
+        return classifier().classify(f"{top}/{path}", mode, parent, lambda _: False)
 
-    return is_protected
+    return lambda path: (
+        0 < len(path) < 1000 and path.count("/") < 100 and kind_of(path, stat.S_IFREG).protected
+    )

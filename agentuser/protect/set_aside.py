@@ -1,41 +1,46 @@
-"""What is done with a protected file that an agent put in place: withholding, replacing and disarming it.
+"""Setting an agent's version of a protected file aside, so that it cannot run as the owner.
 
-A withheld file keeps its name, so git and the agent go on as usual. It belongs to the owner, so the agent
-cannot chmod it, and its mode gives the owner nothing. An entry for the service's own uid marks it.
+While the agent runs, the file is withheld. It keeps its name, so git and the agent go on as usual. It belongs
+to the owner, so the agent cannot chmod it, and its mode gives the owner nothing. An ACL entry for the
+service's own uid marks it. When the agent has finished, the file is renamed to NAME.disarmed.
 """
 
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
-from agentuser.errors import Error
+from agentuser.context import Context
 from agentuser.linux import descriptors, rename
-from agentuser.linux.fsuid import AsService
-from agentuser.model import acl
+from agentuser.model import acl, targets
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.owner import Owner
 from agentuser.model.records import Grant
 from agentuser.model.rights import R, W, X
 from agentuser.protocol.monitor import Monitor
-from agentuser.protocol.operations import InodeChange, OpenFile
+from agentuser.protocol.operations import InodeChange
+from agentuser.store.locks import Lock
+from agentuser.tree.acls import Node
 from agentuser.tree.by_root import ByRoot
-from agentuser.tree.state import Node
 
 SUFFIX = ".disarmed"
 
 
+def lock(ctx: Context) -> Lock:
+    """Held while one protected file is dealt with. It is short, so an event reader can wait for it."""
+    return Lock(ctx.places, "judging")
+
+
 def is_withheld(found: os.stat_result, current: Acl) -> bool:
-    return found.st_uid == os.geteuid() and any(uid == os.getuid() for uid, _ in current.users)
+    return targets.is_withheld(current, found.st_uid, os.geteuid(), os.getuid())
 
 
 def intended_mode(found: os.stat_result, current: Acl) -> int:
-    """Before the umask. The owner's own entry has no effect, and so can hold it: W stands for shared."""
+    """The mode that the agent meant the file to have, before the umask."""
     if is_withheld(found, current):
-        noted = dict(current.users).get(found.st_uid, 0)
-    else:
-        noted = current.user & X | W * bool((current.group & current.group_bits | current.other) & R)
-    return (R | W | noted & X) * (0o111 if noted & W else 0o100)
+        return targets.withheld_mode(current, found.st_uid)
+    is_shared = (current.group & current.group_bits | current.other) & R
+    return (R | W | current.user & X) * (0o111 if is_shared else 0o100)
 
 
 def withhold(node: Node, current: Acl, wants: Entries, owner: Owner, monitor: Monitor) -> None:
@@ -63,36 +68,6 @@ def set_executable(fd: int, current: Acl, grant: Grant, is_executable: bool) -> 
     os.setxattr(descriptors.link_to(fd), acl.ACCESS, acl.encode(target))
 
 
-@contextmanager
-def opened(node: Node, monitor: Monitor) -> Iterator[int]:
-    """For reading, be it the owner's, an agent's or withheld."""
-    link, flags = descriptors.link_to(node.fd), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
-    try:
-        fd = os.open(link, flags)
-    except PermissionError:
-        if os.fstat(node.fd).st_uid == os.geteuid():
-            with AsService():
-                fd = os.open(link, flags)
-        else:
-            try:
-                fd = monitor.open(OpenFile(), node.fd)[0]
-            except Error:
-                raise PermissionError(node.path) from None  # a stranger's
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-def read(node: Node, monitor: Monitor, most: int) -> bytes | None:
-    """Up to one byte more than `most`. None if it cannot be read."""
-    try:
-        with opened(node, monitor) as fd:
-            return os.pread(fd, min(os.fstat(fd).st_size, most) + 1, 0)
-    except OSError:
-        return None
-
-
 def is_in_place(node: Node, folder: int, name: str = "") -> bool:
     try:
         return os.path.samestat(os.lstat(name or node.name, dir_fd=folder), node.stat)
@@ -100,7 +75,9 @@ def is_in_place(node: Node, folder: int, name: str = "") -> bool:
         return False
 
 
-def refresh(node: Node, folder: int, content: bytes, target: Acl, is_unchanged: Callable[[], bool]) -> bool:
+def replace_inode(
+    node: Node, folder: int, content: bytes, target: Acl, is_unchanged: Callable[[], bool]
+) -> bool:
     """Put the content in a fresh inode, which no descriptor or mapping of the agent's leads to."""
     name = f".{os.urandom(6).hex()}{SUFFIX}"
     _create(folder, name, content, target, os.fstat(node.fd).st_mtime_ns)

@@ -1,35 +1,37 @@
-"""The sentry: a child of the watcher that withholds protected files as they appear.
+"""agentuser-event: the watcher's child, which hears the kernel and withholds protected files at once.
 
 It waits for no tree's lock and changes no other file, so neither a long walk nor a busy agent holds it up.
-All else that it hears goes to the watcher, which asks for a batch whenever it is ready for one.
+All else that it hears goes to the watcher, which asks for the changes whenever it is ready for more.
 """
 
-import marshal
 import os
 import select
-import socket
 import time
 from collections import deque
 
 from agentuser.context import Context
 from agentuser.grants.trees import Trees
-from agentuser.linux import opening, process
+from agentuser.linux import loop, opening
 from agentuser.model import budget, guards, names
 from agentuser.model.records import Agent
-from agentuser.protect.file_events import MAX_NAMES, Batch, FileEvents
+from agentuser.protect.file_events import MAX_NAMES, Changed, FileEvents
+from agentuser.protect.in_walk import WalkProtection
+from agentuser.protect.protection import ProtectConfig, ProtectResult
+from agentuser.protect.quick_check import QuickCheck
+from agentuser.protocol.wire import AnyText, Channel, M, Message
 from agentuser.running import control
-from agentuser.store import grants
-from agentuser.tree import survey
+from agentuser.store import grants, reviews, versions
+from agentuser.tree.executor import Executor
+from agentuser.tree.state import WalkResult
 
-WANT_BATCH, GRANTS_CHANGED = b"?", b"!"
-
-# A file is armed for a moment each time that an agent puts it in place. These many are too many.
+# Each time that an agent puts a protected file in place, it could run for a moment. A session is ended if it
+# does that so often, at one path or in all, within so many seconds.
 MAX_ARMED_PATH, MAX_ARMED, ARMED_WINDOW = 20, 300, 30.0
 
 _GATHER = 0.01  # seconds between looks, on average; git has then finished the file that it was writing
 _SLICE = 0.02  # of scanning, between two reads of the events
 _QUIET = 0.3  # lets a burst of changes share one walk
-_LONGEST, _LONGEST_IN_SEQUENCE = 1.5, 10.0  # that a batch waits for quiet
+_LONGEST, _LONGEST_IN_SEQUENCE = 1.5, 10.0  # that changes wait for quiet
 _POLL = 2.0  # between scans, when the kernel has no watches left
 _MAX_BEHIND = 60.0
 _AT_LIMIT = (
@@ -38,53 +40,78 @@ _AT_LIMIT = (
 )
 
 
+class ToEventReader(Message, tag="ToEventReader"):
+    """The grants may have changed."""
+
+    wants_changes: bool
+
+
+class Changes(Message, tag="Changes"):
+    """To the watcher. The fields are those of `Changed`."""
+
+    folders: list[AnyText]
+    deep: list[AnyText]
+    urgent: list[AnyText]
+    lost: bool = False
+
+
+def all_waiting(channel: Channel, family: type[M]) -> list[M] | None:
+    """The messages that have come, without waiting for more. None if the peer has hung up."""
+    found, waiting = [], select.poll()
+    waiting.register(channel, select.POLLIN)
+    while waiting.poll(0):
+        if (message := channel.receive(family)) is None:
+            return None
+        found.append(message)
+    return found
+
+
 class EventReader:
-    def __init__(self, ctx: Context, agent: Agent, watcher: socket.socket) -> None:
+    def __init__(self, ctx: Context, agent: Agent, watcher: Channel) -> None:
         self.ctx, self.agent, self.watcher = ctx, agent, watcher
         self.trees = Trees(ctx)
-        self.changes = FileEvents(self.trees.lists(), lambda: ctx.notice(*_AT_LIMIT))
+        self.events = FileEvents(self.trees.classifier(), lambda: ctx.notice(*_AT_LIMIT))
         self.roots: list[str] = []
-        self.is_wanted = False
-        self.first_event = self.last_event = 0.0  # of the batch
+        self.is_wanted = False  # the watcher waits for changes
+        self.first_event = self.last_event = 0.0  # of those that the watcher has yet to get
         self.caught_up = 0.0  # when no folder last waited for a scan
-        self.next_poll = time.monotonic() + _POLL
-        self.armed: deque[tuple[float, int, str]] = deque()
-        self.shut: dict[str, int] = {}
+        self.next_poll = loop.now() + _POLL
+        self.armed: deque[tuple[float, int, str]] = deque()  # when, by which agent, and where
+        self.shut: dict[str, int] = {}  # see `ProtectResult`
 
     def run(self) -> None:
         """Until the watcher hangs up."""
-        process.set_name("agentuser-event")
         self.ctx.store.stop_syncing()
-        changes = self.changes
+        events = self.events
         self._follow_grants()
         while self._wait():
-            changes.hear()
-            began = time.monotonic()
-            while changes.waiting and time.monotonic() < began + _SLICE and changes.size <= MAX_NAMES:
-                changes.scan()
+            events.hear()
+            began = loop.now()
+            while events.waiting and loop.now() < began + _SLICE and events.size <= MAX_NAMES:
+                events.scan()
             reopened = self._reopened()
-            if changes.suspect:
+            if events.suspect:
                 self._look(reopened)
             self._check_limits()
             self._poll()
             self._pass_on()
 
     def _wait(self) -> bool:
-        changes, events = self.changes, select.poll()
-        events.register(self.watcher, select.POLLIN)
-        if changes.queue is not None:
-            events.register(changes.queue, select.POLLIN)
-        is_polling = changes.queue is None or changes.unwatched
-        idle = 50 if changes.batch or self.shut else 500 if is_polling else None
-        ready = dict(events.poll(0 if changes.waiting else _GATHER * 1000 if changes.suspect else idle))
-        if changes.queue in ready:
-            self.last_event = time.monotonic()
+        events, waiting = self.events, select.poll()
+        waiting.register(self.watcher, select.POLLIN)
+        if events.queue is not None:
+            waiting.register(events.queue, select.POLLIN)
+        is_polling = events.queue is None or events.unwatched
+        idle = 50 if events.changed or self.shut else 500 if is_polling else None
+        ready = dict(waiting.poll(0 if events.waiting else _GATHER * 1000 if events.suspect else idle))
+        if events.queue in ready:
+            self.last_event = loop.now()
             # At a moment that an agent cannot foresee, or it could take its file away just in time.
-            time.sleep(0 if changes.waiting else _GATHER * os.urandom(1)[0] / 128)
+            time.sleep(0 if events.waiting else _GATHER * os.urandom(1)[0] / 128)
         if self.watcher.fileno() in ready:
-            if not (said := self.watcher.recv(4096)):
+            if (said := all_waiting(self.watcher, ToEventReader)) is None:
                 return False
-            self.is_wanted = self.is_wanted or WANT_BATCH in said
+            self.is_wanted = self.is_wanted or any(message.wants_changes for message in said)
             self._follow_grants()
         return True
 
@@ -93,39 +120,55 @@ class EventReader:
         trees.read_state()
         self.roots = trees.roots(r for r in trees.rows if r.agent == self.agent.uid and r.state == "live")
         named = grants.guarded_paths(self.ctx.store, self.agent.uid, guards.NAMED)
-        self.changes.follow(self.roots, named)
+        self.events.follow(self.roots, named)
 
     def _reopened(self) -> set[str]:
         """A chmod through a hard link raises no event at the first name."""
         found = set()
         for path, ctime in list(self.shut.items()):
-            if path in self.changes.suspect or (now := opening.lstat(path)) is None:
+            if path in self.events.suspect or (now := opening.lstat(path)) is None:
                 del self.shut[path]
             elif now.st_ctime_ns != ctime:
                 del self.shut[path]
                 found.add(path)
-        self.changes.suspect |= found
+        self.events.suspect |= found
         return found
 
     def _look(self, reopened: set[str]) -> None:
-        suspect, self.changes.suspect = self.changes.suspect, set()
-        now, counted = time.monotonic(), {(self.agent.uid, path) for path in reopened}
+        suspect, self.events.suspect = self.events.suspect, set()
+        now, counted = loop.now(), {(self.agent.uid, path) for path in reopened}
         for root in self.roots:
             if paths := {path for path in suspect if names.inside(path, root)}:
-                whole = frozenset(path[:-1] for path in paths if path.endswith("/"))
-                alone = frozenset(path for path in paths if not path.endswith("/"))
-                tally = self.trees.hurry(root, survey.Focus(whole, alone=alone), self.agent.uid)
-                counted.update(tally.armed)
-                self.changes.suspect |= tally.again
-                self.shut |= tally.shut
-                for path in tally.private:
-                    self.changes.block(path)
+                counted.update(self._check(root, paths))
         for agent, path in counted:
             self.armed.append((now, agent, path))
         while self.armed and self.armed[0][0] < now - ARMED_WINDOW:
             self.armed.popleft()
         for agent in {agent for agent, _ in counted}:
             self._check_forcing(agent, next(path for uid, path in counted if uid == agent))
+
+    def _check(self, root: str, suspect: set[str]) -> list[tuple[int, str]]:
+        """Returns each agent and path whose file had to be stopped."""
+        trees, store = self.trees, self.ctx.store
+        trees.read_state()
+        if self.agent.uid not in trees.running or trees.root_of(root) != root:
+            return []
+        config, noted = trees.config(root), ProtectResult()
+        executor = Executor(config, result := WalkResult())
+        protect = ProtectConfig(reviews.unfinished(store), trees.repositories(config))
+        folders = {path[:-1] for path in suspect if path.endswith("/")}
+        paths = {path for path in suspect if not path.endswith("/")}
+        check = QuickCheck(executor, WalkProtection(executor, protect, noted), paths, folders)
+        check.run()
+        if result.findings or noted.kept:
+            with store:
+                reviews.add(store, result.findings)
+                versions.keep(store, noted.kept)
+        self.events.suspect |= noted.again
+        self.shut |= noted.shut
+        for path in check.private:
+            self.events.block(path)
+        return noted.armed
 
     def _check_forcing(self, agent: int, latest: str) -> None:
         """Many files at once, as in a clone, count as one: what matters is for how long any is armed."""
@@ -138,53 +181,42 @@ class EventReader:
             )
 
     def _check_limits(self) -> None:
-        now, changes = time.monotonic(), self.changes
-        if not changes.waiting:
+        now, events = loop.now(), self.events
+        if not events.waiting:
             self.caught_up = now
-        is_behind = changes.queue is not None and self.caught_up and now > self.caught_up + _MAX_BEHIND
-        if changes.size > MAX_NAMES or is_behind:
+        is_behind = events.queue is not None and self.caught_up and now > self.caught_up + _MAX_BEHIND
+        if events.size > MAX_NAMES or is_behind:
             control.halt(self.ctx, self.agent.uid, "its grants have more folders than can be watched")
-            changes.give_up()
+            events.give_up()
         if sum(map(budget.weight, self.shut)) > budget.MAX_GUARDS:
             control.halt(self.ctx, self.agent.uid, "it made more git configs than can be watched")
             self.shut.clear()
 
     def _poll(self) -> None:
-        now, changes = time.monotonic(), self.changes
-        if changes.waiting:
+        now, events = loop.now(), self.events
+        if events.waiting:
             self.next_poll = now + _POLL
         elif now >= self.next_poll:
             self.next_poll = now + _POLL
-            changes.batch.deep |= changes.unwatched
-            if changes.queue is None:
-                changes.rescan()
+            events.changed.deep |= events.unwatched
+            if events.queue is None:
+                events.rescan()
 
     def _pass_on(self) -> None:
         """The watcher is reading by now, so sending cannot block for long."""
-        batch, now = self.changes.batch, time.monotonic()
-        batch.bound()
-        self.first_event = (self.first_event or now) if batch else 0.0
-        if not (batch and self.is_wanted):
+        changed, now = self.events.changed, loop.now()
+        changed.bound()
+        self.first_event = (self.first_event or now) if changed else 0.0
+        if not (changed and self.is_wanted):
             return
-        longest = _LONGEST_IN_SEQUENCE if batch.in_sequence else _LONGEST
+        longest = _LONGEST_IN_SEQUENCE if changed.in_sequence else _LONGEST
         is_due = now >= self.last_event + _QUIET or now >= self.first_event + longest
-        if is_due and not (batch.lost and self.changes.waiting):  # a survey must come after the watches
-            self.changes.batch, self.first_event = Batch(), 0.0
-        elif batch.urgent:
-            batch, whole = Batch(), batch
-            batch.urgent, whole.urgent = whole.urgent, set()
+        if is_due and not (changed.lost and self.events.waiting):  # a survey must come after the watches
+            self.watcher.send(Changes([*changed.folders], [*changed.deep], [*changed.urgent], changed.lost))
+            self.events.changed, self.first_event = Changed(), 0.0
+        elif changed.urgent:
+            self.watcher.send(Changes([], [], [*changed.urgent]))
+            changed.urgent = set()
         else:
             return
-        raw = marshal.dumps(vars(batch))
-        self.watcher.sendall(len(raw).to_bytes(4, "big") + raw)
         self.is_wanted = False
-
-
-def receive(sentry: socket.socket) -> Batch | None:
-    """None if the sentry has gone."""
-    size = int.from_bytes(sentry.recv(4, socket.MSG_WAITALL), "big")
-    if not size or len(raw := sentry.recv(size, socket.MSG_WAITALL)) < size:
-        return None
-    batch = Batch()
-    vars(batch).update(marshal.loads(raw))
-    return batch

@@ -1,6 +1,7 @@
-"""The watcher: a child of the supervisor that does, for a running session, all that needs a lock.
+"""agentuser-watch: a child of the supervisor that does, for a running session, all that needs a lock.
 
-It gives new files their entries, guards what appears, and removes what expires. Its sentry tells it where.
+It gives new files their ACL entries, guards what appears, and removes what expires. Its own child, the event
+reader, tells it where to look.
 """
 
 import os
@@ -10,33 +11,36 @@ import socket
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import granting
-from agentuser.linux import process
 from agentuser.linux.walker import Folder
 from agentuser.model import names
 from agentuser.model.records import Agent
-from agentuser.protocol.monitor import Monitor
+from agentuser.protocol import wire
+from agentuser.protocol.child import Child
 from agentuser.protocol.news import News, Notice
-from agentuser.protocol.operations import Connect
-from agentuser.protocol.wire import Channel
+from agentuser.protocol.wire import Channel, Message
 from agentuser.running.live import LiveSession
 from agentuser.store import agents, grants
 from agentuser.tree import survey
 
 if TYPE_CHECKING:
-    from agentuser.protect.file_events import Batch
+    from agentuser.session.event_reader import Changes
 
 Recover = Callable[[Context, str, bool], object]
 
 _START_AFTER = 0.15  # most commands are over by then
 _SETTLE = 0.5  # a new file is left alone for this long
-_BACKLOG = 1.5  # a batch has all that happened this long before it came
+_BACKLOG = 1.5  # a message from the event reader has all that happened this long before it came
 _RESTARTS = 3
+
+
+class _GrantsChanged(Message, tag="GrantsChanged"):
+    """From the supervisor."""
 
 
 class _InterruptibleContext(Context):
@@ -47,52 +51,38 @@ class _InterruptibleContext(Context):
 
 
 class Watcher:
+    """The supervisor's side."""
+
     def __init__(self, session: LiveSession, recover: Recover) -> None:
         self.session = session
         self._recover = recover
-        self._channel: Channel | None = None
-        self._pid = 0
+        self._child: Child | None = None
         self._restarts = _RESTARTS
 
     def refresh(self) -> None:
-        if self._channel:
-            try:
-                self._channel.sock.send(b"!", socket.MSG_DONTWAIT)
-            except OSError:
-                pass
+        if self._child:
+            with suppress(OSError):  # if its socket is full, it has this news waiting already
+                self._child.channel.sock.send(wire.encode(_GrantsChanged()), socket.MSG_DONTWAIT)
         elif self._restarts >= 0:
             self.session.loop.call_in(_START_AFTER, self._start)
 
     def close(self) -> None:
         """In the middle of a short walk it finishes that first, under the lock that handback waits for."""
-        if self._channel:
-            self.session.loop.unwatch(self._channel.fileno())
-            self._channel.close()
-            self._channel = None
-            os.kill(self._pid, signal.SIGTERM)
+        if self._child:
+            self._child.stop(signal.SIGTERM)
+            self._child = None
 
     def _start(self) -> None:
         ctx, agent = self.session.ctx, self.session.agent
-        if not grants.has_any(ctx.store, agent.uid):
-            return
-        self._channel, theirs = Channel.pair()
-        ctx.store.close()
-        monitor = Channel.on(ctx.monitor.open(Connect())[0])
-        own = _InterruptibleContext(ctx.caller_info, Monitor(monitor), theirs)
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # until it has dropped our handler
-        self._pid = process.fork(
-            lambda: _watch(own, agent, theirs, self._recover), keep=[theirs.fileno(), monitor.fileno()]
-        )
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-        theirs.close()
-        monitor.close()
-        self.session.loop.watch(self._channel.fileno(), self._hear)
+        if grants.has_any(ctx.store, agent.uid):
+            self._child = ctx.start_child(
+                "agentuser-watch", lambda own, channel: _watch(own, agent, channel, self._recover)
+            )
+            self._child.listen(self.session.loop, News, self._hear)
 
-    def _hear(self) -> None:
-        message = self._channel.receive(News) if self._channel else None
+    def _hear(self, message: News | None) -> None:
         if message is None:
-            self.close()
-            os.waitpid(self._pid, 0)
+            self._child = None
             self._restarts -= 1
             self.refresh()
             if self._restarts < 0:
@@ -101,83 +91,70 @@ class Watcher:
             self.session.ctx.notice(message.text, message.hint)
 
 
-def _watch(ctx: Context, agent: Agent, channel: Channel, recover: Recover) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-    process.set_name("agentuser-watch")
-    from agentuser.protect.file_events import Batch
+def _watch(own: Context, agent: Agent, supervisor: Channel, recover: Recover) -> None:
+    """Until the supervisor or the event reader hangs up."""
+    from agentuser.grants import walks  # noqa: F401  (loaded before the fork, so that both processes share it)
     from agentuser.session import event_reader  # most sessions end before they have a watcher
+    from agentuser.session.event_reader import Changes, ToEventReader
 
-    link = _start_sentry(ctx, agent, channel)
+    def read_events(its: Context, watcher: Channel) -> None:
+        its.channel = supervisor  # its notices must not wait for a walk
+        with _reporting(its):
+            event_reader.EventReader(its, agent, watcher).run()
+
+    ctx = _InterruptibleContext(own.caller_info, own.monitor, supervisor)
+    reader = ctx.start_child("agentuser-event", read_events, [supervisor.fileno()]).channel
+    reader.limit = wire.MAX_REPLY
     os.nice(5)
-    events, batch = select.poll(), Batch()
-    for fd in (channel.fileno(), link.fileno()):
-        events.register(fd, select.POLLIN)
-    try:
-        link.send(event_reader.WANT_BATCH)
+    events, unsettled = select.poll(), set[str]()
+    for channel in (supervisor, reader):
+        events.register(channel, select.POLLIN)
+    with _reporting(ctx):
+        reader.send(ToEventReader(wants_changes=True))
         while True:
-            wait = _SETTLE if batch else 30.0
+            wait = _SETTLE if unsettled else 30.0
             if deadline := agents.next_deadline(ctx.store, agent.uid):
                 wait = min(wait, max(deadline - time.time(), _SETTLE / 5))
             ready = dict(events.poll(wait * 1000))
-            if channel.fileno() in ready:
-                if not channel.sock.recv(4096):
+            if supervisor.fileno() in ready:
+                if event_reader.all_waiting(supervisor, _GrantsChanged) is None:
                     return
-                link.send(event_reader.GRANTS_CHANGED)
-            heard = event_reader.receive(link) if link.fileno() in ready else Batch()
-            if heard is None:
+                reader.send(ToEventReader(wants_changes=False))
+            changes = reader.receive(Changes) if reader.fileno() in ready else Changes([], [], [])
+            if changes is None:
                 return
             if (deadline := agents.next_deadline(ctx.store, agent.uid)) and deadline <= time.time():
                 with _uninterrupted():
                     recover(ctx, agent.name, False)
-            if heard.folders or not ready:
-                heard.folders, batch.folders = heard.folders | batch.folders, set()
-            batch.folders |= _look(ctx, agent, heard) if heard else set()
-            if link.fileno() in ready:
-                link.send(event_reader.WANT_BATCH)
+            if changes.folders or not ready:
+                changes.folders, unsettled = [*changes.folders, *unsettled], set()
+            if changes != Changes([], [], []):
+                unsettled |= _walk_changes(ctx, agent, changes)
+            if reader.fileno() in ready:
+                reader.send(ToEventReader(wants_changes=True))
+
+
+@contextmanager
+def _reporting(ctx: Context) -> Iterator[None]:
+    try:
+        yield
     except ConnectionError:
         pass
     except (Error, OSError, sqlite3.Error) as error:
-        _report(ctx, error)
+        failure = ctx.explain(error)
+        ctx.notice(f"the watcher failed: {failure.message}", failure.hint)
 
 
-def _start_sentry(ctx: Context, agent: Agent, channel: Channel) -> socket.socket:
-    from agentuser.session import event_reader
-    from agentuser.tree import walk  # noqa: F401  (both processes walk)
-
-    ours, theirs = socket.socketpair()
-    monitor = Channel.on(ctx.monitor.open(Connect())[0])
-    own = Context(ctx.caller_info, Monitor(monitor), channel)
-
-    def stand_guard() -> None:
-        try:
-            event_reader.EventReader(own, agent, theirs).run()
-        except ConnectionError:
-            pass
-        except (Error, OSError, sqlite3.Error) as error:
-            _report(own, error)
-
-    process.fork(stand_guard, keep=[theirs.fileno(), monitor.fileno(), channel.fileno()])
-    theirs.close()
-    monitor.close()
-    return ours
-
-
-def _report(ctx: Context, error: Exception) -> None:
-    failure = ctx.explain(error)
-    ctx.notice(f"the watcher failed: {failure.message}", failure.hint)
-
-
-def _look(ctx: Context, agent: Agent, batch: "Batch") -> set[str]:
+def _walk_changes(ctx: Context, agent: Agent, changes: "Changes") -> set[str]:
     """Returns the folders that need another look. A survey takes no lock, so it holds up no command."""
     covered, trees, unsettled = survey.now() - _BACKLOG, granting.trees(ctx), set[str]()
     for root in trees.roots(row for row in trees.rows if row.agent == agent.uid and row.state == "live"):
         since = trees.last_look(root, checked=True)
         folders, deep, alone = (
             {path for path in paths if names.inside(path, root)}
-            for paths in (batch.folders, batch.deep, batch.urgent)
+            for paths in (changes.folders, changes.deep, changes.urgent)
         )
-        if batch.lost:
+        if changes.lost:
             folders |= (found := _survey(root, since))
             deep |= {root} if len(found) >= survey.MAX_CHANGED else set()
         if not (folders or deep or alone):

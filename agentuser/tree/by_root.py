@@ -70,7 +70,7 @@ class ByRoot:
                 os.close(fd)
 
     def _ask(self, fd: int, change: InodeChange) -> int:
-        """A sentry takes no lock, and may just have withheld the file, which made it the owner's."""
+        """A session's event reader takes no lock, and may just have made the file the owner's."""
         try:
             return self._monitor.ask(ChangeInodes([(change, 1)]), fd).values[0]
         except Error:

@@ -56,14 +56,17 @@ class Classifier:
         self.secret_places = frozenset(
             os.path.realpath(path) for path in present if os.access(path, os.F_OK, effective_ids=True)
         )
+        self.special_paths = self.secret_places | self.named | self._leading_to_named
+        self._special_names = {path.rpartition("/")[2] for path in self.special_paths}
 
     def with_named(self, named: Collection[str]) -> "Classifier":
         return self if self.named == frozenset(named) else Classifier(self.lists, self.home, named)
 
-    @property
-    def special_paths(self) -> frozenset[str]:
-        """A file is like its neighbours unless it is one of these, or `lists.may_match` its name."""
-        return self.secret_places | self.named | self._leading_to_named
+    def may_matter(self, parent: PathKind, name: str) -> bool:
+        """A quick test that rules out nearly every file: where it is false, the file is ordinary."""
+        return (
+            parent.protected or parent.git_folder or name in self._special_names or self.lists.may_match(name)
+        )
 
     def classify(self, path: str, mode: int, parent: PathKind, has: Has | None = None) -> PathKind:
         """Of `mode`, only the file type counts. `has` looks into a folder, by default through its path."""

@@ -51,9 +51,12 @@ def save(store: Store, root: str, began: float, stamps: Stamps | None) -> None:
     grants.set_folder_index(store, root, raw)
 
 
-def stamps_of(index: Index, root: str) -> Stamps:
+def still_there(index: Index, root: str, difference: Difference) -> Stamps:
     paths = (_whole(root, path) for path in index.paths)
-    return dict(zip(paths, zip(index.inodes, index.times, strict=True), strict=True))
+    stamps = dict(zip(paths, zip(index.inodes, index.times, strict=True), strict=True))
+    for path in difference.replaced | difference.gone:
+        stamps.pop(path, None)
+    return stamps
 
 
 def stamp(found: os.stat_result, began: float) -> tuple[int, int]:

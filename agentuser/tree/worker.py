@@ -1,91 +1,92 @@
-"""A second process for the fast path. It shares the tree's lock, so no walk can overtake it."""
+"""A second process for the executor's batches, so that a large walk uses two cores.
 
-import marshal
+It is a fork of the walk, and so makes the same decisions. It shares the tree's lock: no walk overtakes it.
+"""
+
 import os
 import select
 import socket
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
-from agentuser.linux import process
-from agentuser.tree.fast_path import BATCH, Outcome, Plans
+from agentuser.protocol.child import Child
+from agentuser.protocol.wire import AnyText, Channel, Message
+from agentuser.tree.executor import BatchResult, Executor
+from agentuser.tree.memo import Decisions
 from agentuser.tree.state import DirState
 
 # A message costs as much as a folder of ten files, so each carries several folders.
-_FOLDERS = 16
-_QUEUED = 3
-_MAX_PACKET = 1 << 15  # all that are queued fit the socket's buffer, so neither side waits to send
+_FOLDERS, _NAMES = 32, 300
+_QUEUED = 3  # messages. The replies to these fit the socket's buffer, so the worker never waits to send
+
+Batch = tuple[DirState, list[str]]  # the folder has a descriptor of its own
 
 
-class Task(NamedTuple):
-    place: DirState  # with a descriptor of its own
-    names: list[str]
-    packed: bytes
+class _Batches(Message, tag="Batches"):
+    """Comes with a descriptor for each folder."""
+
+    decisions: list[int]  # their numbers
+    names: list[AnyText]  # joined by slashes
+
+
+class _BatchesDone(Message, tag="BatchesDone"):
+    results: list[BatchResult]
 
 
 class Worker:
-    def __init__(self, work: Callable[[int, list[str], Plans], Outcome]) -> None:
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._gathered: list[Task] = []
-        self._queue: deque[list[Task]] = deque()
-        self._is_gone = False
+    def __init__(self, executor: Executor, family: list[Decisions]) -> None:
+        def serve(walk: Channel) -> None:
+            while batches := walk.receive(_Batches):
+                results = []
+                for fd, number, names in zip(walk.take_fds(), batches.decisions, batches.names, strict=True):
+                    results.append(executor.write_batch(fd, "", names.split("/"), family[number], False))
+                    os.close(fd)
+                walk.tell(_BatchesDone(results))
+
+        self._known = len(family)  # the worker has no later ones
+        self._child = Child("agentuser-walk", serve, executor.config.ctx.tree_lock.descriptors())
+        self._gathered: list[Batch] = []
+        self._names = 0
+        self._sent: deque[list[Batch]] = deque()
         self._ready = select.poll()
-        self._ready.register(self._socket, select.POLLIN)
+        self._ready.register(self._child.channel, select.POLLIN)
 
-        def serve() -> None:
-            self._socket.close()
-            with suppress(ConnectionError):
-                while (packet := socket.recv_fds(theirs, 2 * _MAX_PACKET, _FOLDERS))[0]:
-                    tasks = zip(packet[1], marshal.loads(packet[0]), strict=True)
-                    theirs.send(marshal.dumps([tuple(work(fd, *marshal.loads(one))) for fd, one in tasks]))
-                    for fd in packet[1]:
-                        os.close(fd)
-
-        self._pid = process.fork(serve)
-        theirs.close()
-
-    def offer(self, place: DirState, names: list[str], plans: Plans) -> bool:
+    def offer(self, folder: DirState, names: list[str]) -> bool:
         """False if the caller had better do these itself."""
-        if self._is_gone or len(self._queue) >= _QUEUED:
+        if len(self._sent) >= _QUEUED or folder.decisions.number >= self._known:
             return False
-        packed = marshal.dumps((names, plans))
-        if len(packed) + sum(len(task.packed) for task in self._gathered) > _MAX_PACKET:
-            self._send()
-            return False
-        kept = object.__new__(DirState)
-        vars(kept).update(vars(place), fd=os.dup(place.fd))
-        self._gathered.append(Task(kept, names, packed))
-        if len(self._gathered) == _FOLDERS or len(names) > BATCH // 4:
+        kept = DirState(os.dup(folder.fd), folder.path, folder.stat, folder.decisions, folder.depth)
+        kept.originals, kept.deep, kept.listed = folder.originals, folder.deep, True
+        self._gathered.append((kept, names))
+        self._names += len(names)
+        if len(self._gathered) == _FOLDERS or self._names >= _NAMES:
             self._send()
         return True
 
-    def _send(self) -> None:
-        tasks, self._gathered = self._gathered, []
-        if not tasks:
-            return
-        self._queue.append(tasks)
-        try:
-            packet = marshal.dumps([task.packed for task in tasks])
-            socket.send_fds(self._socket, [packet], [task.place.fd for task in tasks])
-        except OSError:
-            self._is_gone = True
-            self._socket.shutdown(socket.SHUT_WR)  # one that lives on must not be waited for
-
-    def collect(self, wait: bool = False) -> list[tuple[DirState, Outcome]]:
-        """The caller closes each place. If the worker has died, all the names come back undone."""
+    def collect(self, wait: bool = False) -> list[tuple[Batch, BatchResult]]:
+        """The caller closes each folder. If the worker has died, all the names come back undone."""
         if wait:
             self._send()
-        finished = []
-        while self._queue and (wait or self._ready.poll(0)):
-            tasks, packet = self._queue.popleft(), b""
-            with suppress(ConnectionError):
-                packet = self._socket.recv(2 * _MAX_PACKET)
-            outcomes = marshal.loads(packet) if packet else [(task.names, 0, 0, 0) for task in tasks]
-            finished += [(task.place, Outcome(*one)) for task, one in zip(tasks, outcomes, strict=True)]
+        finished: list[tuple[Batch, BatchResult]] = []
+        while self._sent and (wait or self._ready.poll(0)):
+            batches, done = self._sent.popleft(), self._child.channel.receive(_BatchesDone)
+            if done is None:
+                self._known = 0
+                done = _BatchesDone([BatchResult(list(range(len(n))), 0, 0, False) for _, n in batches])
+            finished += zip(batches, done.results, strict=True)
         return finished
 
     def close(self) -> None:
-        self._socket.close()
-        os.waitpid(self._pid, 0)
+        self._child.wait()
+
+    def _send(self) -> None:
+        batches, self._gathered, self._names = self._gathered, [], 0
+        if not batches:
+            return
+        self._sent.append(batches)
+        message = _Batches([f.decisions.number for f, _ in batches], ["/".join(n) for _, n in batches])
+        try:
+            self._child.channel.send(message, [folder.fd for folder, _ in batches])
+        except OSError:
+            with suppress(OSError):
+                self._child.channel.sock.shutdown(socket.SHUT_WR)  # one that lives on must not be waited for
