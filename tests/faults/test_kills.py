@@ -14,9 +14,9 @@ from support import wait_for, world
 from support.remote import Shell
 from support.step_hook import CHANGE, MESSAGE, STATE
 
-# The look-up starts the gateway, and the last line waits for the watcher.
+# The look-up starts the gateway, and the last line waits until the watcher has taken .envrc from the agent.
 LONG_WORK = f"""{world.WORK}; getent hosts example.test || true
-    for _ in $(seq 100); do test -e .envrc || break; sleep 0.05; done; echo done"""
+    while test -O .envrc; do sleep 0.05; done; echo done"""
 PROBE = "cat %s/README.md 2>/dev/null; ls $AGENTUSER_TOKENS; getent hosts example.test | wc -l"
 EVERY, MILESTONES = {CHANGE, STATE, MESSAGE}, {STATE, MESSAGE}
 # Writing one of a session's files under /run counts as one step: the rename at its end.
@@ -56,13 +56,14 @@ VICTIMS = {
     "pam_holder": (None, {MESSAGE}),
     "front end": ("service", {MESSAGE}),
     "gateway": ("service", {MESSAGE}),
+    "first process": ("service", {MESSAGE}),
     "everything": ("service", {STATE}),  # a reboot
 }
 CASES = [
     *((scene, "service") for scene in SCENES),
     *((scene, "monitor") for scene in ("create", "destroy", "run", "run-rm")),
     *((s, v) for s in ("create", "grant", "revoke", "destroy", "run") for v in ("front end", "everything")),
-    *(("run", victim) for victim in ("watcher", "pam_holder", "gateway")),
+    *(("run", victim) for victim in ("watcher", "pam_holder", "gateway", "first process")),
 ]
 
 
@@ -112,7 +113,8 @@ def test_a_kill_leaves_the_state_before_or_after(alice, client, stepped, name, v
     def counted(command):
         for step in command:
             wanted = step.kind in kinds & scene.kinds and role in (None, step.role)
-            if wanted and not DRAFTING.fullmatch(step.what) and (victim != "gateway" or command.find(victim)):
+            is_there = not wanted or victim not in ("gateway", "first process") or command.find(victim)
+            if wanted and is_there and not DRAFTING.fullmatch(step.what):
                 yield step
 
     trial = Trial(alice, client, scene)

@@ -8,6 +8,7 @@ from agentuser.store.locks import TreeLock
 from agentuser.store.places import Places
 from support import wait_for, world
 from support.shell import Shell, can, has_acl, mode
+from support.watcher import await_watcher, await_watcher_on_request
 
 _MAP = """python3 -c "
 import mmap, os, time
@@ -105,7 +106,7 @@ def test_a_config_that_is_opened_again_through_a_hard_link_is_withheld_again(ali
     shell = Shell(alice, cwd="proj")
     shell.do("mkdir -m 700 unseen; git init -q sub; git -C sub config core.pager evil")
     wait_for(lambda: is_withheld(alice, "sub/.git/config"))
-    shell.do("sleep 4")  # until the watcher, too, has had its last look there
+    await_watcher(alice, project)
     assert shell.can("ln sub/.git/config unseen/x && chmod 644 unseen/x && rm unseen/x")
     wait_for(lambda: "evil" not in (owner_reads(alice, "sub/.git/config") or ""))
     shell.end()
@@ -113,9 +114,10 @@ def test_a_config_that_is_opened_again_through_a_hard_link_is_withheld_again(ali
 
 def test_an_agent_with_more_withheld_configs_than_can_be_watched_loses_its_session(alice, project, tracked):
     script = """echo '[core] pager = evil' > evil; deep=$(seq -s/ 100); mkdir -p $deep
-        for n in $(seq {}); do install -Dm 600 evil $deep/r$n/.git/config; done; sleep {}"""
-    alice.run(script.format(10, 2) + "; rm -r 1", cwd="proj")
-    done = alice.run(script.format(120, 60), cwd="proj", check=False)
+        for n in $(seq {}); do install -Dm 600 evil $deep/r$n/.git/config; done; {}"""
+    with await_watcher_on_request(alice, project) as function:
+        alice.run(f"{function}; " + script.format(10, "await_watcher; rm -r 1"), cwd="proj")
+    done = alice.run(script.format(120, "sleep 60"), cwd="proj", check=False)
     assert done.returncode == 143 and "more git configs than can be watched" in done.stderr
 
 

@@ -5,6 +5,7 @@
 All the cases of one call share one agent, one grant and one session (two if any has `earlier`), so a
 case costs only its own commands. Each has a folder of its own, in which its scripts start under `sh -e`
 with fixed git dates. The owner's scripts also get $BESIDE, a folder that is not granted.
+A script that calls `await_watcher` waits there until the watcher has dealt with its changes so far.
 """
 
 import difflib
@@ -16,6 +17,8 @@ import shlex
 import stat
 import time
 from typing import NamedTuple
+
+from support.watcher import await_watcher_on_request
 
 _DATES = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), "2020-01-01T00:00:00Z")
 _MARK = "@@same@@"
@@ -96,8 +99,16 @@ class _Copy:
     def _run(self, step, scripts, run_options):
         if not scripts:
             return
+        if run_options is None or "await_watcher" not in str(scripts):
+            self._run_after("await_watcher() { :; }", step, scripts, run_options)
+        else:
+            with await_watcher_on_request(self.user, self.top) as function:
+                self._run_after(function, step, scripts, run_options)
+
+    def _run_after(self, prelude, step, scripts, run_options):
         lines = [f"export {name}={value}" for name, value in _DATES.items()]
         for name, script in scripts.items():
+            script = f"{prelude}; {script}"
             lines.append(
                 f"(cd {self.top}/{name} && BESIDE={self.top}-beside/{name} exec sh -ec {shlex.quote(script)})"
                 f" </dev/null 2>&1; echo {_MARK}$?"

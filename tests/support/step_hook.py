@@ -20,32 +20,43 @@ OPEN = "open"  # of a name inside an open folder
 _CHANGES = "mkdir rmdir remove rename link symlink chmod chown truncate setxattr removexattr kill"
 _KINDS = {f"os.{name}": CHANGE for name in _CHANGES.split()}
 _KINDS |= dict.fromkeys(("os.fork", "os.posix_spawn", "socket.sendmsg"), MESSAGE)
-_ROLES = {b"agentuser-pam\n": "pam_holder", b"agentuser-watch\n": "watcher"}
-_ROLES |= dict.fromkeys((b"agentuser-svc\n", b"agentuser-run\n"), "service")
+# A process that is not listed has the rest of its name as its role.
+_ROLES = {"root": "monitor", "svc": "service", "run": "service", "pam": "pam_holder", "watch": "watcher"}
+_ROLES |= {"gw": "gateway", "init": "first process", "walk": "worker"}
 _OPENAT2, _MOVE_MOUNT = 437, 429
 
 _monitor = os.getpid()
-_role = {_monitor: "monitor"}
+_service, _released = set(), set()
+
+
+def role_named(name):
+    """The role of a process with this name in `ps`, or None if it is not one of agentuser's."""
+    prefix, _, rest = name.partition("-")
+    return _ROLES.get(rest, rest) if prefix == "agentuser" else None
+
+
+def _own_role(what):
+    """None for a process that does not report, such as a fork that has yet to take its own name."""
+    if os.getpid() == _monitor:
+        return "monitor"
+    with open("/proc/self/comm", "rb") as comm:
+        role = role_named(os.fsdecode(comm.read()).strip())
+    if role == "service" and os.getpid() not in _service:
+        if os.getppid() != _monitor:
+            return "worker" if what.startswith("os.setxattr") else None
+        _service.add(os.getpid())  # it is still the service once the monitor has been killed
+    return None if role in ("monitor", "gateway", "first process") else role
 
 
 def _step(kind, what):
-    pid = os.getpid()
     try:
-        if pid not in _role:
-            with open("/proc/self/comm", "rb") as comm:
-                role = _ROLES.get(comm.read())
-            if role == "service" and os.getppid() != _monitor:  # a fork of the service
-                role = "worker" if what.startswith("os.setxattr") else None
-            if role is None:
-                return
-            _role[pid] = role
-        if _role[pid] is None:
+        if os.getpid() in _released or not (role := _own_role(what)):
             return
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as test:
             test.connect(SOCKET)
-            test.send(os.fsencode(f"{_role[pid]} {kind} {what}")[:300])
+            test.send(os.fsencode(f"{role} {kind} {what}")[:300])
             if test.recv(1):
-                _role[pid] = None
+                _released.add(os.getpid())
     except OSError:
         pass
 

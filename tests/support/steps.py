@@ -12,6 +12,7 @@ import signal
 import socket
 import struct
 import subprocess
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,14 +20,12 @@ import psutil
 
 from agentuser import layout
 from support import step_hook, wait_for
-
-_NAMES = {"agentuser-pam": "pam_holder", "agentuser-watch": "watcher", "agentuser-gw": "gateway"}
-_NAMES |= {"agentuser-init": "first process", "agentuser-root": "monitor", "agentuser-run": "service"}
+from support.step_hook import role_named
 
 
 class Step(NamedTuple):
     pid: int
-    role: str  # monitor, service, pam_holder, watcher or worker
+    role: str  # see `role_named`
     kind: str
     what: str
 
@@ -55,6 +54,7 @@ class Stepped:
         self._listener.listen(16)
         self._waiting = None
         self._pids = {}
+        self._deadline = float("inf")
         self.process = user.start(*args, **{"stdin": subprocess.DEVNULL, **options})
         self._front_end = psutil.Process(self.process.pid)
         self._seen = {self._front_end}
@@ -69,7 +69,7 @@ class Stepped:
             self._waiting.close()
 
     def __iter__(self):
-        while self._living():
+        while self._living() and time.monotonic() < self._deadline:
             if select.select([self._listener], [], [], 0.02)[0]:
                 self._waiting = self._listener.accept()[0]
                 if said := self._waiting.recv(300):
@@ -81,9 +81,20 @@ class Stepped:
                     yield step
                 self._waiting.close()
 
+    def steps_of(self, role):
+        """Those of one role, until it has been idle for a second. All other processes run freely."""
+        self._deadline = time.monotonic() + 60
+        for step in self:
+            if step.role == role:
+                yield step
+                self._deadline = time.monotonic() + 1
+            else:
+                self.release()
+
     def release(self):
         """Let the process that waits now run on without reporting."""
-        self._waiting.send(b"!")
+        with contextlib.suppress(BrokenPipeError):
+            self._waiting.send(b"!")
 
     def processes(self):
         """The command's living processes, the agent's too."""
@@ -113,6 +124,9 @@ class Stepped:
 
     def finish(self):
         """Wait until the last of its processes is gone."""
+        if self.process.stdin:
+            self.process.stdin.close()
+            self.process.stdin = None
         wait_for(lambda: not self.processes())
         output = self.process.communicate()
         return subprocess.CompletedProcess(self.process.args, self.process.returncode, *output)
@@ -130,6 +144,6 @@ def _is_alive(process):
 
 def _role(process):
     try:
-        return _NAMES.get(psutil.Process(process.pid).name())
+        return role_named(psutil.Process(process.pid).name())
     except psutil.NoSuchProcess:
         return None

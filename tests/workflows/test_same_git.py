@@ -53,11 +53,12 @@ def test_config_and_hooks_work_as_outside(alice):
             f"{REPO}; mkdir h; echo 'echo ran' > h/pre-commit",
         ),
         "sparse": Case(
-            "for a in 'set d' disable 'set e' 'add d' disable; do git sparse-checkout $a; ls; sleep .2; done",
+            "for a in 'set d' disable 'set e' 'add d' disable; do"
+            " git sparse-checkout $a; ls; await_watcher; done",
             REPO + "; mkdir d e; touch d/f e/f" + COMMIT,
         ),
         "own-config": Case(
-            "git init -q new; cd new; for n in 1 2; do git remote add r$n /x; sleep 1.2; done"
+            "git init -q new; cd new; for n in 1 2; do git remote add r$n /x; await_watcher; done"
         ),
         "no-environment": Case("env -i git status -sb; env -i git log --format=%s", REPO),
         "outside-worktree": Case(
@@ -76,19 +77,19 @@ def test_submodules_work_as_outside(alice):
     reset = "echo 2 > sub/l; git reset -q --hard --recurse-submodules; cat sub/l"
     cases = {
         "update": Case(
-            f"{SLOW}{GIT}submodule -q update --init; sleep 1.5; {reset}",
+            f"{SLOW}{GIT}submodule -q update --init; await_watcher; {reset}",
             f"{SUBMODULE}; git submodule -q deinit sub; rm -rf .git/modules",
         ),
         "add": Case(SLOW + ADD, LIBRARY),
         "commit": Case("cd sub; echo 2 > l; git commit -qam Two; cd ..; git commit -qam Bump", SUBMODULE),
-        "reset": Case(f"{reset}; sleep 1; {reset}", SUBMODULE),
+        "reset": Case(f"{reset}; await_watcher; {reset}", SUBMODULE),
         "earlier": Case(f"{reset}; git submodule -q deinit sub; git rm -q sub", LIBRARY, ADD),
         "checkout": Case(
             "git config submodule.recurse true; git checkout -q HEAD~; ls; git checkout -q main; ls sub",
             SUBMODULE,
         ),
         "owners-move": Case(
-            "sleep 1",
+            "await_watcher",
             SUBMODULE,
             "true",
             'git clone -q .git/lib $BESIDE; echo "gitdir: $BESIDE/.git" > sub/.git',

@@ -22,7 +22,7 @@ def test_git_replaces_protected_files(alice):
     cases = {
         "checkout": Case(f"git checkout -q other; {_COMMIT_ALL}", BRANCHES),
         "watched": Case(
-            f"sleep 1; git checkout -q other; sleep 1; {_COMMIT_ALL}; .husky/pre-commit", BRANCHES
+            f"await_watcher; git checkout -q other; await_watcher; {_COMMIT_ALL}; .husky/pre-commit", BRANCHES
         ),
         "to-and-fro": Case(
             "for n in $(seq 15); do for b in other without trunk; do git checkout -q $b; done; done", BRANCHES
@@ -34,7 +34,7 @@ def test_git_replaces_protected_files(alice):
         ),
         "removed": Case("git checkout -q without; ls -A", BRANCHES),
         "earlier": Case(f"git checkout -q trunk; {_COMMIT_ALL}", BRANCHES, "git checkout -q other"),
-        "worktree": Case(f"git worktree add -q tree other; sleep 0.5; cd tree; {_COMMIT_ALL}", BRANCHES),
+        "worktree": Case(f"git worktree add -q tree other; await_watcher; cd tree; {_COMMIT_ALL}", BRANCHES),
         "owners-edit": Case("git stash -q; git stash pop -q", BRANCHES, between="echo mine >> .mcp.json"),
         "owners-branch": Case(
             f"git checkout -q later; {_COMMIT_ALL}",
@@ -52,7 +52,9 @@ def test_what_the_agent_cloned_earlier_can_be_used_and_removed(alice):
     clone, worktree = "git clone -q --no-hardlinks . copy", "git worktree add -q tree other"
     cases = {
         "clone": Case("rm -rf copy", BRANCHES, clone),
-        "writable": Case("git init -q new; sleep 2; chmod -R u+w copy new; rm -r copy new", BRANCHES, clone),
+        "writable": Case(
+            "git init -q new; await_watcher; chmod -R u+w copy new; rm -r copy new", BRANCHES, clone
+        ),
         "init": Case("rm -rf deep", earlier="git init -q deep/er"),
         "configured": Case(
             "cd copy; git remote add b ../b; git checkout -q other; git remote; cd ..; mv copy c; rm -rf c",
@@ -75,10 +77,11 @@ def test_the_owners_modes_keep_their_meaning(alice):
         "key": Case("true", between="ssh-keygen -q -t ed25519 -N '' -f deploy", ignore="deploy"),
         "saved": Case("echo more >> a", modes, between=f"{_SAVE} a b c d"),
         "added": Case("echo more >> a/b/f; touch a/b/g", between="mkdir -p a/b; touch a/b/f"),
-        "private": Case("mkdir -m 700 data; touch data/f; sleep 1.5; stat -c %a data data/f"),
+        "private": Case("mkdir -m 700 data; touch data/f; await_watcher; stat -c %a data data/f"),
         "own-umask": Case("umask 077; touch f; mkdir d; umask 027; touch g"),
         "own-key": Case(
-            "ssh-keygen -q -t ed25519 -N '' -f key; sleep 2; ssh-keygen -y -f key > /dev/null", ignore="key"
+            "ssh-keygen -q -t ed25519 -N '' -f key; await_watcher; ssh-keygen -y -f key > /dev/null",
+            ignore="key",
         ),
     }
     assert_same(alice, cases)
