@@ -22,7 +22,9 @@ _LEFT_OUT = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption(
+        "--full", action="store_true", help="also run the tests marked `full`, and whole matrices"
+    )
     parser.addoption(
         "--stride", type=int, help="try every Nth step of a sweep, in place of --full's every one"
     )
@@ -32,6 +34,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line(
         "markers", "host: needs root on a private host, though it uses no fixture that does"
+    )
+    config.addinivalue_line(
+        "markers", "matrix(*ids): without --full, run only these cases, or else the first"
     )
     if os.geteuid() == 0 and not support.in_private_host():
         raise pytest.UsageError(
@@ -60,10 +65,18 @@ def pytest_unconfigure(config):
 def pytest_collection_modifyitems(config, items):
     full, vm = config.getoption("--full"), config.getoption("--vm")
 
+    first_cases = {}
+
+    def is_sample(item):
+        if not (matrix := item.get_closest_marker("matrix")):
+            return True
+        case = item.callspec.id
+        return case in (matrix.args or [first_cases.setdefault(item.function, case)])
+
     def is_wanted(item):
         if item.get_closest_marker("vm"):
             return vm
-        return full or not (vm or item.get_closest_marker("full"))
+        return full or (not vm and not item.get_closest_marker("full") and is_sample(item))
 
     wanted = list(filter(is_wanted, items))
     possible = [item for item in wanted if support.in_private_host() or not _needs_host(item)]

@@ -4,29 +4,11 @@ import os
 import sqlite3
 from contextlib import closing
 
-from agentuser.linux.fsuid import AsService
 from agentuser.protocol.operations import AuditLine
 from agentuser.store import database
-from agentuser.store.database import Store
 
-LATE = "late.db"
 _AGENTS = "agent IN (SELECT uid FROM main.uids WHERE owner = :owner)"
 _REVIEWS = "review IN (SELECT id FROM main.reviews WHERE owner = :owner)"
-_TRAFFIC = "time, agent, action, host, port, detail, result, denied, sent, received, count"
-_STILL_HERE = "WHERE agent IN (SELECT uid FROM main.agents)"
-# Each can be repeated, since a crash may leave the export in place.
-_ABSORB = (
-    f"INSERT INTO main.traffic ({_TRAFFIC}) SELECT {_TRAFFIC} FROM late.traffic"
-    f" EXCEPT SELECT {_TRAFFIC} FROM main.traffic",
-    f"INSERT INTO main.outlets SELECT * FROM late.outlets {_STILL_HERE}"
-    " ON CONFLICT (agent, outlet) DO UPDATE SET sent = max(sent, excluded.sent)",
-    f"INSERT OR IGNORE INTO main.exposed_secrets SELECT * FROM late.exposed_secrets {_STILL_HERE}",
-    "INSERT OR IGNORE INTO main.findings SELECT * FROM late.findings"
-    " WHERE review IN (SELECT id FROM main.reviews)",
-    "INSERT OR IGNORE INTO main.baselines SELECT * FROM late.baselines",
-    "UPDATE main.secrets AS s SET rotated = coalesce("
-    "(SELECT rotated FROM late.secrets WHERE (id, value) = (s.id, s.value)), rotated)",
-)
 
 
 class Format1State:
@@ -98,21 +80,3 @@ def _create_format_2(path: str) -> None:
             f"""PRAGMA auto_vacuum=FULL; PRAGMA application_id={database.APPLICATION_ID};
             BEGIN; {"".join(database.schema()[2])} PRAGMA user_version=2; COMMIT; PRAGMA journal_mode=WAL"""
         )
-
-
-def is_late(store: Store) -> bool:
-    with AsService():
-        return os.path.exists(f"{os.path.dirname(store.path)}/{LATE}")
-
-
-def absorb(store: Store) -> None:
-    """In one service at a time."""
-    late = f"{os.path.dirname(store.path)}/{LATE}"
-    with AsService():
-        if os.path.exists(late):
-            store.change("ATTACH ? AS late", late)
-            with store:
-                for statement in _ABSORB:
-                    store.change(statement)
-            store.change("DETACH late")
-            os.unlink(late)

@@ -54,6 +54,7 @@ def test_a_grant_that_works_outside_sessions_counts_at_once_and_after_a_reset(ow
 
 
 @pytest.mark.parametrize("outlet", OUTLETS, ids=" ".join)
+@pytest.mark.matrix
 def test_an_agent_with_an_outlet_gets_no_sensitive_grant_unasked(owner, outlet):
     owner.au(*outlet)
     assert refused(owner, "grant", "hr", "r", "--sensitive") and not reads(owner)
@@ -63,6 +64,7 @@ def test_an_agent_with_an_outlet_gets_no_sensitive_grant_unasked(owner, outlet):
 
 
 @pytest.mark.parametrize("outlet", OUTLETS, ids=" ".join)
+@pytest.mark.matrix
 def test_no_new_outlet_after_a_sensitive_read_until_reset(owner, outlet):
     owner.au("grant", "hr", "r", "--sensitive")
     owner.run(f"cp {owner.home}/hr/pay ~")

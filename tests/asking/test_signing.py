@@ -28,6 +28,7 @@ def env(alice, project):
 
 
 @pytest.mark.parametrize("kind", KEYS)
+@pytest.mark.matrix
 def test_a_commit_is_signed_and_logged_and_a_tag_is_not(alice, project, env, kind):
     alice.sh(f"set -e; {KEYS[kind]}; git config --global commit.gpgsign true", env=env)
     alice.run(COMMIT, cwd=project, env=env)

@@ -2,48 +2,50 @@ import os
 
 import pytest
 
+from support import world
 from support.shell import refusal
 
+BAD_COMMANDS = [
+    (["grant", "missing", "rw"], 1, "no such file"),
+    (["grant", "", "rw"], 2, "empty"),
+    (["grant", "proj", "rwz"], 2, "unknown rights"),
+    (["grant", "proj", "w"], 2, "r, rx, rw or rwx"),
+    (["grant", "proj"], 2, "RIGHTS"),
+    (["grant", "proj", "r", "--ttl", "soon"], 2, "not a duration"),
+    (["grant", "proj", "rw", "--unprotect", "../x"], 2, "not inside"),
+    (["grant", "proj", "r", "-a", "nobody"], 1, "agentuser create nobody"),
+    (["grant", "/", "r"], 1, "system folder"),
+    (["grant", "/usr", "r"], 1, "system folder"),
+    (["grant", "/proc/sys", "r"], 1, "/proc"),
+    (["grant", "/dev/null", "r"], 1, "/dev"),
+    (["grant", "/opt/agentuser/bin", "r"], 1, "agentuser's own files"),
+    (["grant", ".", "rw"], 1, "sshd"),
+    (["deny", "proj"], 1, "not inside any grant"),
+    (["create", "../x"], 2, "not a valid agent name"),
+    (["create", "a b\x1b[2J"], 2, r"a b\x1b[2J"),
+    (["create", "x" * 65], 2, "up to 64"),
+    (["create", "x", "--owner", "root"], 1, "only root"),
+    (["destroy"], 2, "name"),
+    (["frobnicate"], 2, "No such command"),
+    (["run", "--grnt", "x", "true"], 2, "--grant"),
+    (["run", "--grant", "proj", "true"], 2, "PATH:RIGHTS"),
+    (["run", "--grant", "missing:r", "true"], 125, "no such file"),
+    (["run", "--env", "UNSET", "true"], 2, "UNSET"),
+    (["run", "--env", "a b=1", "true"], 2, "not a variable name"),
+    (["run", "--rm", "-a", "x", "true"], 2, "--rm"),
+]
 
-@pytest.mark.parametrize(
-    ("command", "code", "says"),
-    [
-        (["grant", "missing", "rw"], 1, "no such file"),
-        (["grant", "", "rw"], 2, "empty"),
-        (["grant", "proj", "rwz"], 2, "unknown rights"),
-        (["grant", "proj", "w"], 2, "r, rx, rw or rwx"),
-        (["grant", "proj"], 2, "RIGHTS"),
-        (["grant", "proj", "r", "--ttl", "soon"], 2, "not a duration"),
-        (["grant", "proj", "rw", "--unprotect", "../x"], 2, "not inside"),
-        (["grant", "proj", "r", "-a", "nobody"], 1, "agentuser create nobody"),
-        (["grant", "/", "r"], 1, "system folder"),
-        (["grant", "/usr", "r"], 1, "system folder"),
-        (["grant", "/proc/sys", "r"], 1, "/proc"),
-        (["grant", "/dev/null", "r"], 1, "/dev"),
-        (["grant", "/opt/agentuser/bin", "r"], 1, "agentuser's own files"),
-        (["grant", ".", "rw"], 1, "sshd"),
-        (["deny", "proj"], 1, "not inside any grant"),
-        (["create", "../x"], 2, "not a valid agent name"),
-        (["create", "a b\x1b[2J"], 2, r"a b\x1b[2J"),
-        (["create", "x" * 65], 2, "up to 64"),
-        (["create", "x", "--owner", "root"], 1, "only root"),
-        (["destroy"], 2, "name"),
-        (["frobnicate"], 2, "No such command"),
-        (["run", "--grnt", "x", "true"], 2, "--grant"),
-        (["run", "--grant", "proj", "true"], 2, "PATH:RIGHTS"),
-        (["run", "--grant", "missing:r", "true"], 125, "no such file"),
-        (["run", "--env", "UNSET", "true"], 2, "UNSET"),
-        (["run", "--env", "a b=1", "true"], 2, "not a variable name"),
-        (["run", "--rm", "-a", "x", "true"], 2, "--rm"),
-    ],
-)
-def test_bad_input_gets_one_message_and_changes_nothing(alice, project, snapshot, command, code, says):
+
+def test_bad_input_gets_one_message_and_changes_nothing(alice, project, snapshot):
     before = snapshot(alice.home)
-    assert says in refusal(alice.au(*command, check=False), code)
-    assert snapshot(alice.home) == before and alice.json("list")["agents"] == []
+    for command, code, says in BAD_COMMANDS:
+        assert says in refusal(alice.au(*command, check=False), code), command
+        assert snapshot(alice.home) == before and world.traces(alice) == [], command
+    assert alice.json("list")["agents"] == []
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("WR", "rw"), ("ro", "r"), ("r-x", "rx"), ("xwr", "rwx")])
+@pytest.mark.matrix
 def test_rights_are_taken_in_any_spelling(alice, project, typed, meant):
     assert alice.json("grant", "proj/", typed)["rights"] == meant
 

@@ -119,6 +119,7 @@ def test_show_writes_a_file_that_makes_the_same_agent(alice):
         ('nett = ["pypi.org"]', "did you mean 'net'?"),
     ],
 )
+@pytest.mark.matrix
 def test_a_fault_at_the_end_of_the_file_stops_all_of_it(alice, host_policy, last, message):
     host_policy('forbidden_hosts = ["forbidden.example.org"]')
     alice.au("create", "old")
@@ -146,6 +147,7 @@ def test_only_prune_destroys_other_agents_and_only_the_owners(alice, bob, root):
 
 
 @pytest.mark.parametrize("how", ["option", "sudo", "key"])
+@pytest.mark.matrix
 def test_root_acts_for_an_owner_whose_home_the_tilde_is(alice, root, how):
     text = '[agents.ci]\npaths."~/proj" = "r"\n' + f'owner = "{alice.name}"' * (how == "key")
     args = ["--owner", alice.name] * (how == "option")

@@ -140,6 +140,7 @@ MANAGERS = {  # the folder on PATH, and where its `node` finds the real one
 
 
 @pytest.mark.parametrize("manager", MANAGERS)
+@pytest.mark.matrix
 def test_a_managers_shim_finds_its_program(alice, manager):
     shims, installs = MANAGERS[manager]
     alice.sh("mkdir -p disk/nvm; ln -s disk/nvm .nvm")

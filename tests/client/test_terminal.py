@@ -157,6 +157,7 @@ def test_a_hang_up_ends_every_process_even_those_that_ignore_it(alice, terminal,
 
 
 @pytest.mark.parametrize("end", ["kill -KILL $$", "kill -SEGV $$", "stop", "sigterm"])
+@pytest.mark.matrix
 def test_the_terminal_is_restored_however_a_session_ends(alice, root, terminal, end):
     before = modes(root, terminal)
     start(alice, terminal, FULL_SCREEN + "read -rn1; " + (end if "kill" in end else "sleep 600"))

@@ -161,6 +161,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.matrix
 def test_grant_names_what_else_git_needs(alice, project, layout):
     setup, work = LAYOUTS[layout]
     alice.sh(setup)

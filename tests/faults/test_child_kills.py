@@ -32,6 +32,7 @@ CASES = {
     "chmod": Case("chmod +x README.md; test -x README.md; chmod -x README.md"),
     "ask": Case("agentuser ask example.test", ("--net", "example.test")),
     "git": Case("mktemp new.XXXXXX; git add 'new.*'; git diff --quiet", setup=TRACKED_SECRET),
+    "proc": Case("true", ("--memory", "1G")),  # looks at the agent's processes where /proc hides them
     "renew": MINTED,
     "issue": MINTED,
     "worker": Case("test $(find [0-9]* -type f -writable | wc -l) = 3000", setup=MANY_FILES, cores=2),
@@ -43,16 +44,22 @@ SWEPT_ELSEWHERE = {"monitor", "service", "watcher", "pam_holder", "gateway", "fi
 def test_every_kind_of_process_is_in_a_sweep():
     sources = "".join(path.read_text() for path in (CHECKOUT / "agentuser").rglob("*.py"))
     names = set(re.findall(r'"(agentuser-[a-z]+)"', sources))
-    assert set(map(steps.role_named, names)) | {"worker"} == CASES.keys() | SWEPT_ELSEWHERE
+    assert set(map(steps.role_named, names)) == CASES.keys() | SWEPT_ELSEWHERE
 
 
 @pytest.mark.parametrize("victim", CASES)
+@pytest.mark.matrix("event", "chmod")
 def test_the_death_of_a_child_leaves_nothing_behind_and_the_next_run_works(
-    alice, client, stepped, stride, victim
+    alice, client, stepped, stride, victim, request
 ):
     case = CASES[victim]
     if len(os.sched_getaffinity(0)) < case.cores:
         pytest.skip("this child is not started on one core")
+    if victim == "proc":
+        subprocess.run(["mount", "-o", "remount,hidepid=2", "/proc"], check=True)
+        request.addfinalizer(
+            lambda: subprocess.run(["mount", "-o", "remount,hidepid=0", "/proc"], check=True)
+        )
     project = make_project(alice)
     alice.sh(case.setup, cwd=project)
     before = world.files(project)

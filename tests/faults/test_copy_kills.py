@@ -14,6 +14,7 @@ WORK = """sed -i '2i agent' numbers; rm -r src; mkdir -p new/in; echo x > new/in
 
 
 @pytest.mark.parametrize("command", ["undo", "accept"])
+@pytest.mark.matrix
 def test_a_kill_at_any_step_leaves_each_file_old_or_new(alice, client, project, stepped, stride, command):
     alice.sh("seq 20 > numbers; git add -A; git commit -qm numbers", cwd=project)
     for number in itertools.count(1, 5 if stride == 1 else 2 * stride):

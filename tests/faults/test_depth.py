@@ -95,10 +95,11 @@ def state_size(alice):
     [
         (1000, 200, "Makefile"),
         (600, 1, ".env"),
-        pytest.param(7000, 1, ".env", marks=pytest.mark.full),
-        pytest.param(10_000, 200, "", marks=pytest.mark.full),
+        (7000, 1, ".env"),
+        (10_000, 200, ""),
     ],
 )
+@pytest.mark.matrix
 def test_a_burrow_takes_bounded_state_and_is_handed_back(alice, levels, length, each):
     project = world.make_project(alice)
     alice.au("grant", project, "rwx")

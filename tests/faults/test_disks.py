@@ -54,6 +54,7 @@ COMMANDS = {
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.matrix("revoke")
 def test_a_state_disk_that_fills_at_any_commit_loses_nothing(
     alice, client, state_disk, stepped, name, stride
 ):
@@ -129,6 +130,7 @@ def test_a_grant_on_a_full_disk_is_refused_and_undone(alice, client, small_disk)
 
 
 @pytest.mark.parametrize("command", ["revoke", "destroy"])
+@pytest.mark.matrix
 def test_access_is_taken_away_on_a_full_disk(alice, client, small_disk, command):
     """With other agents' entries there, the ACLs that are left need blocks of their own."""
     project = world.make_project(alice, small_disk.point / "proj")
@@ -151,6 +153,7 @@ def test_access_is_taken_away_on_a_full_disk(alice, client, small_disk, command)
 
 
 @pytest.mark.parametrize("ending", ["exit", "destroy"])
+@pytest.mark.matrix
 def test_files_are_handed_back_on_a_disk_that_the_agent_filled(alice, client, small_disk, ending):
     project = world.make_project(alice, small_disk.point / "proj")
     client.grant(project, "rwx")

@@ -106,6 +106,14 @@ class Trial:
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("name", "victim"), CASES)
+@pytest.mark.matrix(
+    "create-monitor",
+    "grant-front end",
+    "revoke-service",
+    "destroy-everything",
+    "revoke-live-service",
+    "run-watcher",
+)
 def test_a_kill_leaves_the_state_before_or_after(alice, client, stepped, name, victim, stride):
     scene, (role, kinds) = SCENES[name], VICTIMS[victim]
     client.secret_add("api", "real-value", hosts=["api.example.test"])
@@ -180,6 +188,13 @@ def assert_partly_worked(owner, found, before, after):
 
 @pytest.mark.parametrize("options", [(), ("--bare",)], ids=["namespaces", "bare"])
 @pytest.mark.parametrize("victim", ["front end", "service", "monitor", "pam_holder", "first process"])
+@pytest.mark.matrix(
+    "front end-bare",
+    "service-namespaces",
+    "monitor-bare",
+    "pam_holder-namespaces",
+    "first process-namespaces",
+)
 def test_no_process_of_an_agents_outlives_its_session(alice, client, stepped, victim, options):
     stubborn = "trap '' HUP INT TERM; (setsid sleep 600 &); touch ~/up; sleep 600"
     up = Path(client.create("default")["home"], "up")

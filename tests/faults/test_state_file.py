@@ -38,6 +38,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.matrix("noise", "newer")
 def test_an_unusable_state_file_is_named_and_left_as_it_is(alice, root, client, kind):
     damage, says = DAMAGE[kind]
     project = world.make_project(alice)
@@ -69,6 +70,7 @@ def test_an_unusable_state_file_is_named_and_left_as_it_is(alice, root, client, 
         (None, "is missing"),
     ],
 )
+@pytest.mark.matrix
 def test_an_unusable_ledger_is_named_and_no_uid_is_given_twice(alice, root, bad, says):
     first, ledger = alice.json("create", "first")["uid"], Path(layout.LEDGER)
     kept = ledger.rename(f"{ledger}.kept")

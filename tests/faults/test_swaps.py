@@ -64,9 +64,8 @@ COMMANDS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 10))]
-)
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.matrix
 def test_swaps_between_any_two_steps_change_nothing_outside(alice, client, stepped, seed):
     """The test makes the agent's renames, so that they fall exactly between a look and an act."""
     scene, chance, swaps = Scene(alice, client), random.Random(seed), 0

@@ -272,6 +272,7 @@ def test_traverse_opens_the_way_for_plain_sudo(alice, root, project, snapshot):
 @pytest.mark.parametrize(
     "bring", ["mv ../in .", "cp -rp ../in .", "tar -C .. -c in | tar -xp", "rsync -a ../in ."]
 )
+@pytest.mark.matrix
 def test_sync_repairs_drift(alice, project, bring):
     alice.write("in/deep/file", "text", 0o640)
     alice.au("grant", "proj", "rw")
@@ -286,6 +287,7 @@ def test_sync_repairs_drift(alice, project, bring):
 @pytest.mark.parametrize(
     "act", ["mv proj moved", "rm -rf proj", "rm -rf proj; mkdir proj", "mv proj x; ln -s x proj"]
 )
+@pytest.mark.matrix
 def test_a_folder_that_is_gone_is_named_and_destroy_completes(alice, project, act):
     alice.au("grant", "proj", "rw")
     alice.sh(act)
@@ -305,6 +307,7 @@ def test_a_moved_folder_is_revoked_by_its_new_path(alice, project, snapshot):
 
 
 @pytest.mark.parametrize(("folders", "name_length"), [(40, 1), (601, 1), (150, 250)])
+@pytest.mark.matrix
 def test_a_large_tree_is_shared_between_two_workers(alice, snapshot, folders, name_length):
     make = f"""import os
 for n in range(6000):

@@ -27,6 +27,7 @@ def pending(user):
 
 
 @pytest.mark.parametrize("ending", ["grant expires", "agent expires", "revoke", "destroy"])
+@pytest.mark.matrix
 def test_it_waits_for_a_disk_that_is_not_mounted(alice, disk, ending):
     project = disk.point / "proj"
     disk.unmount()

@@ -33,8 +33,8 @@ def system_files(host):
 
 
 @pytest.fixture
-def host(fresh_host):
-    setup(fresh_host)
+def host(installed, fresh_host):
+    fresh_host.install()
     return fresh_host
 
 
@@ -50,6 +50,7 @@ def test_setup_changes_a_host_once_and_a_dry_run_foretells_it(fresh_host):
 
 
 @pytest.mark.parametrize("umask", [0o077, 0o000], ids=oct)
+@pytest.mark.matrix
 def test_all_can_read_and_only_root_can_change_what_is_installed(fresh_host, umask):
     setup(fresh_host, umask=umask)
     entries = snapshot(fresh_host.path(layout.INSTALL))
@@ -169,6 +170,7 @@ def test_the_hosts_access_rules_bar_agents_until_the_documented_line_is_added(ho
         ("mount -o remount,bind,ro /opt", [], "Read-only file system"),
     ],
 )
+@pytest.mark.matrix
 def test_a_host_that_is_unfit_is_left_unchanged(fresh_host, fault, args, message):
     fresh_host.root.sh(fault)
     before = system_files(fresh_host)

@@ -157,6 +157,7 @@ def test_two_owners_state_of_0_2_opens_whole_with_checkpoints_and_drafts(fresh_h
 
 
 @pytest.mark.parametrize("version", RELEASES)
+@pytest.mark.matrix("0.2.0")
 def test_sessions_of_a_release_stop_an_upgrade_unless_it_may_end_them(fresh_host, owners_of, version):
     alice, bob = owners_of(version)
     project = fresh_host.path(world.make_project(alice))
@@ -193,6 +194,7 @@ def test_sessions_of_a_release_stop_an_upgrade_unless_it_may_end_them(fresh_host
     assert after.pop("new")[1:] == (alice.uid, alice.gid, None, None) and after == before
 
 
+@pytest.mark.full
 def test_a_kill_at_any_step_of_the_upgrade_loses_nothing(fresh_host, owners_of, request):
     released = owners_of("0.1.0")
     for user in released:
@@ -200,10 +202,7 @@ def test_a_kill_at_any_step_of_the_upgrade_loses_nothing(fresh_host, owners_of, 
     before, root = [views(user) for user in released], fresh_host.root
     root.sh(f"cp -a {layout.STATE_DIR} /srv/state")
     upgrade(fresh_host)
-    stride, kills = (
-        request.config.getoption("--stride") or (1 if request.config.getoption("--full") else 7),
-        0,
-    )
+    stride, kills = request.config.getoption("--stride") or 1, 0
     program = f"{layout.INSTALL}/bin/python", "-c", "from agentuser.install.upgrade import upgrade; upgrade()"
     for call in ("fsync,fdatasync", "/^rename", "/chown", "/^unlink"):
         for number in itertools.count(1 + stride // 3, stride):

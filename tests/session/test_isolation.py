@@ -95,6 +95,7 @@ def test_a_read_grant_is_read_only_even_where_its_modes_let_anyone_write(alice, 
 
 @pytest.mark.parametrize("when", ["before", "during"])
 @pytest.mark.parametrize("rights", ["rx", "rwx"])
+@pytest.mark.matrix
 def test_a_grant_brings_no_device_and_no_setuid_bit(alice, mount, rights, when):
     top = alice.home / "disk"
     mount(top, "-t", "tmpfs", "-o", f"dev,suid,mode=755,uid={alice.uid},gid={alice.gid}", "tmpfs")

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -31,7 +32,12 @@ class Host:
         return Path(f"/proc/{self.pid}/root{path}" if self.pid else path)
 
     def install(self):
-        """Install the working tree, as `agentuser setup` does."""
+        """Install the working tree, as `agentuser setup` does.
+
+        A fresh host starts from a copy of this one's environment, which `setup` then only has to check.
+        """
+        if self.pid and os.path.exists(layout.INSTALL):
+            subprocess.run(["cp", "-a", layout.INSTALL, self.path("/opt")], check=True)
         script = "from agentuser.install.setup import install; install([])"
         self.root.call(sys.executable, "-B", "-c", script, cwd=CHECKOUT)
 

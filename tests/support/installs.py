@@ -33,9 +33,7 @@ def copy_checkout(host, to="/srv/agentuser"):
     host.path(to).mkdir()
     for name in _SOURCES:
         if (CHECKOUT / name).is_dir():
-            shutil.copytree(
-                CHECKOUT / name, host.path(to) / name, ignore=shutil.ignore_patterns("__pycache__")
-            )
+            shutil.copytree(CHECKOUT / name, host.path(to) / name)
         else:
             shutil.copy(CHECKOUT / name, host.path(to))
     host.root.call("chmod", "-R", "a+rX", to)

@@ -35,7 +35,7 @@ def role_named(name):
     return _ROLES.get(rest, rest) if prefix == "agentuser" else None
 
 
-def _own_role(what):
+def _own_role():
     """None for a process that does not report, such as a fork that has yet to take its own name."""
     if os.getpid() == _monitor:
         return "monitor"
@@ -43,14 +43,14 @@ def _own_role(what):
         role = role_named(os.fsdecode(comm.read()).strip())
     if role == "service" and os.getpid() not in _service:
         if os.getppid() != _monitor:
-            return "worker" if what.startswith("os.setxattr") else None
+            return None
         _service.add(os.getpid())  # it is still the service once the monitor has been killed
     return None if role in ("monitor", "gateway", "first process") else role
 
 
 def _step(kind, what):
     try:
-        if os.getpid() in _released or not (role := _own_role(what)):
+        if os.getpid() in _released or not (role := _own_role()):
             return
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as test:
             test.connect(SOCKET)
@@ -91,7 +91,7 @@ class _Libc(ctypes.CDLL):
             function.restype = ctypes.c_long
             steps = {_OPENAT2: (OPEN, "openat2"), _MOVE_MOUNT: (CHANGE, "move_mount")}
             return _reporting(function, lambda number, *_: steps.get(number.value))
-        if name in ("fchownat", "umount2", "renameat2"):
+        if name in ("fchownat", "umount2", "renameat2", "unshare"):
             return _reporting(function, lambda *_: (CHANGE, name))
         return function
 

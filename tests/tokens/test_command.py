@@ -73,6 +73,7 @@ def test_a_request_waits_for_a_credential_that_is_on_its_way(remote, alice):
         ("""echo '{"Expiration": "2001-01-01T00:00:00Z"}'""", "already expired"),
     ],
 )
+@pytest.mark.matrix
 def test_a_command_that_fails_gives_a_clear_error_and_no_token(alice, command, said):
     add(alice, command, "--host", HOST)
     result = alice.au("token", "issue", "api", check=False)
@@ -100,6 +101,7 @@ def test_a_daemon_that_the_command_leaves_does_not_hold_it_up(alice):
 @pytest.mark.parametrize(
     "command", ["~/proj/mint", "~/link", "sh ~/proj/mint", "sh -c '. $HOME/proj/mint'", "~/uses"]
 )
+@pytest.mark.matrix
 def test_nothing_that_an_agent_can_write_is_run(alice, command):
     alice.write("proj/mint", "#!/bin/sh\necho value\n", 0o755)
     alice.write("uses", f"#!{alice.home}/proj/mint\n", 0o755)

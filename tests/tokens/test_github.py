@@ -30,6 +30,7 @@ def test_a_token_is_narrowed_to_repositories_and_permissions(remote, alice):
 
 
 @pytest.mark.parametrize("ending", ["token revoke gh", "secret remove gh", "destroy default"])
+@pytest.mark.matrix
 def test_it_is_revoked_at_github_when_the_owner_ends_it(remote, alice, ending):
     add(remote, alice)
     alice.au("token", "issue", "gh")

@@ -105,6 +105,7 @@ def test_a_new_refresh_token_is_kept_even_if_the_rest_is_nonsense(remote, alice)
         ({"reply": "", "status": 307, "headers": {"Location": "https://other.test/"}}, "answered 307"),
     ],
 )
+@pytest.mark.matrix
 def test_nonsense_gives_a_clear_error_and_no_token(remote, alice, behaviour, said):
     add(alice, "oauth-client", CLIENT_SECRET)
     remote.behave(**behaviour)

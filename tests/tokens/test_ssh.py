@@ -26,6 +26,7 @@ def login(user, options=""):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.matrix
 def test_ssh_logs_in_as_the_named_principal_only(remote, alice, bob, kind):
     add(remote, alice, kind)
     shell = Shell(alice, "--token", "deploy")

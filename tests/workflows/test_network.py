@@ -80,6 +80,7 @@ def test_an_address_or_a_block_is_granted_with_its_port(net, alice):
 
 
 @pytest.mark.parametrize("name", ["intranet.test", "neighbour.test", "thishost.test", "loop.test"])
+@pytest.mark.matrix
 def test_a_name_leads_to_the_local_network_only_with_local(net, alice, host_server, name):
     host_server("0.0.0.0", ECHO)
     alice.au("net", "allow", f"{name}:{ECHO}")
@@ -96,6 +97,7 @@ def test_a_name_leads_to_the_local_network_only_with_local(net, alice, host_serv
 
 
 @pytest.mark.parametrize("wide", ["*", f"0.0.0.0/0:{ECHO}"])
+@pytest.mark.matrix
 def test_the_whole_internet_leaves_the_local_network_closed(net, alice, host_server, wide):
     host_server("0.0.0.0", ECHO)
     probe = Probe(alice, "--net", wide)

@@ -76,6 +76,7 @@ def test_host_policys_proxy_wins_over_the_callers_settings(net, alice, host_poli
         (f"socks5://{PRIVATE}:8888", "the proxy is not an http://HOST:PORT address"),
     ],
 )
+@pytest.mark.matrix
 def test_a_proxy_that_fails_is_named_and_never_bypassed(net, alice, proxy, reason):
     result = alice.run(f"{CURL} https://example.test", "--net", "*", env={"HTTPS_PROXY": proxy}, check=False)
     assert result.stdout == ""

@@ -125,6 +125,7 @@ def test_a_secret_is_for_its_service_alone_and_is_erased_when_removed(remote, al
 @pytest.mark.parametrize(
     "typed", [b"value-1234", b"value-1234\n", b"value-1234\r\n", b"\xef\xbb\xbfvalue-1234\r\n"]
 )
+@pytest.mark.matrix
 def test_a_line_ending_is_not_part_of_the_value(remote, alice, typed):
     alice.au("secret", "add", "api", "--host", f"HTTPS://{HOST}./v1", "--header", "X-Api-Key", input=typed)
     alice.run(curl("/x", f'-H "x-api-key: {FILE}"', token=None), "--token", "api")
@@ -145,28 +146,27 @@ def test_the_prompt_hides_what_is_typed(remote, alice):
     assert remote.last() == "Bearer typed-1234"
 
 
-@pytest.mark.parametrize(
-    ("options", "value", "said"),
-    [
-        (["--host", HOST], "", "is empty"),
-        (["--host", HOST], "hunter2\r\nX-Evil: 1", "line break"),
-        (["--host", HOST], "hunter2 ", "space"),
-        (["--host", HOST], "hunter2\0", "control character"),
-        (["--host", HOST], "hunter2" * 9000, "longer than"),
-        (["--host", HOST, "hunter2"], "", "on stdin"),
-        ([], "hunter2", "--host"),
-        (["--host", "*"], "hunter2", "name each host"),
-        (["--host", HOST, "--header", "x-key: hunter2"], "hunter2", "only a name"),
-        (["--host", HOST, "--header", "Host"], "hunter2", "cannot carry"),
-        (["--host", HOST, "--env", "KEY=hunter2"], "hunter2", "only the name"),
-        (["--host", HOST, "--issuer", "ssh", "--principal", "me"], "hunter2", "ssh-keygen"),
-    ],
-    ids=lambda item: str(item)[-30:],
-)
-def test_a_bad_secret_is_refused_without_being_shown(alice, options, value, said):
-    result = alice.au("secret", "add", "api", *options, input=value, check=False)
-    assert result.returncode == 2 and said in result.stderr
-    assert "hunter2" not in result.stderr + str(alice.json("log"))
+BAD_SECRETS = [
+    (["--host", HOST], "", "is empty"),
+    (["--host", HOST], "hunter2\r\nX-Evil: 1", "line break"),
+    (["--host", HOST], "hunter2 ", "space"),
+    (["--host", HOST], "hunter2\0", "control character"),
+    (["--host", HOST], "hunter2" * 9000, "longer than"),
+    (["--host", HOST, "hunter2"], "", "on stdin"),
+    ([], "hunter2", "--host"),
+    (["--host", "*"], "hunter2", "name each host"),
+    (["--host", HOST, "--header", "x-key: hunter2"], "hunter2", "only a name"),
+    (["--host", HOST, "--header", "Host"], "hunter2", "cannot carry"),
+    (["--host", HOST, "--env", "KEY=hunter2"], "hunter2", "only the name"),
+    (["--host", HOST, "--issuer", "ssh", "--principal", "me"], "hunter2", "ssh-keygen"),
+]
+
+
+def test_a_bad_secret_is_refused_without_being_shown(alice):
+    for options, value, said in BAD_SECRETS:
+        result = alice.au("secret", "add", "api", *options, input=value, check=False)
+        assert result.returncode == 2 and said in result.stderr and "hunter2" not in result.stderr, said
+    assert "hunter2" not in str(alice.json("log"))
     assert alice.json("secret", "list")["secrets"] == []
 
 

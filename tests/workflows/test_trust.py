@@ -148,6 +148,7 @@ def test_read_all_is_for_root_alone(root, alice):
     "option",
     ["--net=example.test", "--publish=8000", "--profile=python", "--bare", "--nested", "--grant=/srv:r"],
 )
+@pytest.mark.matrix
 def test_read_all_takes_no_outlet(root, option):
     done = root.run("echo ran", "--profile", "read-all", "--accept-exposure", option, check=False)
     assert (done.returncode, done.stdout) == (2, "") and "no outlet" in done.stderr
