@@ -25,7 +25,7 @@ def ensure(ctx: Context, name: str) -> Agent:
 
 
 def check_room(ctx: Context) -> None:
-    """For a dry run, and so that a refusal uses up no uid. The monitor checks again."""
+    """Refuse an agent beyond `max_agents` before a uid is used up for it. The monitor checks again."""
     if len(agents.every(ctx.store)) >= ctx.policy.max_agents:
         raise ctx.policy.too_many_agents(ctx.owner.name)
 

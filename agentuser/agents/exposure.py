@@ -1,4 +1,8 @@
-"""No read is temporary: what each agent could read, and where it could send, since its last reset."""
+"""What each agent could read, and where it could send, since its last reset.
+
+An agent may remember or copy what it reads, so a path counts even after its grant is revoked. A way to send
+things out (a host, port, token or socket) is called an outlet.
+"""
 
 import time
 
@@ -57,7 +61,7 @@ def exposure(ctx: Context, request: requests.Exposure) -> results.ExposureResult
 
 
 def check_outlet(ctx: Context, agent: Agent, accept: bool) -> None:
-    """Before an agent gets a host, a port, a token or a --bare session that it does not have."""
+    """Refuse a new outlet, or a --bare session, to an agent that may have read something sensitive."""
     if accept:
         return
     read = exposed.first_sensitive(ctx.store, agent.uid)
@@ -76,7 +80,7 @@ def check_outlet(ctx: Context, agent: Agent, accept: bool) -> None:
 
 
 def check_sensitive(ctx: Context, agent: Agent, accept: bool) -> None:
-    """Before an agent gets a sensitive grant."""
+    """Refuse a sensitive grant to an agent that has an outlet."""
     outlets = [] if accept else sorted(_open_outlets(ctx.store, agent))
     if outlets:
         more = f" and {len(outlets) - 3} more" if len(outlets) > 3 else ""
@@ -87,7 +91,7 @@ def check_sensitive(ctx: Context, agent: Agent, accept: bool) -> None:
 
 
 def record_session(ctx: Context, agent: Agent, session: SessionRecord) -> None:
-    """Hosts, ports and tokens are noted when they are granted."""
+    """Note the paths and sockets that a session gets. Other outlets are noted when they are granted."""
     for grant in _grants(ctx.store, agent):
         if grant.session in (None, session.id) or session.bare:  # ACL entries do not know about sessions
             exposed.add_path(
@@ -112,7 +116,7 @@ def has_read(ctx: Context, agent: Agent, path: str) -> bool:
 
 
 def clear(ctx: Context, agent: Agent) -> None:
-    """Once its processes are gone and its home is empty."""
+    """Start the agent's record afresh. Call it once its processes are gone and its home is empty."""
     with ctx.store:
         exposed.forget(ctx.store, agent.uid)
         traffic.forget_outlets(ctx.store, agent.uid)

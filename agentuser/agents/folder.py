@@ -12,7 +12,7 @@ from agentuser.store import agents, grants
 
 
 def own(ctx: Context) -> list[Agent]:
-    """Those that a profile made for this folder, or else for the nearest one above it."""
+    """The agents that a profile made for the caller's folder, or else for the nearest one above it."""
     made = [agent for agent in agents.every(ctx.store) if agent.name[-9:-8] == "-" and agent.state == "live"]
     for folder in (ctx.cwd, *names.ancestors(ctx.cwd)) if made and ctx.cwd else ():
         if found := [agent for agent in made if agent.name.endswith(names.folder_mark(folder))]:
@@ -37,13 +37,13 @@ def likeliest(ctx: Context, found: list[Agent]) -> list[Agent]:
 
 
 def note_shorthand(ctx: Context) -> None:
-    """Only where `-a .` will mean the same when the hint is typed."""
+    """Let hints say `-a .` for the folder's agent, if it has exactly one."""
     found = own(ctx)
     ctx.folders_agent = found[0].name if len(found) == 1 else ""
 
 
 def _at_work(ctx: Context) -> list[Agent]:
-    """Any other but the default one that may write here."""
+    """The agents, other than the default one, that may write in the caller's folder."""
     return [
         agent
         for agent in agents.every(ctx.store)

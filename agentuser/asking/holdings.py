@@ -1,4 +1,7 @@
-"""Whether a session has what it asks for. The state file alone decides, so this tells nothing new."""
+"""Whether a session already has what it asks for.
+
+Only the state file is read, so the answer cannot tell an agent whether a path exists.
+"""
 
 import time
 

@@ -30,7 +30,7 @@ class Signer:
         self._left = _MAX_SIGNATURES
 
     def sign(self, commit: bytes) -> str:
-        """No signature leaves before it is in the log."""
+        """Sign a commit. The signature is returned only once the audit log has a record of it."""
         ctx, signing = self._ctx, self._signing
         if signing is None:
             raise Error("this session cannot sign; your owner can start it with --sign")

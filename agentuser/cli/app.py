@@ -12,12 +12,11 @@ from typer.core import TyperGroup
 from agentuser import __version__
 from agentuser.cli import (
     agents,
-    apply,
     approve,
     completion,
     copies,
-    doctor,
     grants,
+    host,
     inside,
     net,
     output,
@@ -71,7 +70,7 @@ def build() -> click.Command:
         context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
     )
     app.callback()(_options)
-    for module in (grants, copies, agents, reports, net, tokens, profiles, apply, approve, setup, doctor):
+    for module in (grants, copies, agents, reports, net, tokens, profiles, host, approve, setup):
         module.register(app)
     group = typer.main.get_command(app)
     assert isinstance(group, click.Group)

@@ -60,7 +60,7 @@ def approve(
 
 
 def _prompt(client: Client, request: RequestInfo, ttl: str | None) -> bool:
-    """False to quit."""
+    """Ask the owner about one request. Returns False if the owner wants to quit."""
     choices = "[n]o" if request["obstacle"] else "for this [s]ession, for [g]ood, [n]o"
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # a key that was meant for the one before must not answer
     print(f"  {choices}, or Enter to leave it: ", end="", flush=True)

@@ -75,7 +75,7 @@ def _ask(arguments: list[str]) -> int:
 
 
 def _sign() -> int:
-    """As gpg would. git takes whatever kind of signature it is given."""
+    """Answer git as gpg would. git stores the signature unread, so it may be an SSH one too."""
     reply = _send(WantsSignature(os.fsdecode(sys.stdin.buffer.read())), None)
     if not reply.yes:
         raise Error(reply.text)

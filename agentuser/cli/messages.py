@@ -1,9 +1,12 @@
-"""What agentuser says on stderr."""
+"""What agentuser shows on stderr: messages, and a progress bar for long work."""
 
 import os
+from typing import TYPE_CHECKING
 
-from agentuser.cli.bar import bar
 from agentuser.errors import printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 
 def say(text: str, hint: str = "") -> None:
@@ -15,3 +18,34 @@ def say(text: str, hint: str = "") -> None:
         os.write(2, lines.encode())
     except OSError:
         pass
+
+
+class _Bar:
+    """A progress bar on a terminal, from the first report of long work until anything is printed."""
+
+    def __init__(self) -> None:
+        self.shown: Progress | None = None
+
+    def update(self, done: int) -> None:
+        """0 says that the work is over."""
+        if not done or not os.isatty(2):
+            self.clear()
+            return
+        if self.shown is None:
+            # Slow to import, and only long work on a terminal needs them.
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress
+
+            columns = (BarColumn(), "{task.completed:,} files")
+            self.shown = Progress(*columns, console=Console(stderr=True), transient=True)
+            self.shown.add_task("", total=None)
+            self.shown.start()
+        self.shown.update(self.shown.task_ids[0], completed=done)
+
+    def clear(self) -> None:
+        if self.shown is not None:
+            self.shown.stop()
+            self.shown = None
+
+
+bar = _Bar()

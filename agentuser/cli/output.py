@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from agentuser.api import Client
 from agentuser.cli import messages
-from agentuser.cli.bar import bar as bar
+from agentuser.cli.messages import bar as bar
 from agentuser.errors import printable
 from agentuser.model import display
 

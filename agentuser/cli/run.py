@@ -3,7 +3,7 @@
 import os
 
 from agentuser.cli import messages
-from agentuser.cli.bar import bar
+from agentuser.cli.messages import bar
 from agentuser.cli.parser import Option, Syntax
 from agentuser.client.connection import Connection, Requester
 from agentuser.errors import Error, usage

@@ -16,7 +16,7 @@ _ACCOUNT_STACKS = ("/etc/pam.d/common-account", "/etc/pam.d/system-auth")
 
 
 def explained(error: Error) -> Error:
-    """The monitor has our mounts, so what is read-only for us is so for root."""
+    """Add the likely cause as a hint. The monitor shares our mounts, so we can check those for it."""
     hint = error.hint
     if any(sign in error.message.lower() for sign in _OF_READ_ONLY) and (closed := _read_only()):
         hint = (

@@ -72,7 +72,7 @@ class Connection:
         return news
 
     def next_batch(self) -> LogResult:
-        """Of a log that is followed."""
+        """The next records of `log --follow`."""
         while not isinstance(news := self.step(), Partial):
             pass
         return cast(LogResult, news.value)
@@ -105,7 +105,7 @@ _sent_ahead: list[tuple[Request[Noted], Connection]] = []
 
 
 def send_ahead(request: Request[Noted]) -> None:
-    """For the next `Requester` that would send the same."""
+    """Send a request now. A `Requester` that is later asked for the same one takes over this connection."""
     (connection := Connection(None)).send(request)
     _sent_ahead.append((request, connection))
 

@@ -157,7 +157,7 @@ def _session(client: Requester, run: launch.RunSettings) -> tuple[str, RunResult
 
 
 def _limits(trial: RunResult) -> health.Finding:
-    """Soft ones are no fault: many a host or unit has no others to offer."""
+    """Limits that are only watched, with no cgroup, are no fault: many hosts offer nothing better."""
     if trial["hard_limits"]:
         return health.finding("limits", OK, "hard: the kernel holds them, in a cgroup for each session")
     has_cgroups = os.path.exists("/sys/fs/cgroup/cgroup.controllers")

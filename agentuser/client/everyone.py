@@ -19,7 +19,7 @@ _NEW_OWNERS_EVERY = 500  # milliseconds
 
 
 def is_visible(client: Requester) -> bool:
-    """Only to real root, acting for no one else."""
+    """Whether the caller sees every owner's agents: only root does, when it acts for nobody else."""
     return os.geteuid() == 0 and spawn.acting_for(client.owner) is None
 
 

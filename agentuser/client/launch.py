@@ -69,7 +69,7 @@ def launch(
 
 
 def _offer_git_folder(client: Requester, request: requests.Run, fds: relay.Fds) -> list[str]:
-    """At a profile's first run in a linked worktree or a submodule, where git works only with it."""
+    """Offer to grant the git folder of a linked worktree or submodule, which git needs, at a first run."""
     lacking = (need for need in request.needs if need.what == OWN_FOLDER and need.path == need.folder)
     folder = next((need.folder for need in lacking if not names.inside(need.folder, request.cwd)), None)
     if not folder or any(

@@ -129,7 +129,7 @@ def _key_entries(caller: FrontEndUser, key: profiles.Key) -> list[RunKey]:
 
 
 def _folders(caller: FrontEndUser) -> list[str]:
-    """The first that has a name wins. None of them is in a project."""
+    """Where profiles are looked up, in order. No project folder is among them, since agents write there."""
     tops = (f"{caller.home}/{layout.OWNER_CONFIG_DIR}", layout.CONFIG_DIR, layout.DATA_DIR)
     return [f"{top}/profiles/" for top in tops]
 

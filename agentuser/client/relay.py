@@ -53,9 +53,9 @@ class Relay:
                 elif isinstance(news, Stopped):
                     self._suspend()
                 elif isinstance(news, Asked):
-                    from agentuser.client import alerts  # most sessions ask for nothing
+                    from agentuser.client import terminal  # most sessions ask for nothing
 
-                    alerts.alert(news.text, self.terminal.screen if self.terminal else None)
+                    terminal.alert(news.text, self.terminal.screen if self.terminal else None)
                 elif isinstance(news, Over):
                     self._drain(news.code >= 124)
             result = cast(RunResult, news.value)
@@ -163,7 +163,7 @@ class Relay:
         return fd in ready, self._over in ready
 
     def _copy_out(self, source: int, sink: int) -> None:
-        """If nobody reads ours any more, closing the agent's gives it SIGPIPE."""
+        """Pass on one output stream. Once our reader has gone, close it, so that the agent gets SIGPIPE."""
         try:
             while self._ready(source, select.POLLIN)[0] and (data := _read(source)) != b"":
                 while data:
@@ -175,7 +175,7 @@ class Relay:
             os.close(source)
 
     def _feed(self, sink: int, data: bytes) -> bytes:
-        """Returns what the agent did not live to take."""
+        """Write to the agent's input. Returns what was left unwritten when the session ended."""
         while data and self._ready(sink, select.POLLOUT) == (True, False):
             try:
                 data = data[os.write(sink, data) :]

@@ -49,7 +49,7 @@ _SYSTEM = ("/usr/", "/etc/", "/lib/")
 
 
 def add_to(request: Run, caller: FrontEndUser, git: Settings) -> None:
-    """After any profile. A variable that is set already stays."""
+    """Add the owner's tool settings to a run, after its profiles. A variable that is set already stays."""
     cleaner, request.store = Cleaner(caller.home), _pnpm_store(request, caller)
     found = {
         NPMRC: "".join(

@@ -34,7 +34,7 @@ def start(owner: str | None = None) -> Started:
 
 
 def start_ahead() -> None:
-    """For the next `start`, which reports any failure. A service that gets no request does nothing."""
+    """Start a monitor early, for the next `start` to take. If none does, it exits without doing anything."""
     try:
         environment = _environment(None)
         _started_ahead.append((environment, _spawn(environment)))

@@ -56,7 +56,7 @@ class RelayedConnection:
                 connections.reset(sock)
 
     def mark_whole(self) -> None:
-        """Until this, closing a socket resets it. So does the gateway's death."""
+        """Let the sockets close normally. Before this, a close or the gateway's death resets the peers."""
         with self._lock:
             for sock in self._sockets():
                 connections.reset_on_close(sock, False)
@@ -202,7 +202,7 @@ class Outbound(RelayedConnection):
             raise Refusal(f"the proxy {hosts.join(*through[:2])}: {reason}", denied=False) from None
 
     def _resolve(self, required: bool) -> list[Range]:
-        """Behind a proxy, outside names often do not resolve here. The proxy then has the last word."""
+        """Look the host up. Behind a proxy, a name that does not resolve here is left to the proxy."""
         texts = LOOPBACK if self.host == hosts.LOCALHOST else [self.host]
         try:
             return [address for text in texts if (address := addresses.parse(text))] or _look_up(self.host)

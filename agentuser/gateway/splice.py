@@ -83,7 +83,7 @@ class Flow:
 
 
 def run(*flows: Flow) -> socket.socket | None:
-    """Until every flow has ended, or a side has broken off: that side is returned."""
+    """Relay until every flow has ended or a side has broken off. Returns that side, if any."""
     for flow in flows:
         flow.source.setblocking(False)
         flow.sink.setblocking(False)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from agentuser.errors import Error
+from agentuser.layout import RESOLVER
 from agentuser.linux.loop import now
 from agentuser.linux.sockets import listen_on_loopback
 from agentuser.model import addresses, hosts
 from agentuser.model.hosts import Rule
-from agentuser.network.resolver import overlay_resolver
 from agentuser.protocol.gateway import (
     Configure,
     Finish,
@@ -21,6 +21,7 @@ from agentuser.protocol.gateway import (
     SwapSettings,
 )
 from agentuser.protocol.operations import SetRedirects
+from agentuser.running.files import SessionFiles
 from agentuser.running.live import LiveSession
 from agentuser.store import traffic
 
@@ -58,7 +59,7 @@ class Network:
         self._in_force: tuple[Outlets, Outlets, list[int]] | None = None
         self._read_grants()
         self._redirect(wait=False)  # nft works while the launch goes on; `refresh` waits for it
-        overlay_resolver(session.files)
+        _overlay_resolver(session.files)
         for sock in self._held:
             session.loop.watch(sock.fileno(), self._wake)
 
@@ -252,3 +253,19 @@ def _on_loopback(rules: list[Rule]) -> list[tuple[int, int, int]]:
         elif (block := rule.block) and addresses.is_loopback(block):
             found.add((block.first, block.prefix, rule.port))
     return sorted(found)
+
+
+def _overlay_resolver(files: SessionFiles) -> None:
+    """Send look-ups to the gateway. The host's settings may name sockets that the session lacks."""
+    try:
+        with open("/etc/nsswitch.conf", "rb") as lines:
+            others = b"".join(line for line in lines if not line.lstrip().lower().startswith(b"hosts"))
+    except FileNotFoundError:
+        others = b""
+    own = socket.gethostname()
+    names = "".join(f"127.0.0.1 {name}\n::1 {name}\n" for name in (hosts.LOCALHOST, own))
+    # Without a search list, glibc would try each refused name again under the host's own domain.
+    search = "search .\n" if "." in own else ""
+    files.overlay("/etc/nsswitch.conf", "nsswitch.conf", b"hosts: files dns\n" + others)
+    files.overlay("/etc/hosts", "hosts", os.fsencode(names))
+    files.overlay("/etc/resolv.conf", "resolv.conf", f"nameserver {RESOLVER}\n{search}".encode())

@@ -18,7 +18,7 @@ class Answer(Message, tag="Answer"):
 
 
 class Command(Opening, tag="Command"):
-    """The last of them. A bare session's comes with its folder."""
+    """The command to run, which ends the opening. A bare session's brings a descriptor of its folder."""
 
     argv: list[str]
     cwd: str
@@ -117,7 +117,7 @@ class StandIns(Message, tag="StandIns"):
 
 
 class Followed(NamedTuple):
-    """An outcome, with whose it is."""
+    """An `OrderOutcome`, with the number of the session that gave it."""
 
     session: int
     ended: str

@@ -70,7 +70,7 @@ def announced(ctx: Context, agent: str | None) -> dict[int, str]:
 
 
 def cut(ctx: Context, asked: dict[int, str], order: Cut | Halt) -> list[Followed]:
-    """Does not wait for a session to end, and leaves one that does not answer to `refresh` or `stop`."""
+    """Send the order, and wait briefly for answers. The handler deals with a session that gives none."""
     channels = {number: _connect(ctx, number, _CUT_PATIENCE) for number in asked}
     for reached in filter(None, channels.values()):
         reached.tell(order)
@@ -112,7 +112,7 @@ def _report(ctx: Context, agent: str, reply: Followed) -> None:
 
 
 def stop(ctx: Context, agent: Agent, reason: str) -> list[int]:
-    """Returns once their processes are gone."""
+    """End the agent's sessions, and return their numbers once their processes are gone."""
     return [reply.session for reply in _ask(ctx, running(ctx, agent.uid), Halt(reason))]
 
 
@@ -125,7 +125,7 @@ def halt(ctx: Context, agent: int, reason: str) -> None:
 
 
 def _connect(ctx: Context, session: int, patience: float) -> Channel | None:
-    """None if its supervisor is gone."""
+    """A channel to the session's supervisor, or None if that is gone."""
     sock = socket.socket(socket.AF_UNIX)
     sock.settimeout(patience)
     try:
@@ -172,7 +172,7 @@ def _ends_within(ctx: Context, session: SessionRecord, seconds: float) -> bool:
 
 
 def _kill(ctx: Context, session: SessionRecord) -> None:
-    """The monitor ends the agent's processes when the supervisor goes."""
+    """Kill a supervisor that is stuck. Its monitor then ends the agent's processes."""
     try:
         with open(os.pidfd_open(session.pid), "rb", 0) as handle:
             if channel := _connect(ctx, session.id, 0):  # so the pid was still the supervisor's

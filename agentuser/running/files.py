@@ -51,12 +51,12 @@ class SessionFiles:
             os.rename(draft, f"{self.folder}/{name}")
 
     def open_link(self, target: str) -> int:
-        """A new symlink, to mount."""
+        """Make a symlink and open it, so that it can be mounted."""
         self.link(name := f".link-{os.urandom(8).hex()}", target)
         return self.open(name)
 
     def stand_in(self, name: str, content: bytes, executable: bool, mtime: int) -> None:
-        """A file that keeps its inode, with the folders above it."""
+        """Write a file that is mounted over another. It keeps its inode, so the mount shows changes."""
         path = f"{self.folder}/{name}"
         with AsService():
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -81,7 +81,7 @@ class SessionFiles:
         self.write(name, content)
 
     def hide_hosts_passwords(self) -> None:
-        """pam_env's files are open to all."""
+        """Show the files that pam_env reads, which anyone may open, without the passwords in their URLs."""
         for path in environment.HOSTS_FILES:
             with suppress(OSError):
                 text = os.fsdecode(read_small(path) or b"")
@@ -104,7 +104,7 @@ class SessionFiles:
         return listener
 
     def mount(self, mounts: Mounts) -> None:
-        """A system file that the host lacks is left out."""
+        """Mount the folder and the overlays. An overlay for a system file that the host lacks is left out."""
         shown = {path: name for path, name in self._overlays.items() if mounts.has(path)}
         for path, name in {self.inside: ".", **shown}.items():
             source = self.open(name)
@@ -114,7 +114,7 @@ class SessionFiles:
                 os.close(source)
 
     def mount_links(self, mounts: Mounts, paths: Iterable[str]) -> None:
-        """Each of the host's symlinks, at its own place."""
+        """Give the session a copy of each of these symlinks of the host's, at the same path."""
         for path in paths:
             with suppress(OSError), ExitStack() as opened:
                 opened.callback(os.close, source := self.open_link(os.readlink(path)))

@@ -24,7 +24,7 @@ class Mounts:
         return given
 
     def open(self, path: str) -> int:
-        """Through no symlink. A final symlink is opened as itself."""
+        """Open a path of the session's through no symlink. A final symlink is opened as itself."""
         return files.open_exact(path[1:] or ".", os.O_PATH | os.O_NOFOLLOW, dir_fd=self.root)
 
     def place(self, path: str, like: int | None = None) -> int:
@@ -48,7 +48,7 @@ class Mounts:
         return fd
 
     def cover(self, place: int, stand_in: str = "") -> None:
-        """With a blank, if the stand-in is missing or of another kind than what is there."""
+        """Hide a place under its stand-in, or under an empty file or folder if that is missing or unfit."""
         if stand_in and stat.S_ISLNK(os.fstat(place).st_mode):
             return
         if stand_in and self.open_stand_in:
@@ -60,7 +60,7 @@ class Mounts:
         self.step("cover", place)
 
     def cover_again(self, path: str, stand_in: str) -> None:
-        """If the file that was covered has been replaced, and the kernel has so dropped the mount."""
+        """Cover a file anew if it has been replaced, which makes the kernel drop the mount on it."""
         with suppress(OSError), ExitStack() as opened:
             opened.callback(os.close, folder := self.open(path.rpartition("/")[0]))
             opened.callback(os.close, place := self.open(path))
@@ -68,7 +68,7 @@ class Mounts:
                 self.cover(place, stand_in)
 
     def hold_place(self, path: str) -> None:
-        """An empty file, where the session has nothing."""
+        """Make an empty file at the path, if the session has nothing there."""
         with suppress(OSError), open(os.devnull, "rb", 0) as like:
             os.close(self.place(self._resolved(path), like.fileno()))
 

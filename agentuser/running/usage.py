@@ -1,4 +1,4 @@
-"""Measuring a session's processes."""
+"""Measuring an agent's processes: for a session's limits, and for `ps`."""
 
 import os
 import time
@@ -7,10 +7,12 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.linux import descriptors
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.operations import OpenMemoryMap, ViewProcesses
+from agentuser.protocol.results import Process
 
 _CROWD = 16 * (os.cpu_count() or 1)
 _SLICE = 0.05  # seconds of measuring, between which the supervisor does its other work
@@ -63,7 +65,7 @@ class Usage:
             try:
                 if self.root is not None and (count := len(psutil.pids()) - 1) > self.task_limit:
                     return count, 0
-                self._round = self._round or self._look()
+                self._round = self._round or self._measure_in_steps()
                 while (result := next(self._round)) is None:
                     if time.monotonic() > deadline:
                         return None
@@ -83,7 +85,7 @@ class Usage:
         finally:
             os.close(folder)
 
-    def _look(self) -> Iterator[tuple[int, int] | None]:
+    def _measure_in_steps(self) -> Iterator[tuple[int, int] | None]:
         """Shared pages are shared out only near the limit, since that is slow."""
         if self.root is None:
             pids = [child.pid for child in psutil.Process(self.first).children(recursive=True)]
@@ -114,3 +116,32 @@ class Usage:
                 memory -= size
             yield None
         yield tasks, memory
+
+
+def list_processes(ctx: Context, uid: int) -> list[Process]:
+    """All of an agent's, in a session or not, for `ps`."""
+    rows: list[Process] = []
+    with reading(ctx.monitor, uid, None):
+        for pid in psutil.pids():
+            try:
+                if uid in (member := psutil.Process(pid)).uids():
+                    with (found := living_thread(member)).oneshot():
+                        if found.status() != psutil.STATUS_ZOMBIE:
+                            rows.append({**_row(found), "pid": pid})
+            except (OSError, psutil.Error):
+                pass
+    return rows
+
+
+def _row(found: psutil.Process) -> Process:
+    times, age = found.cpu_times(), max(time.time() - found.create_time(), 1.0)
+    used = times.user + times.system
+    return {
+        "pid": found.pid,
+        "ppid": found.ppid(),
+        "name": found.name(),
+        "command": [word[:1000] for word in found.cmdline()[:100]],
+        "cpu_seconds": round(used, 2),
+        "cpu_percent": round(100 * used / age, 1),
+        "memory": found.memory_info().rss,
+    }

@@ -40,7 +40,7 @@ def create(ctx: Context, request: requests.Create) -> results.CreateResult:
 
 
 def destroy(ctx: Context, request: requests.Destroy) -> results.DestroyResult:
-    """Its sessions have been stopped already, whatever becomes of the rest."""
+    """The agent's sessions were stopped before this handler began, even if it now refuses."""
     name = request.agent
     found, had = ctx.find(name), copies.drafts_of(ctx.store, name)
     going = _drafts_that_go(ctx, name, "destroy", request.force, request.keep_drafts)

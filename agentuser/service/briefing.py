@@ -1,4 +1,4 @@
-"""What the model is told about its session, and the owner about what the agent's program still lacks."""
+"""The note that tells the model about its session, and notices of what the agent's program still lacks."""
 
 from collections.abc import Mapping, Sequence
 
@@ -44,7 +44,7 @@ def note(session: LiveSession, grants: Sequence[Grant]) -> str:
 
 
 def name_wants(session: LiveSession, wants: Sequence[Want], environment: Mapping[str, str]) -> None:
-    """Each once for an agent, and for throwaway ones once in all."""
+    """Tell the owner what a profile's program lacks: once for each agent, and once for all throwaway ones."""
     ctx, agent = session.ctx, session.agent
     for want in wants[:_MAX_WANTS]:
         lacks, hint = _lacking(session, want, environment)

@@ -120,7 +120,7 @@ def _state(ctx: Context) -> str:
 
 
 def _leftovers(ctx: Context, of_host: bool) -> str:
-    """What is overdue was recovered before this request, so this is what that cannot mend."""
+    """What a crash left that recovery cannot mend. Recovery has run just before this request."""
     owned = agents.every(ctx.store)
     known = {*ctx.monitor.ask(CountUids()).users, *(agent.user for agent in owned)}
     for account in pwd.getpwall():

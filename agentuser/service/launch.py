@@ -146,9 +146,7 @@ class Launch:
         }
 
     def _start_chmod_server(self, to_init: int) -> None:
-        from agentuser.session.chmod_server import (
-            ChmodServerLink,  # most commands change no mode of the owner's
-        )
+        from agentuser.session.chmod_server import ChmodServerLink  # most commands need none
 
         self.session.parts.append(ChmodServerLink(self.session, to_init))
 
@@ -249,7 +247,7 @@ class Launch:
         return any(names.inside(path, folder) for folder in self.ctx.policy.system_paths)
 
     def _name_unmet(self, *kinds: str) -> None:
-        """Each only once."""
+        """Tell the owner which needs of these kinds the session cannot reach, each only once."""
         due = [need for need in self.unmet if need.kind in kinds]
         self.unmet = [need for need in self.unmet if need.kind not in kinds]
         self.explained = self.explained or any(need.kind == COMMAND for need in due)
@@ -257,7 +255,7 @@ class Launch:
             self.ctx.notice(message, hint)
 
     def _introduce(self, command: Command) -> None:
-        """On a terminal, what the agent can reach besides the folder that it starts in."""
+        """Say what the session lacks and, on a terminal, what it can reach besides its starting folder."""
         ctx, agent, grants = self.ctx, self.agent, self.view.plan.grants
         if self.request.bare:
             ctx.notice(_BARE)

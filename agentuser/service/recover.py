@@ -137,7 +137,7 @@ def _recover(ctx: Context, agent: Agent, done: list[str]) -> None:
 
 
 def _drop(ctx: Context, name: str, due: list[Grant]) -> list[str]:
-    """Nobody has asked for these, so a lasting one whose tree is out of reach is not given up."""
+    """Revoke overdue grants. If a lasting one's tree is out of reach, its revoke stays pending."""
     granting.drop(ctx, due, unasked=[row for row in due if row.session is None and row.state != "adding"])
     stuck, done = {row.id for row in grants.every(ctx.store)} if due else set(), []
     for row in due:
@@ -160,7 +160,7 @@ def _hand_back(ctx: Context, agent: Agent, since: float, due: list[Grant]) -> No
 
 
 def _clear_lost_session(ctx: Context, agent: Agent, session: SessionRecord, busy: bool) -> str:
-    """A session whose supervisor never saw it end."""
+    """Tidy up after a session whose supervisor died before the session had ended."""
     if session.bare and not busy:  # no namespace took its processes along
         accounts.end_processes(ctx, agent, "")
     sessions.mark_ended(ctx.store, session.id)

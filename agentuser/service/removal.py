@@ -41,7 +41,7 @@ def remove(ctx: Context, agent: Agent, reason: str, unasked: bool = False) -> li
 
 
 def holdings(ctx: Context, agent: Agent) -> object:
-    """All that it has for good."""
+    """The agent's grants, hosts, ports and tokens that outlast a session, as a value to compare."""
     store = ctx.store
     return (
         [row.id for row in grants.in_force(store, agent.uid, 0) if row.session is None],
@@ -53,10 +53,8 @@ def holdings(ctx: Context, agent: Agent) -> object:
 
 def take_back(ctx: Context, agent: Agent, held: object) -> None:
     """Remove an agent that was made for a run that failed, unless something else has come to use it."""
-    with (
-        ctx.agent_lock(agent.name),
-        suppress(Error, OSError, sqlite3.Error),
-    ):  # the run's failure matters more
+    # A failure here is dropped, since the run's own failure matters more.
+    with ctx.agent_lock(agent.name), suppress(Error, OSError, sqlite3.Error):
         is_there = agents.by_uid(ctx.store, agent.uid) is not None
         if is_there and holdings(ctx, agent) == held and not control.running(ctx, agent.uid):
             remove(ctx, agent, "its first run failed")

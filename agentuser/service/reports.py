@@ -2,14 +2,13 @@
 
 import time
 
-from agentuser.agents import processes
 from agentuser.context import Context
 from agentuser.grants import pending, validity
 from agentuser.model import display, rights
 from agentuser.model.records import Agent, Grant
 from agentuser.network import requests as network
 from agentuser.protocol import requests, results
-from agentuser.running import control
+from agentuser.running import control, usage
 from agentuser.store import agents, grants
 from agentuser.tokens import requests as tokens
 
@@ -65,7 +64,7 @@ def ps(ctx: Context, request: requests.Ps) -> results.PsResult:
     found: list[results.RunningAgent] = [
         {"name": one.name, "owner": ctx.owner.name, "sessions": _sessions(ctx, one), "processes": running}
         for one in _live(ctx)
-        if request.agent in (None, one.name) and (running := processes.describe(ctx, one.uid))
+        if request.agent in (None, one.name) and (running := usage.list_processes(ctx, one.uid))
     ]
     return {"agents": found}
 

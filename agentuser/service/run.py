@@ -61,7 +61,7 @@ def run(ctx: Context, request: Run) -> RunResult:
 def _prepare(
     ctx: Context, request: Run, name: str, chosen: limits.RunLimits, copies: RunCopies
 ) -> tuple[Launch, tokens.RunKeys] | list[str]:
-    """Or the agent's profiles that the caller has yet to apply."""
+    """The launch, or else the names of the agent's profiles that the caller must apply and ask again with."""
     rm = request.rm
     with ctx.agent_lock(name):
         recover(ctx, name)
@@ -166,7 +166,7 @@ def _check(ctx: Context, request: Run) -> None:
 
 
 def _check_no_outlet(ctx: Context, agent: Agent) -> None:
-    """What it reads counts as sensitive, so later outlets are refused until a reset."""
+    """For an agent that reads everything. That counts as sensitive, so it gets no outlet until a reset."""
     try:
         exposure.check_sensitive(ctx, agent, False)
     except Error as error:

@@ -52,7 +52,7 @@ class SessionHandle:
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def home_has(self, path: str) -> bool:
-        """Only the agent can look. If the session has failed, `await_view` says why."""
+        """Ask init, since only the agent can enter its home. If init has failed, `await_view` says why."""
         self.init.tell(HomeHas(path))
         return self.init.receive(Answer) == Answer(True)
 
@@ -74,8 +74,7 @@ class SessionHandle:
             self.confirmed = bool(self._monitor.ask(EndSession(wait=True)).value)
 
     def release(self) -> None:
-        if (
-            self.confirmed
-        ):  # a watcher that was forked just now still has a copy, and would put off the handback
+        if self.confirmed:
+            # Closing is not enough: a child that was forked just now still has a copy of the descriptor.
             fcntl.flock(self._lock, fcntl.LOCK_UN)
         os.close(self._lock)

@@ -8,14 +8,14 @@ _MAX_SIZE = 16 << 20
 
 
 def fill(home: str, files: dict[str, str]) -> None:
-    """Only where they are missing."""
+    """Write each file that the home does not have yet."""
     for name, content in files.items():
         if not os.path.lexists(f"{home}/{name}"):
             _write(f"{home}/{name}", content)
 
 
 def keep_current(home: str, files: dict[str, str]) -> None:
-    """Each follows the owner's file, and goes when that does, unless the agent has changed it."""
+    """Update or remove the agent's copy of each of the owner's settings, unless the agent has changed it."""
     try:
         before = dict(json.loads(_read(f"{home}/{_RECORD}") or "{}"))
     except (ValueError, TypeError, RecursionError):
@@ -29,7 +29,7 @@ def keep_current(home: str, files: dict[str, str]) -> None:
 
 
 def _read(path: str) -> str | None:
-    """None only if it is missing."""
+    """The file's content, or None only if it is missing."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
             return os.fsdecode(file.read(_MAX_SIZE) or b"")

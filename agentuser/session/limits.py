@@ -47,7 +47,7 @@ def kernel_task_limit(policy: Policy, max_procs: int, other_sessions: int) -> in
 
 
 class Limits:
-    """The kernel holds them if the session has a cgroup. Otherwise its processes are watched."""
+    """The kernel enforces the limits if the session has a cgroup. Otherwise we poll its processes."""
 
     def __init__(self, session: LiveSession, handle: SessionHandle, chosen: RunLimits, closely: bool) -> None:
         self.session = session

@@ -42,7 +42,7 @@ class LiveMounts:
             )
 
     def mount(self, mounts: Mounts) -> None:
-        """Before the command starts."""
+        """Make all the session's mounts, before its command starts."""
         self._mounter = Mounter(mounts)
         try:
             self.session.files.mount(mounts)
@@ -80,7 +80,7 @@ class LiveMounts:
         return narrowed if nested else busy + self._connected(old, narrowed)
 
     def _connected(self, old: MountPlan, narrowed: list[str]) -> list[str]:
-        """A connection outlasts its socket's mount."""
+        """The revoked sockets to which the session may still be connected, since that outlasts a mount."""
         lost = [g.path for g in old.grants if g.socket_user is not None and g.path in narrowed]
         if not (lost and self._mounter):
             return []
@@ -89,7 +89,7 @@ class LiveMounts:
         return [path for path in lost if sockets.may_be_connected(self._mounter.mounts.root, path)]
 
     def _plan_again(self) -> None:
-        """A grant may have expired just now."""
+        """For a change in git's files. A grant may have expired meanwhile, and that can end the session."""
         if in_use := self.update():
             self.session.end(KILLED, f"it was still using {in_use[0]}, which was taken from it")
 
@@ -130,7 +130,7 @@ class LiveMounts:
         self.close()
 
     def _end_if_still_open(self) -> None:
-        """With no mounts, only the walk can take a path away, and an agent can make that long."""
+        """A bare session loses a path only when the ACLs are gone, and an agent can make that walk long."""
         if any(cut.kind in ("grant", "rights") for cut in self.session.cuts):
             self.session.end(KILLED, "it is bare, and a path could not be taken from it in time")
 

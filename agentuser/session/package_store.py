@@ -14,7 +14,7 @@ _NAME = "store"
 
 
 def added(plan: MountPlan, path: str) -> MountPlan:
-    """Unless the owner has granted or denied the store itself, or lets the agent write around it."""
+    """The plan with the store's mount, unless a grant or deny names the store, or makes it writable."""
     around = view.serving(plan.mounts, path)
     if (around and around.kind != READ_ONLY) or any(names.inside(g.path, path) for g in plan.grants):
         return plan
@@ -23,7 +23,7 @@ def added(plan: MountPlan, path: str) -> MountPlan:
 
 
 def prepare(mounts: Mounts, private: int, path: str) -> None:
-    """Before the grants are mounted."""
+    """Make the agent's store ready. Call it before the grants are mounted."""
     with suppress(OSError), ExitStack() as opened:
         with suppress(FileExistsError):
             os.mkdir(_NAME, dir_fd=private)

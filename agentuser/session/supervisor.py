@@ -210,7 +210,7 @@ class Supervisor:
         self.session.end(STOPPED, reason)
 
     def _refresh(self, keep_running: bool = False, with_view: bool = True) -> list[str]:
-        """A session that cannot follow the state file does not go on."""
+        """Follow the state file, or end the session. Returns lost paths that it may still be using."""
         session = self.session
         if self.code is not None:
             return []

@@ -5,7 +5,7 @@ from agentuser.store.database import Store
 
 
 def every(store: Store) -> list[Agent]:
-    """In every state, by name."""
+    """All agents, half-made and half-destroyed ones too, by name."""
     return [Agent(*row) for row in store.rows("SELECT * FROM agents ORDER BY name")]
 
 
@@ -20,7 +20,7 @@ def by_uid(store: Store, uid: int) -> Agent | None:
 
 
 def uids_ever(store: Store) -> set[int]:
-    """Those of destroyed agents too."""
+    """Every uid that the owner's agents have had, destroyed ones included."""
     return {uid for (uid,) in store.raw_rows("SELECT uid FROM uids")}
 
 
@@ -45,7 +45,7 @@ def set_terms(store: Store, uid: int, ttl: int | None, expires: float | None, pr
 
 
 def delete(store: Store, uid: int) -> None:
-    """With all that it holds. Its review, its traffic and its row in `uids` stay."""
+    """Delete an agent with all that it holds. Its review, its traffic and its row in `uids` stay."""
     store.change("DELETE FROM agents WHERE uid = ?", uid)
 
 

@@ -29,7 +29,7 @@ def answer_of(store: Store, ask: int) -> bool | None:
 
 
 def add(store: Store, session: int, target: str, rights: int, reason: str) -> tuple[int, bool] | None:
-    """Its id, and whether it is new: the same one again only takes the new reason. None past a limit."""
+    """Returns the request's id and whether it is new, or None past a limit. A repeat updates the reason."""
     now = time.time()
     with store:
         store.change("DELETE FROM asks WHERE NOT was_refused AND answer NOTNULL AND time < ?", now - 86400)

@@ -99,7 +99,7 @@ class Store:
 
 
 def keep_reserve(store: Store) -> None:
-    """Agents' homes share the state's disk, and one that fills it must not become indestructible."""
+    """Set disk space aside. Agents' homes share the state's disk, and it takes room to destroy an agent."""
     with AsService():
         if _free_space() > 2 * _RESERVE_SIZE:
             with open(_reserve(store), "ab") as file:
@@ -108,7 +108,7 @@ def keep_reserve(store: Store) -> None:
 
 
 def use_reserve(store: Store) -> None:
-    """For commands that must work on a full disk, where SQLite cannot even read. It lasts for several."""
+    """On a full disk, where SQLite cannot even read, free a piece of the reserve for this command."""
     with AsService(), suppress(FileNotFoundError):
         if _free_space() < _RESERVE_PIECE:
             os.truncate(_reserve(store), max(os.path.getsize(_reserve(store)) - _RESERVE_PIECE, 0))

@@ -10,7 +10,7 @@ _MAX_EXCEPTIONS = 16  # trees
 
 
 def every(store: Store) -> list[Grant]:
-    """In every state, oldest first."""
+    """All grants and denies, half-made and half-revoked ones too, oldest first."""
     return [Grant(*row) for row in store.rows("SELECT * FROM grants ORDER BY id")]
 
 
@@ -63,13 +63,13 @@ def set_owners_lists(store: Store, files: list[tuple[str, bytes]]) -> None:
 
 
 def move(store: Store, grants: Iterable[Grant], old: str, new: str) -> None:
-    """For grants at or inside `old`, which is now `new`."""
+    """Change the paths of grants at or inside the folder `old`, which was renamed to `new`."""
     changes = ((new + grant.path[len(old) :], grant.id) for grant in grants)
     store.change_many("UPDATE grants SET path = ? WHERE id = ?", changes)
 
 
 def delete(store: Store, grants: Iterable[Grant]) -> None:
-    """With what was known about their trees, unless another grant needs it."""
+    """Delete grants, and what is stored about their trees unless another grant needs it."""
     with store:
         store.change_many("DELETE FROM grants WHERE id = ?", ((grant.id,) for grant in grants))
         needed = "SELECT path FROM grants UNION SELECT root FROM exceptions"

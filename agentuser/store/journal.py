@@ -36,7 +36,7 @@ def add_baselines(store: Store, hidden: Iterable[tuple[Written, bytes]]) -> None
 
 
 def drop_superseded(store: Store, done: Iterable[Written]) -> None:
-    """Once these are on their inodes, the baselines of the ACLs before them."""
+    """Delete the baselines of earlier ACLs, once these have been written to their inodes."""
     store.change_many(f"DELETE FROM baselines WHERE {_INODE} AND written != ?", done)
 
 

@@ -63,7 +63,7 @@ class Lock:
             return os.path.exists(self.path)
 
     def is_taken(self) -> bool:
-        """By someone else."""
+        """Whether another holder has it."""
         if self._depth or not self.exists():
             return False
         if is_free := self.acquire(wait=False):
@@ -71,7 +71,7 @@ class Lock:
         return not is_free
 
     def is_broken(self) -> bool:
-        """Whether a holder has died with it since the last `mend`. Both are for the holder."""
+        """Whether an earlier holder died with the lock, since the last `mend`. Call both while holding it."""
         return os.fstat(self.fd).st_size == _BROKEN
 
     def mend(self) -> None:

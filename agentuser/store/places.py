@@ -2,7 +2,7 @@
 
 from agentuser import layout
 
-DRAFT_BOX, DRAFT_TREE = "box", "tree"  # a draft's files are in box/tree on its shelf
+DRAFT_BOX, DRAFT_TREE = "box", "tree"  # a draft's files are in box/tree in its snapshot store
 
 
 class Places:
@@ -11,7 +11,7 @@ class Places:
         self.run = f"{layout.OWNERS_RUN_DIR}/{owner}"
 
     def shelf(self, name: str) -> str:
-        """See `copies/store/snapshot_store.py`."""
+        """The folder of one snapshot store. See `copies/store/snapshot_store.py`."""
         return f"{self.state.rpartition('/')[0]}/{name}"
 
     def session(self, number: int) -> str:

@@ -14,7 +14,7 @@ def every(store: Store) -> list[SessionRecord]:
 
 
 def unended(store: Store, agent: int) -> list[SessionRecord]:
-    """Those that are only starting too."""
+    """The agent's sessions that have not ended, including those that are still starting."""
     sql = f"{_SELECT} WHERE agent = ? AND ended IS NULL"
     return [SessionRecord(*row) for row in store.rows(sql, agent)]
 
@@ -34,5 +34,5 @@ def mark_ended(store: Store, session: int) -> None:
 
 
 def delete(store: Store, sessions: Iterable[int]) -> None:
-    """With the hosts, ports, keys and tokens that lasted for those runs."""
+    """Delete sessions, with the hosts, ports, keys and tokens that lasted only for them."""
     store.change_many("DELETE FROM sessions WHERE id = ?", ((session,) for session in sessions))

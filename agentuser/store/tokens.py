@@ -46,14 +46,14 @@ def replace_secret(store: Store, old: Secret, new: Secret) -> None:
 
 
 def set_rotated(store: Store, secret: Secret, rotated: str) -> None:
-    """Unless the owner has given it another value meanwhile."""
+    """Store an issuer's new refresh token, unless the owner has replaced the secret meanwhile."""
     store.change(
         "UPDATE secrets SET rotated = ? WHERE id = ? AND value = ?", rotated, secret.id, secret.value
     )
 
 
 def delete_secret(store: Store, secret: int) -> None:
-    """With its tokens."""
+    """Delete a secret and its tokens."""
     store.change("DELETE FROM secrets WHERE id = ?", secret)
 
 
@@ -91,7 +91,7 @@ def holders(store: Store, secret: int) -> set[int]:
 
 
 def add_token(store: Store, token: Token) -> int:
-    """In place of one that has just expired."""
+    """Add a token. It replaces one for the same secret that has just expired."""
     with store:
         sql = "DELETE FROM tokens WHERE agent = ? AND secret = ? AND session IS ?"
         store.change(sql, token.agent, token.secret, token.session)
@@ -108,7 +108,7 @@ def delete_tokens(store: Store, tokens: Iterable[Token]) -> None:
 
 
 def delete_agents_tokens(store: Store, agent: int) -> bool:
-    """Whether it had any."""
+    """Returns whether the agent had any."""
     return bool(store.change("DELETE FROM tokens WHERE agent = ?", agent))
 
 
@@ -155,7 +155,7 @@ def add_credential(
 
 
 def disown_credentials(store: Store, secret: Secret) -> None:
-    """From now on they are spent, and the secret's tokens need new ones."""
+    """Mark a secret's credentials as spent, so that its tokens get new ones."""
     sql = """UPDATE credentials SET secret = NULL, token = NULL
              WHERE secret = ? OR token IN (SELECT id FROM tokens WHERE secret = ?)"""
     store.change(sql, secret.id, secret.id)

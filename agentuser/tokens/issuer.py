@@ -8,10 +8,9 @@ from typing import Literal, Protocol, cast
 from agentuser.errors import Error
 from agentuser.model import secrets
 from agentuser.model.policy import Policy
-from agentuser.protocol.issuers import Issued
 from agentuser.protocol.wire import failure
 from agentuser.tokens.jobs import BackgroundJob
-from agentuser.tokens.order import Minted, MintOrder
+from agentuser.tokens.order import Issued, Minted, MintOrder
 
 Action = Literal["check", "mint", "revoke"]
 

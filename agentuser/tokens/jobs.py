@@ -1,4 +1,4 @@
-"""Work done in a child that shares no descriptor, lock or fate with the process that asks.
+"""Work done in a child that has none of its parent's descriptors or locks, and can outlive it.
 
 It is a fork: a fresh interpreter would either lose the service's own uid, or be one that the owner can trace.
 """

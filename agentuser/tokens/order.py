@@ -1,4 +1,4 @@
-"""What an issuer is told, and what it gives."""
+"""What an issuer gets to work with, and what its job answers."""
 
 import json
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from agentuser.model import units
 from agentuser.model.owner import Owner
+from agentuser.protocol.wire import AnyText, Failure, Message
 
 _DEFAULT_LIFETIME = "5m"
 
@@ -38,3 +39,12 @@ class MintOrder:
 class Minted(NamedTuple):
     value: str
     expires: float
+
+
+class Issued(Message, tag="Issued"):
+    """Has a `value` only after minting."""
+
+    rotated: str  # the refresh token now in force, which must be stored even after a failure
+    value: AnyText = ""
+    expires: float = 0
+    failure: Failure | None = None

@@ -60,7 +60,7 @@ class Conversation:
         return sock
 
     def _next(self, client: Peer) -> bool:
-        """Serve one request. Whether another may follow."""
+        """Serve one request. Returns whether another may follow on this connection."""
         request = None
         try:
             try:
@@ -157,7 +157,7 @@ class Conversation:
     def _refuse(self, client: Peer, request: h11.Request | None, refused: RequestRefused) -> None:
         status, reason = refused.status, printable(refused.reason)
         fields = dict(request.headers) if request else {}
-        # git asks once without credentials, to be told which kind to send.
+        # git asks once without credentials, to learn which kind to send.
         if not (refused.challenge and _is_git(fields) and AUTHORIZATION not in fields):
             detail = f"{request.method.decode()} {_path(request)}" if request else ""
             host, port = self._connection.host, self._connection.port
@@ -203,7 +203,7 @@ def _reusable(side: Peer) -> bool:
 
 
 def _is_idle(upstream: Peer) -> bool:
-    """Neither closed, nor speaking out of turn."""
+    """Whether a kept connection is still open, and has sent nothing that was not asked for."""
     try:
         return not upstream.http.trailing_data[0] and upstream.read() is None
     except OSError:

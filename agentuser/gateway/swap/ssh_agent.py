@@ -82,7 +82,7 @@ def _take(fields: io.BytesIO) -> bytes:
 
 
 def _is_login(data: bytes) -> bool:
-    """Not a commit or a file, whose signature would outlast the token."""
+    """Whether the data to sign is an SSH login. A signature on a commit or file would outlast the token."""
     fields = io.BytesIO(data)
     _take(fields)  # the SSH session's id
     return fields.read(1) == _USERAUTH_REQUEST

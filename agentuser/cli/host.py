@@ -1,10 +1,10 @@
-"""The `apply` command."""
+"""The commands that look after a host: `apply` and `doctor`."""
 
 from typing import Annotated
 
 import typer
 
-from agentuser.api import AppliedChange, ApplyResult
+from agentuser.api import AppliedChange, ApplyResult, DoctorResult
 from agentuser.cli import output
 from agentuser.cli.options import Json, OwnerName
 from agentuser.errors import usage
@@ -13,6 +13,7 @@ from agentuser.model import display
 
 def register(app: typer.Typer) -> None:
     app.command()(apply)
+    app.command()(doctor)
 
 
 def apply(
@@ -45,3 +46,19 @@ def apply(
         file, check=check, prune=prune, allow_missing=allow_missing, on_change=None if as_json else show
     )
     output.emit(result, as_json, sum_up)
+
+
+def doctor(owner: OwnerName = None, as_json: Json = False) -> None:
+    """Check what works on this host, and name the fix for what does not. Exits 1 if a check fails."""
+    result = output.client(owner).doctor()
+    output.emit(result, as_json, _print)
+    if not result["ok"]:
+        raise typer.Exit(1)
+
+
+def _print(result: DoctorResult) -> None:
+    for check in result["checks"]:
+        status = "FAIL" if check["status"] == "fail" else check["status"]
+        output.line(f"{status:6}{check['name']:12}{check['detail']}")
+        if check["fix"]:
+            output.line(f"{'':18}fix: {check['fix']}")
