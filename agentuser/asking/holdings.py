@@ -34,7 +34,7 @@ def kept_from(ctx: Context, session: SessionRecord, path: str, rights: int) -> s
     kinds = grants.guard_kinds(ctx.store, session.agent, way)
     if closed := kinds & guards.COVERED:
         return guards.WHY_CLOSED[min(closed)]
-    is_protected = kinds & (guards.READ_ONLY | guards.JUDGED) and guards.UNPROTECTED not in kinds
+    is_protected = kinds & (guards.READ_ONLY | guards.CHECKED_BY_CONTENT) and guards.UNPROTECTED not in kinds
     return "it runs as you, so it is protected" if is_protected and rights & W else ""
 
 

@@ -1,4 +1,4 @@
-"""The owner's terminal, on the near side of a session's pty."""
+"""The owner's terminal: its modes during a session, and alerts on it and on the desktop."""
 
 import _thread
 import fcntl
@@ -86,19 +86,16 @@ class Terminal:
                 pass
 
 
-# Telling the owner that a request waits. This never prompts: the agent could imitate that.
-
-
 def alert(text: str, screen: int | None) -> None:
+    """Tell the owner that a request waits. This never prompts, since the agent could imitate a prompt."""
     text = f"{printable(text)[:200]}; answer with: agentuser approve"
     if screen is not None:
         with suppress(OSError):  # OSC 9 is a notification in many terminals, and the others have the bell
             os.write(screen, f"\x1b]9;agentuser: {text}\x07\a".encode())
     program = shutil.which("notify-send", path=layout.SYSTEM_PATH)  # an agent may write to the owner's PATH
     if program:
-        body = (
-            text.replace("&", "&amp;").replace("<", "&lt;").replace("\\", "\\\\")
-        )  # it may be read as markup
+        # The body may be read as markup.
+        body = text.replace("&", "&amp;").replace("<", "&lt;").replace("\\", "\\\\")
         quiet = [(os.POSIX_SPAWN_OPEN, fd, "/dev/null", os.O_RDWR, 0) for fd in range(3)]
         with suppress(OSError):
             pid = os.posix_spawn(program, [program, "--", "agentuser", body], os.environ, file_actions=quiet)

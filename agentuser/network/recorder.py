@@ -16,7 +16,7 @@ from agentuser.store import traffic as stored
 _NAMED = 3
 _REMEMBERED = 100
 _TRIM_EVERY = 500
-_BACKLOG, _RETRY = 10_000, 0.05
+_BACKLOG = 10_000
 
 
 class Recorder:
@@ -41,13 +41,9 @@ class Recorder:
         self._store_if_free()
 
     def _store_if_free(self) -> None:
-        """The supervisor must not wait for another command's write."""
-        with self._session.ctx.store.without_waiting():
-            if not self._store():
-                self._session.loop.call_in(_RETRY, self._store_if_free)
+        self._session.try_write(self._store, retry=self._store_if_free)
 
-    def _store(self) -> bool:
-        """False if the state file is locked."""
+    def _store(self) -> None:
         ctx, agent, record = self._session.ctx, self._session.agent, self._session.record
         new = []
         try:
@@ -61,15 +57,14 @@ class Recorder:
                     self._until_trim = _TRIM_EVERY
                     stored.trim(ctx.store)
         except sqlite3.Error as error:
-            if database.is_busy(error):
-                return False
+            if database.is_busy(error) and self._session.is_supervised:
+                raise  # for `try_write`
             if not self._warned:
                 self._warned, problem = True, ctx.explain(error)
                 ctx.notice(f"connections are missing from the log: {problem.message}", problem.hint)
         self._events, self._sent, self._refused = [], Counter(), []
         for host in new:
             self._session.alert(f"{agent.name} was refused {host}", is_waiting=False)
-        return True
 
     def summarise(self, rules: list[Rule]) -> None:
         """Name what was refused, and what failed: the agent's programs saw only a reset."""

@@ -91,9 +91,7 @@ def tell(ctx: Context, asked: Iterable[int], order: SessionOrder) -> None:
         channel.close()
 
 
-def refresh(
-    ctx: Context, agent: Agent, keep_running: bool = False, *, takes_away: bool = False
-) -> list[Followed]:
+def refresh(ctx: Context, agent: Agent, keep_running: bool = False) -> list[Followed]:
     """Have the agent's sessions follow the state file. One that cannot, and has too much, is ended."""
     replies = _ask(ctx, running(ctx, agent.uid), Follow(keep_running))
     for reply in replies:

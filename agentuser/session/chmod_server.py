@@ -29,7 +29,7 @@ from agentuser.store import agents, grants, versions
 from agentuser.tree import acls, name_lists
 from agentuser.tree.journal import Baselines
 
-_GUARDED = guards.COVERED | guards.READ_ONLY | guards.JUDGED | {guards.NAMED}
+_GUARDED = guards.COVERED | guards.READ_ONLY | guards.CHECKED_BY_CONTENT | {guards.NAMED}
 _LINKS_TRUSTED = 5  # seconds for which a count of links stands
 
 

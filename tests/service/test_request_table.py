@@ -23,8 +23,17 @@ def test_what_takes_access_away_cuts_first_and_is_audited():
         assert traits.audit or traits.locking != "agent"
 
 
-def test_a_cut_waits_for_no_handlers_import():
-    script = "import sys, agentuser.service.main, agentuser.service.revoke_first; print(*sys.modules)"
+def handlers_loaded_by(*modules):
+    script = f"import sys, {', '.join(f'agentuser.service.{name}' for name in modules)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-B", "-c", script], cwd=CHECKOUT, text=True).split()
     assert "agentuser.service.request_table" in loaded
-    assert not {traits.handler.partition(":")[0] for traits in TABLE.values()}.intersection(loaded)
+    return {traits.handler.partition(":")[0] for traits in TABLE.values()}.intersection(loaded)
+
+
+def test_a_cut_waits_for_no_handlers_import():
+    assert not handlers_loaded_by("main", "revoke_first")
+
+
+def test_a_launch_loads_only_the_handlers_that_it_calls():
+    called = {"service.run", "agents.exposure", "network.requests", "tokens.requests"}
+    assert handlers_loaded_by("main", "dispatch", "run") == {f"agentuser.{name}" for name in called}

@@ -15,7 +15,7 @@ from agentuser.protocol.session import Cut, Follow, Halt, OrderOutcome
 from agentuser.protocol.wire import Channel
 from agentuser.store.places import Places
 from support import wait_for, world
-from support.remote import Shell, add_secret
+from support.remote import HOST, Shell, add_secret
 
 AT_ONCE = 5  # seconds; a supervisor that blocked would take 10 or more
 
@@ -67,23 +67,27 @@ def test_a_peer_that_does_not_read_holds_up_nothing_and_misses_nothing():
         assert heard == sent
 
 
-def test_a_locked_state_file_delays_the_answer_to_a_grant_but_not_a_cut(alice, project):
+def test_a_locked_state_file_delays_what_must_be_recorded_but_not_a_cut(alice, project):
     alice.au("grant", project, "r")
+    alice.au("secret", "add", "api", "--host", HOST, "--command", "echo revealed-value")
+    alice.au("token", "issue", "api", "--reveal")
     shell = Shell(alice)
     (session,) = alice.json("show")["sessions"]
     with world.state_of(alice) as state:
-        state.execute("DELETE FROM exposed_paths")  # so that the session has something to record
-        state.commit()
+        for table in ("exposed_paths", "exposed_secrets"):  # so that the session has something to record
+            state.execute(f"DELETE FROM {table}")
         state.execute("BEGIN IMMEDIATE")
         following = order(alice, session, Follow(False))
         with following.sock, order(alice, session, Cut("port", ["1"])).sock as cut:
             assert Channel(cut).receive(OrderOutcome) == OrderOutcome("", [])
             assert not select.select([following], [], [], 0)[0]
+            assert shell("ls $AGENTUSER_TOKENS") == ""
             state.rollback()
             following.sock.settimeout(60)
             assert following.receive(OrderOutcome) == OrderOutcome("", [])
         assert state.execute("SELECT path FROM exposed_paths").fetchall() == [(str(project),)]
-    assert shell("echo alive") == "alive"
+        wait_for(lambda: shell("cat $AGENTUSER_TOKENS/api") == "revealed-value")
+        assert state.execute("SELECT name FROM exposed_secrets").fetchall() == [("api",)]
 
 
 def test_neither_a_stuck_gateway_nor_a_silent_service_holds_the_supervisor(alice):
