@@ -35,7 +35,7 @@ def trees(ctx: Context, proposed: Iterable[Grant] = ()) -> Trees:
 def check(
     ctx: Context, path: str, rights: int, include_private: bool = False, for_copy: bool = False
 ) -> "Target":
-    """A draft is a copy, and so needs no ACLs where the project is."""
+    """Raises unless the path may be granted. `for_copy` is for a draft, which needs no ACLs there."""
     from agentuser.grants import checks  # most launches grant nothing
 
     name_lists.check(ctx)
@@ -46,7 +46,7 @@ def check(
 
 
 def draft(ctx: Context, agent: int, target: "Target", rights: int, ttl: int | None = None) -> Grant:
-    """A grant that is not stored yet. What was frozen at the tree's first grant stays so."""
+    """A grant that is not stored yet. It keeps the umask and `private_tree` of the tree's first grant."""
     earlier = [row for row in grants.every(ctx.store) if row.identity == target.identity]
     lifetime = lifetimes.allowed(ctx.policy, "grant", ttl) if rights else None
     return Grant(
@@ -99,7 +99,7 @@ def walk(ctx: Context, grant: Grant, dry_run: bool = False, replaces: Grant | No
 
 
 def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None) -> "WalkResult":
-    """All or nothing."""
+    """Store the grant and put its entries in place. If that fails, all of it is undone."""
     held = grants.in_force(ctx.store, agent.uid, 0)
     if len(held) >= MAX_GRANTS and not replaces:
         raise Error(
@@ -126,8 +126,8 @@ def drop(
 ) -> tuple[list[str], list[Followed]]:
     """Undo grants and denies. Returns the paths that could not be reached, and what the sessions said.
 
-    What cannot be undone stays pending. Only a folder that has gone from a disk that is there is given up,
-    and not for the `unasked`, about which the owner may never hear.
+    What cannot be undone stays pending. A grant whose folder has gone, from a disk that is mounted, is given
+    up with a notice. The `unasked` stay pending even then: they have expired, so nobody may see the notice.
     """
     if not rows:
         return [], []

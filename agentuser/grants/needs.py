@@ -27,7 +27,7 @@ def provide(
     toolchains: Sequence[str],
     git_folders: Sequence[str],
 ) -> None:
-    """What cannot be granted is no reason to stop: the session starts without it."""
+    """Grant the current folder, toolchains and git folders. The session starts without any that is refused."""
     wanted = [(here, rights.RWX, "", "cd into a project, or name one with --grant")] if here else []
     wanted += [(path, rights.R | rights.W, "the git folder ", "") for path in git_folders]
     wanted += [(path, rights.R | rights.X, "the toolchain ", "") for path in rules.outermost(toolchains)]
@@ -39,7 +39,7 @@ def provide(
 
 
 def _grant(ctx: Context, agent: Agent, record: SessionRecord, path: str, letters: int, what: str) -> None:
-    """Never over a grant or deny that the owner has made there, unless its folder has been replaced."""
+    """A grant or deny that the owner has made there is left alone, unless its folder has been replaced."""
     held = rules.nearest(view.in_session(grants.in_force(ctx.store, agent.uid, time.time()), record.id), path)
     if held and not validity.stale([held]):
         return

@@ -24,7 +24,7 @@ def disk_of(path: str) -> str:
 
 
 def note_disks(ctx: Context) -> None:
-    """For grants from state format 1."""
+    """Fill in the disk of each grant from state format 1, which did not store it."""
     for row in grants.every(ctx.store):
         if row.rights and not row.disk and row.socket_user is None and not validity.stale([row]):
             grants.set_disk(ctx.store, row, disk_of(row.path))
@@ -36,7 +36,7 @@ def is_elsewhere(row: Grant) -> bool:
 
 
 def is_out_of_reach(trees: Trees, row: Grant) -> bool:
-    """A socket that has gone has taken its entry along."""
+    """Whether the grant's entries cannot be found. A socket that has gone leaves no entry behind."""
     is_stale = row.id in trees.stale and row.socket_user is None
     return is_stale and (not trees.root_of(row.path) or is_elsewhere(row))
 

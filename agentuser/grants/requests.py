@@ -103,7 +103,7 @@ def revoke(ctx: Context, request: requests.Revoke) -> results.RevokeResult:
     lost, replies = granting.drop(ctx, rows, request.keep_running) if not dry_run else ([], [])
     replies += ctx.cut_off
     stuck = [row for row in grants.every(ctx.store) if row.state == "dropping" and row.path in spellings]
-    # What is pending because its folder has gone from a disk that is there needs no more than this word.
+    # A revoke that is pending because its folder was deleted is given up without --forget.
     given_up = [
         row for row in stuck if request.forget or (validity.stale([row]) and not pending.is_elsewhere(row))
     ]

@@ -40,7 +40,7 @@ def obstacle(
 
 
 def may_be_connected(view_root: int, path: str) -> bool:
-    """Whether a session holds a connection. The server's end lies in the session's network, with its name."""
+    """Whether a session holds a connection. The kernel lists the server's end in the session's network."""
     try:
         with open(os.open("proc/1/net/unix", os.O_RDONLY, dir_fd=view_root), "rb") as table:
             name = os.fsencode(os.path.basename(path)) + b"\n"

@@ -209,7 +209,7 @@ class Trees:
             self.catch_up(root)
 
     def hand_back(self, root: str, agent: int) -> None:
-        """A ref that was written in place moves no folder's ctime, so every repository gets a look."""
+        """Hand the agent's files back. Every repository is read, since writing a ref moves no folder's ctime."""
         self.catch_up(root)
         self._follow_repositories([g for g in grants.guards(self.store, agent) if names.inside(g.path, root)])
 
@@ -303,7 +303,7 @@ def closed_ancestors(path: str) -> list[str]:
 
 
 def inherits(grant: Grant, owner: Owner) -> bool:
-    """Whether its folders get default ACLs. They override the umask, so they are for jobs alone."""
+    """Whether its folders get default ACLs. Those override the umask, so only use outside a session does."""
     if grant.no_inherit or not grant.rights or grant.socket_user is not None:
         return False
     if grant.traverse or grant.session is not None:

@@ -10,7 +10,7 @@ MAX_DEPTH = 4096  # levels below a grant; what lies deeper is closed
 MAX_PATH = 64 << 10  # likewise, in characters
 MAX_STORED_PATH = 1024  # of a path that is kept for no more than convenience
 MAX_GUARDS = 5000  # by weight, for each agent and tree
-MAX_PRIVATE_COVERS = 2000  # beyond it, owner-only files have their mode alone
+MAX_PRIVATE_COVERS = 2000  # beyond this many, an agent cannot read an owner-only file, but can delete it
 
 _SHALLOW = 24  # levels
 # Without one of these an agent gains nothing, so each kind is just cut off at the limit.

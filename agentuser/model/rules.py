@@ -12,7 +12,7 @@ TOO_DEEP = "too deep"
 
 
 class Scope(NamedTuple):
-    """An agent's standing at one path. What lies beneath inherits it."""
+    """An agent's rights at one path, and the grant that they come from. What lies beneath inherits them."""
 
     grant: Grant  # the most specific one
     rights: int

@@ -20,7 +20,7 @@ class Mount(NamedTuple):
 
 
 def plain_grant(path: str) -> Grant:
-    """rwx with no option, for what is judged as a grant and is stored nowhere."""
+    """rwx with no option, for a path that is to be treated as granted though no grant is stored."""
     blank: dict[str, Any] = dict.fromkeys(Grant._fields, 0) | {
         "session": None,
         "unprotect": "",
@@ -93,14 +93,14 @@ def narrowed(before: list[Grant], after: list[Grant]) -> list[str]:
 
 
 def without(grants: list[Grant], spellings: list[str]) -> list[Grant]:
-    """After a revoke, if that gives the agent less."""
+    """The grants after a revoke of the first spelling that is granted. Unchanged if it would gain by that."""
     path = next((one for one in spellings if any(grant.path == one for grant in grants)), None)
     left = [grant for grant in grants if grant.path != path]
     return left if narrowed(grants, left) else grants
 
 
 def held_down(grants: list[Grant], path: str, rights: int) -> list[Grant]:
-    """After a deny or a narrower grant. A deny needs a grant around it."""
+    """The grants after a deny of the path, or a narrower grant on it. A deny needs a grant around it."""
     over = rules.nearest((grant for grant in grants if rights or (grant.rights and grant.path != path)), path)
     if over is None or not rights_at(grants, path) & ~rights & (R | W):
         return grants

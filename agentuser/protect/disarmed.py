@@ -32,7 +32,7 @@ def listed(ctx: Context, agent: str | None) -> list[Disarmed]:
 
 
 def restore(ctx: Context, item: Disarmed) -> None:
-    """It takes the place of whatever is there, and counts as the owner's own version from now on."""
+    """Put a disarmed file in place of whatever is there. From now on it counts as the owner's version."""
     try:
         with ExitStack() as opened:
             folder, node = _open(opened, item.kept)
@@ -51,7 +51,7 @@ def restore(ctx: Context, item: Disarmed) -> None:
 
 
 def finish_stuck(ctx: Context) -> None:
-    """Each stays pending, and withheld, until there is room to disarm it."""
+    """Disarm the files that a full disk has held up. Each stays withheld until there is room."""
     with set_aside.lock(ctx):
         for row in versions.stuck(ctx.store):
             try:
@@ -89,7 +89,7 @@ def _finish(ctx: Context, row: Stuck) -> None:
 
 
 def _open(opened: ExitStack, path: str) -> tuple[int, Node]:
-    """Its folder, and itself."""
+    """A descriptor of the path's folder, and the inode at the path."""
     opened.callback(os.close, folder := opening.open_path(names.parent(path)))
     name = path.rpartition("/")[2]
     opened.callback(os.close, fd := os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
