@@ -27,7 +27,7 @@ def provide(
     toolchains: Sequence[str],
     git_folders: Sequence[str],
 ) -> None:
-    """Grant the current folder, toolchains and git folders. The session starts without any that is refused."""
+    """Grant the current folder, toolchains and git folders. The session goes without any that is refused."""
     wanted = [(here, rights.RWX, "", "cd into a project, or name one with --grant")] if here else []
     wanted += [(path, rights.R | rights.W, "the git folder ", "") for path in git_folders]
     wanted += [(path, rights.R | rights.X, "the toolchain ", "") for path in rules.outermost(toolchains)]

@@ -209,7 +209,7 @@ class Trees:
             self.catch_up(root)
 
     def hand_back(self, root: str, agent: int) -> None:
-        """Hand the agent's files back. Every repository is read, since writing a ref moves no folder's ctime."""
+        """Hand the agent's files back. Every repository is read: writing a ref moves no folder's ctime."""
         self.catch_up(root)
         self._follow_repositories([g for g in grants.guards(self.store, agent) if names.inside(g.path, root)])
 

@@ -1,4 +1,4 @@
-"""What ACLs alone cannot remember: baselines that cannot be derived, and the modes of files that get replaced."""
+"""What ACLs cannot remember: baselines that cannot be derived, and the modes of files that get replaced."""
 
 import os
 from collections.abc import Callable
