@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator
 
 from agentuser.client.caller import FrontEndUser
+from agentuser.git import repository
 from agentuser.linux.opening import MAX_SMALL, read_small
 from agentuser.model import names
 
@@ -87,7 +88,7 @@ def _is_settled(folder: str, caller: FrontEndUser) -> bool:
     real = os.path.realpath(folder)
     above = (one for one in (real, *names.ancestors(real)) if one.startswith(f"{caller.home}/"))
     in_dot_folder = real.startswith(f"{caller.home}/.")
-    return real == caller.home or (in_dot_folder and not any(os.path.lexists(f"{one}/.git") for one in above))
+    return real == caller.home or (in_dot_folder and not any(map(repository.is_work_tree, above)))
 
 
 def _is_public(path: str) -> bool:

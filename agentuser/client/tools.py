@@ -8,12 +8,12 @@ import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 
-from agentuser.git import outside_folders
+from agentuser.git import outside_folders, repository
+from agentuser.linux import opening
 from agentuser.model import names
 from agentuser.model.toolchains import PROJECT, Need, is_too_wide
 
 _SYSTEM = ("/usr/", "/bin/", "/sbin/")
-_MAX_LINKS = 40
 _MAX_INTERPRETERS = 4
 
 
@@ -84,7 +84,7 @@ class Tracer:
 
     def _git(self) -> Iterator[Need]:
         tops = (top for top in (self.cwd, *names.ancestors(self.cwd)) if not is_too_wide(top, self.home))
-        top = next((top for top in tops if os.path.lexists(f"{top}/.git")), None)
+        top = next(filter(repository.is_work_tree, tops), None)
         if top is None:
             return
         if top != self.cwd:
@@ -94,21 +94,11 @@ class Tracer:
 
 def _places(path: str) -> list[str]:
     """Each symlink that the kernel meets on the way to `path`, and at last the file itself."""
-    links: list[str] = []
-    reached, left = "", path.split("/")
-    while left and len(links) < _MAX_LINKS:
-        part = left.pop(0)
-        if part == "..":
-            reached = reached.rpartition("/")[0]
-        elif part not in ("", "."):
-            try:
-                target = os.readlink(f"{reached}/{part}")
-            except OSError:
-                reached = f"{reached}/{part}"
-                continue
-            links.append(f"{reached}/{part}")
-            reached, left = "" if target.startswith("/") else reached, target.split("/") + left
-    return [*links, reached]
+    try:
+        steps = opening.resolve(path)
+    except OSError:  # a loop of symlinks, which leads nowhere
+        return [path]
+    return [*(step.path for step in steps if step.is_link), steps[-1].path]
 
 
 def _interpreter(path: str) -> str:

@@ -1,13 +1,12 @@
 """Which session `diff`, `undo` and `review` mean."""
 
 import json
-import os
-from collections.abc import Sequence
 
 from agentuser.context import Context
+from agentuser.copies import checkpoints
 from agentuser.copies.store import compare, snapshots, summary
-from agentuser.copies.undo import checkpoints
-from agentuser.errors import Error, usage
+from agentuser.copies.store.tree_paths import absolute, is_wanted, overlap, real_paths
+from agentuser.errors import Error
 from agentuser.model import names
 from agentuser.protocol.requests import AboutSession
 from agentuser.store import copies
@@ -16,49 +15,21 @@ from agentuser.store.copies import Checkpoint, Draft
 _MAX_COMPARED = 30
 
 
-def overlap(one: str, other: str) -> bool:
-    return names.inside(one, other) or names.inside(other, one)
-
-
-def real_paths(paths: Sequence[str], trees: Sequence[str]) -> list[str]:
-    """Symlinks are followed only on the way to a tree: inside it, an agent may have made them."""
-    found = []
-    for path in paths:
-        if not path.startswith("/"):
-            raise usage(f"'{path}' is not an absolute path")
-        reached = ""
-        for name in path.split("/"):
-            is_inside = any(names.inside(reached, tree) for tree in trees)
-            reached = (os.path.normpath if is_inside else os.path.realpath)(f"{reached}/{name}").rstrip("/")
-        found.append(reached or "/")
-    return found
-
-
-def roots(ctx: Context) -> list[str]:
-    """The trees in which an agent may have written."""
-    rows: list[Checkpoint | Draft] = [*copies.checkpoints(ctx.store), *copies.drafts(ctx.store)]
-    return list({row.root for row in rows})
-
-
-def is_wanted(path: str, paths: Sequence[str]) -> bool:
-    return not paths or any(names.inside(path, one) for one in paths)
-
-
 def choose(
     ctx: Context, request: AboutSession, anywhere: bool = False
 ) -> tuple[list[Checkpoint] | Draft, list[str]]:
     """A session's checkpoints or a draft, and the request's paths, resolved.
 
-    With `anywhere`, the latest elsewhere will do, and so will one that had no checkpoint.
+    With `anywhere`, the latest session in another folder will do, and so will one that had no checkpoint.
     """
-    for lost in checkpoints.unsealed(ctx, copies.checkpoints(ctx.store)):
-        with checkpoints.shelf_of(ctx, lost.root) as shelf:
-            checkpoints.seal(ctx, shelf, lost)
+    for lost in checkpoints.unfinished(ctx, copies.checkpoints(ctx.store)):
+        with checkpoints.storage_of(ctx, lost.root) as storage:
+            checkpoints.record_end(ctx, storage, lost)
     rows, drafts = (
         [row for row in copies.checkpoints(ctx.store) if row.session],
         [draft for draft in copies.drafts(ctx.store) if draft.session],
     )
-    paths = real_paths(request.paths, roots(ctx))
+    paths = real_paths(ctx, request.paths)
     agent = request.agent and names.check_name(request.agent)
     if request.session is not None:
         picked = _numbered(request.session, agent, rows, drafts)
@@ -102,17 +73,19 @@ def _numbered(
 
 
 def _latest(ctx: Context, among: list[Checkpoint | Draft], paths: list[str]) -> Checkpoint | Draft:
+    """The first that changed one of the paths, or anything if none is given. Failing that, the first."""
     for number, one in enumerate(among):
         if isinstance(one, Draft):
-            is_it = (
-                one.state != copies.UNTOUCHED
-            )  # even once accepted, so that a repeat falls on no older session
+            # Even once it is accepted, so that a repeated command does not fall on an older session.
+            has_changes = one.state != copies.UNTOUCHED
         elif one.ended is None:
-            is_it = bool(one.before)
+            has_changes = bool(one.before)
         else:
-            is_it = bool(one.changes) or one.summary != "{}"
-            is_it = is_it and (not paths or (number < _MAX_COMPARED and _touches(ctx, one, paths)))
-        if is_it:
+            has_changes = one.has_news
+            has_changes = has_changes and (
+                not paths or (number < _MAX_COMPARED and _touches(ctx, one, paths))
+            )
+        if has_changes:
             passed = next((p for p in among[:number] if isinstance(p, Checkpoint) and p.missing), None)
             if passed:
                 ctx.notice(f"session {passed.session} came later, and has no checkpoint: {passed.missing}")
@@ -121,11 +94,11 @@ def _latest(ctx: Context, among: list[Checkpoint | Draft], paths: list[str]) -> 
 
 
 def _touches(ctx: Context, row: Checkpoint, paths: list[str]) -> bool:
-    with checkpoints.shelf_of(ctx, row.root) as shelf:
-        before = snapshots.load(shelf, row.before)
-        after = snapshots.load(shelf, row.after, before)
+    with checkpoints.storage_of(ctx, row.root) as storage:
+        before = snapshots.load(storage, row.before)
+        after = snapshots.load(storage, row.after, before)
         top = summary.top_of(row.root, before)
-        return any(is_wanted(summary.absolute(top, c.path), paths) for c in compare.changes(before, after))
+        return any(is_wanted(absolute(top, c.path), paths) for c in compare.changes(before, after))
 
 
 def _moment(one: Checkpoint | Draft) -> float:

@@ -4,11 +4,12 @@ import os
 import stat
 
 from agentuser.context import Context
-from agentuser.copies import choose, spans
-from agentuser.copies.spans import Span
+from agentuser.copies import choose, snapshot_pairs
+from agentuser.copies.snapshot_pairs import SnapshotPair
 from agentuser.copies.store import compare, snapshots, summary
 from agentuser.copies.store.compare import PathChange
 from agentuser.copies.store.snapshots import FileEntry, Snapshot
+from agentuser.copies.store.tree_paths import absolute, is_wanted
 from agentuser.model import display, lines
 from agentuser.protocol import requests
 from agentuser.protocol.copies import CheckpointInfo, CheckpointsResult, DiffResult, FileDiff
@@ -23,9 +24,9 @@ _MAX_LEFT_OUT = 1000
 
 def diff(ctx: Context, request: requests.Diff) -> DiffResult:
     chosen, paths = choose.choose(ctx, request)
-    started, ended = map(display.timestamp, spans.times(chosen))
+    started, ended = map(display.timestamp, snapshot_pairs.times(chosen))
     result: DiffResult = {
-        **spans.describe(chosen),
+        **snapshot_pairs.describe(chosen),
         "started": started,
         "ended": ended,
         "files": [],
@@ -34,37 +35,35 @@ def diff(ctx: Context, request: requests.Diff) -> DiffResult:
         "left_out": [],
     }
     compared = patches = 0
-    for span in spans.each(ctx, chosen):
-        for change in summary.shown(span.before, span.after):
-            if choose.is_wanted(summary.absolute(span.top, change.path), paths):
+    for pair in snapshot_pairs.each(ctx, chosen):
+        for change in summary.shown(pair.before, pair.after):
+            if is_wanted(absolute(pair.top, change.path), paths):
                 result["file_count"] += 1
                 if len(result["files"]) < MAX_LISTED:
                     has_room = compared < _MAX_COMPARED and patches < _MAX_PATCHES
-                    item = _describe(span, change, MAX_TEXT if has_room else -1)
+                    item = _describe(pair, change, MAX_TEXT if has_room else -1)
                     result["files"].append(item | {"patch": None} if request.stat else item)
                     compared += sum(one.size for one in change[2:] if one and item["patch"])
                     patches += 0 if request.stat else len(item["patch"] or "")
-        branches = span.summary.get("branches", [])
-        result["branches"] += [one for one in branches if choose.is_wanted(one["repository"], paths)]
-        for path, why in (dict(span.after.left_out()) | dict(span.before.left_out())).items():
-            path = summary.absolute(span.top, path)
-            if (
-                result["draft"] and why == snapshots.LARGE
-            ):  # a draft has it, and `accept` brings a change to it
-                continue
-            if choose.is_wanted(path, paths) and len(result["left_out"]) < _MAX_LEFT_OUT:
+        branches = pair.summary.get("branches", [])
+        result["branches"] += [one for one in branches if is_wanted(one["repository"], paths)]
+        for path, why in (dict(pair.after.left_out()) | dict(pair.before.left_out())).items():
+            path = absolute(pair.top, path)
+            if result["draft"] and why == snapshots.LARGE:
+                continue  # a draft has the file, and `accept` brings a change to it
+            if is_wanted(path, paths) and len(result["left_out"]) < _MAX_LEFT_OUT:
                 result["left_out"].append({"path": path, "reason": why})
     result["files"].sort(key=lambda item: item["path"])
     return result
 
 
-def _describe(span: Span, change: PathChange, most: int) -> FileDiff:
+def _describe(pair: SnapshotPair, change: PathChange, most: int) -> FileDiff:
     old, new = change.old, change.new
     entry = new or old
     assert entry
     item: FileDiff = {
-        "path": summary.absolute(span.top, change.path),
-        "root": span.top,
+        "path": absolute(pair.top, change.path),
+        "root": pair.top,
         "change": "modified" if old and new else "added" if new else "deleted",
         "kind": "folder" if change.is_folder else "symlink" if entry.is_link else "file",
         "old_mode": f"{old.mode:06o}" if old and old.mode else None,
@@ -75,14 +74,14 @@ def _describe(span: Span, change: PathChange, most: int) -> FileDiff:
         "deletions": 0,
         "patch": None,
     }
-    if change.is_folder or (old and new and compare.same_content(span.before, old, span.after, new)):
+    if change.is_folder or (old and new and compare.same_content(pair.before, old, pair.after, new)):
         return item
     if stat.S_ISFIFO(entry.mode) or stat.S_ISSOCK(entry.mode):
         item["kind"] = "special"
-    one, other = _content(span.before, old, most), _content(span.after, new, most)
+    one, other = _content(pair.before, old, most), _content(pair.after, new, most)
     if one is None or other is None:
         item["binary"] = not (
-            lines.is_text(_start(span.before, old)) and lines.is_text(_start(span.after, new))
+            lines.is_text(_start(pair.before, old)) and lines.is_text(_start(pair.after, new))
         )
         item["left_out"] = item["left_out"] or (None if item["binary"] else "too large to show")
     elif lines.is_text(one) and lines.is_text(other):
@@ -110,7 +109,7 @@ def list_checkpoints(ctx: Context, request: requests.Checkpoints) -> Checkpoints
         {
             "session": row.session,
             "agent": row.name,
-            "kind": "checkpoint" if not row.undoes else "accept" if row.command == "accept" else "undo",
+            "kind": row.kind,
             "command": row.command,
             "path": row.root,
             "started": display.timestamp(row.started),

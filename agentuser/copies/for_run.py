@@ -1,4 +1,4 @@
-"""A run's part in this: its checkpoints before the session, and what there is to say of them after it."""
+"""What `run` does about copies: checkpoints and drafts before its session, and a report on them after it."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from agentuser.agents import exposure
 from agentuser.context import Context
 from agentuser.errors import Error
+from agentuser.git import repository
 from agentuser.grants import granting, validity
 from agentuser.model import display, guards, names, rights, risks, rules, view
 from agentuser.model.records import Agent, Grant, Guard
@@ -20,14 +21,14 @@ from agentuser.store.copies import Checkpoint, Draft
 from agentuser.store.locks import Lock
 
 if TYPE_CHECKING:
-    from agentuser.copies.undo.checkpoints import Standing
+    from agentuser.copies.store.closed import AgentAccess
 
 _MANY_DELETED = 10
 _NAMED = 3
 
 
 class RunCopies:
-    """Made under no lock and before the session counts as running, so that it delays no revoke."""
+    """The copies are made under no lock, before the session counts as running, so they delay no revoke."""
 
     def __init__(self, ctx: Context, request: Run, name: str) -> None:
         self.ctx, self.name = ctx, name
@@ -41,21 +42,22 @@ class RunCopies:
         self.drafts = copies.drafts_of(ctx.store, name)
         if not (request.draft or self.drafts or any(grant.rights & rights.W for grant in held)):
             return
-        from agentuser.copies.undo import checkpoints  # a launch with nothing to write does not need it
+        from agentuser.copies import checkpoints  # a launch with nothing to write does not need it
+        from agentuser.copies.store.closed import AgentAccess
 
-        standing = checkpoints.Standing(held, grants.guards(ctx.store, agent.uid) if agent else [])
+        access = AgentAccess(held, grants.guards(ctx.store, agent.uid) if agent else [])
         if request.bare and (request.draft or self.drafts):
             raise Error(
                 "a draft needs the mounts that --bare does without", "leave out --bare, or use another agent"
             )
         if request.draft and not self.is_drafted(request.cwd):
-            self._make_draft(request.cwd, standing, agent)
-        outside = standing._replace(grants=[grant for grant in held if not self.is_drafted(grant.path)])
+            self._make_draft(request.cwd, access, agent)
+        outside = access._replace(grants=[grant for grant in held if not self.is_drafted(grant.path)])
         command = os.path.basename(request.argv[0])[:100]
         self.rows = checkpoints.take(ctx, name, command, outside, request.checkpoint)
 
     def is_drafted(self, path: str) -> bool:
-        """Then the real tree is out of the session's sight, and gets no grant."""
+        """Whether the session sees a draft there. The real tree is then hidden, and gets no grant."""
         return any(names.inside(path, draft.root) for draft in self.drafts)
 
     def begin(self, agent: Agent, session: int) -> None:
@@ -69,21 +71,18 @@ class RunCopies:
         if self.rows:
             copies.assign(self.ctx.store, self.rows, session)
 
-    def _make_draft(self, cwd: str, standing: "Standing", agent: Agent | None) -> None:
-        """Of the repository around the folder, if the agent may write that, or else of the folder itself."""
+    def _make_draft(self, cwd: str, access: "AgentAccess", agent: Agent | None) -> None:
+        """Copy the repository around the folder, if the agent may write that, or else the folder itself."""
         from agentuser.copies.drafts import drafts
 
-        ctx, around = self.ctx, rules.nearest(standing.grants, cwd)
+        ctx, around = self.ctx, rules.nearest(access.grants, cwd)
         if around and not around.rights:
             raise Error(f"cannot make a draft of {cwd}: it is denied to {self.name}", "cd to the project")
-        if around is None or not around.rights & rights.W or not os.path.lexists(f"{around.path}/.git"):
-            try:
-                target = granting.check(ctx, cwd, rights.RWX, for_copy=True)
-            except Error as error:
-                raise Error(error.message.replace("grant", "make a draft of", 1), error.hint) from None
+        if around is None or not around.rights & rights.W or not repository.is_work_tree(around.path):
+            target = granting.check(ctx, cwd, rights.RWX, for_copy=True)
             own = granting.draft(ctx, agent.uid if agent else 0, target, rights.RWX)
             around = around._replace(path=own.path) if around else own
-            standing = standing._replace(grants=[*standing.grants, around])
+            access = access._replace(grants=[*access.grants, around])
         with Lock(ctx.places, f"draft-{self.name}"):
             self.drafts = copies.drafts_of(ctx.store, self.name)
             if inner := [draft for draft in self.drafts if names.inside(draft.root, around.path)]:
@@ -91,7 +90,7 @@ class RunCopies:
                     return  # another run has just made it
                 message = f"{self.name} has a draft of {inner[0].root} already, which lies in {around.path}"
                 raise Error(message, "accept it and drop it with `agentuser undo`, or use another agent")
-            self.drafts.append(drafts.make(ctx, self.name, around.path, standing))
+            self.drafts.append(drafts.make(ctx, self.name, around.path, access))
 
     def abandon(self) -> None:
         if self.rows:
@@ -103,13 +102,13 @@ class RunCopies:
                 drafts.delete(self.ctx, row)
 
     def before_handback(self, agent: Agent) -> None:
-        """A throwaway agent's guards go with it."""
+        """Keep the agent's guards for the second snapshot, since handback deletes a throwaway agent's."""
         self._guards = grants.guards(self.ctx.store, agent.uid) if self.rows else []
 
     def finish(self, agent: Agent) -> None:
         ctx = self.ctx
         findings = reviews.findings(ctx.store, agent.uid)
-        sealed = []
+        finished = []
         for draft in self.drafts:
             from agentuser.copies.drafts import drafts
 
@@ -118,12 +117,14 @@ class RunCopies:
             except (OSError, Error) as error:
                 ctx.notice(f"the draft is kept, but cannot be looked at: {ctx.explain(error).message}")
         if self.rows:
-            from agentuser.copies.undo import checkpoints, expiry
+            from agentuser.copies import checkpoints
+            from agentuser.copies.store.closed import AgentAccess
+            from agentuser.copies.undo import expiry
 
-            sealed = checkpoints.finish(ctx, self.rows, checkpoints.Standing([], self._guards), findings)
+            finished = checkpoints.finish(ctx, self.rows, AgentAccess([], self._guards), findings)
             expiry.expire(ctx)
-        compared = [row.root for row in sealed if row.after]
-        summaries = [json.loads(row.summary) for row in sealed]
+        compared = [row.root for row in finished if row.after]
+        summaries = [json.loads(row.summary) for row in finished]
         if findings:
             from agentuser.copies.review import not_compared
 
@@ -150,7 +151,7 @@ class RunCopies:
         return set(agent.profiles.split()) <= set(request.profiles)
 
     def _grants(self, request: Run, agent: Agent | None) -> list[Grant]:
-        """As the session will have them. One that cannot be made is reported when its turn comes."""
+        """The grants that the session will have. One that cannot be made is reported later."""
         ctx, uid = self.ctx, agent.uid if agent else 0
         held = view.in_session(grants.in_force(ctx.store, uid, time.time()), None)
         held = rules.reachable(held, validity.stale(held))

@@ -6,8 +6,10 @@ import time
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.copies import choose, spans
+from agentuser.copies import choose, snapshot_pairs
 from agentuser.copies.store import build_dirs, summary
+from agentuser.copies.store.tree_paths import absolute
+from agentuser.git import repository
 from agentuser.linux import inodes, opening
 from agentuser.linux.walker import Folder
 from agentuser.model import display, guards, names, risks, rules
@@ -23,7 +25,7 @@ Finding = tuple[str, str, str]  # path, kind and detail
 
 
 def review(ctx: Context, request: requests.Review) -> ReviewResult:
-    """Outside any project, the owner's latest session of all: a throwaway agent's name is soon forgotten."""
+    """Outside any project it takes the owner's latest session, since few recall a throwaway agent's name."""
     chosen, _ = choose.choose(ctx, request, anywhere=True)
     result: ReviewResult = {
         "agent": request.agent,
@@ -38,20 +40,20 @@ def review(ctx: Context, request: requests.Review) -> ReviewResult:
     }
     if isinstance(chosen, list) and not any(row.before for row in chosen):
         return _by_times(ctx, chosen[0].name if chosen else request.agent, result)
-    described = spans.describe(chosen)
+    described = snapshot_pairs.describe(chosen)
     result["agent"], result["session"] = described["agent"], described["session"]
-    result["started"], result["ended"] = map(display.timestamp, spans.times(chosen))
+    result["started"], result["ended"] = map(display.timestamp, snapshot_pairs.times(chosen))
     findings: list[Finding] = []
-    for span in spans.each(ctx, chosen):
-        findings += span.summary.get("risks", [])
-        result["branches"] += span.summary.get("branches", [])
-        for change in summary.shown(span.before, span.after):
+    for pair in snapshot_pairs.each(ctx, chosen):
+        findings += pair.summary.get("risks", [])
+        result["branches"] += pair.summary.get("branches", [])
+        for change in summary.shown(pair.before, pair.after):
             if change.old or not change.is_folder:
                 result["file_count"] += 1
                 result["deleted_count"] += change.new is None
                 what = "deleted" if change.new is None else "edited" if change.old else "written"
                 if len(result["files"]) < MAX_LISTED:
-                    result["files"].append({"path": summary.absolute(span.top, change.path), "change": what})
+                    result["files"].append({"path": absolute(pair.top, change.path), "change": what})
     result["files"].sort(key=lambda item: item["path"])
     result["risks"] = _risks(findings)
     return result
@@ -61,23 +63,23 @@ def not_compared(findings: Sequence[Finding], compared: Sequence[str] = ()) -> l
     """What handback has noted outside the trees that were compared, unless it is a build's output."""
     known: dict[str, bool] = {}
 
-    def is_rebuilt(folder: str) -> bool:
+    def is_build_dir(folder: str) -> bool:
         if folder not in known:
             marks = build_dirs.lists()["markers"] | build_dirs.lists()["sources"]
             holds = [name for name in marks if os.path.lexists(f"{folder}/{name}")]
-            known[folder] = build_dirs.looks_rebuilt("", holds)
+            known[folder] = build_dirs.is_build_dir("", holds)
         return known[folder]
 
     return [
         (path, kind, detail)
         for path, kind, detail in findings
         if not any(names.inside(path, root) for root in compared)
-        and not (kind in summary.JUDGED_HERE and any(map(is_rebuilt, names.ancestors(path))))
+        and not (kind in summary.FOUND_BY_COMPARING and any(map(is_build_dir, names.ancestors(path))))
     ]
 
 
 def _by_times(ctx: Context, agent: str | None, result: ReviewResult) -> ReviewResult:
-    """For a session that had no checkpoint."""
+    """Review a session that had no checkpoint, by the times of the files."""
     if found := reviews.latest(ctx.store, agent):
         changes = _changes(json.loads(found.roots), found.started, found.ended or time.time())
         result["agent"], result["file_count"] = found.name, len(changes)
@@ -116,10 +118,11 @@ def _changes(roots: list[str], started: float, ended: float) -> list[tuple[str, 
         note(f"{folder.path}/{entry.name}", entry.stat(follow_symlinks=False), folder.fd, entry.name)
         return False
 
+    def on_folder(folder: Folder) -> bool:
+        return not repository.is_dot_git(os.path.basename(folder.path))
+
     for root in rules.outermost(roots):
-        survey.changed_folders(
-            root, ended, on_folder=lambda folder: not folder.path.endswith("/.git"), on_file=on_file
-        )
+        survey.changed_folders(root, ended, on_folder=on_folder, on_file=on_file)
         if (found := opening.lstat(root)) and os.path.isfile(root):
             note(root, found, None, root)
     return changes

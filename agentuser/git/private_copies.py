@@ -10,13 +10,14 @@ import fcntl
 import json
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from agentuser.context import Context
 from agentuser.git import config_changes, git_settings, gitconfig
 from agentuser.git.gitconfig import Settings
-from agentuser.linux import descriptors, files, opening
+from agentuser.linux import descriptors, files, opening, walker
+from agentuser.linux.walker import Folder
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import GiveFile, OpenFile
 from agentuser.store import git_changes as stored
@@ -24,11 +25,12 @@ from agentuser.store.git_changes import ConfigChange
 
 _MAX_HOOKS = 500
 _MAX_HOOK = 64 << 20
+_TEMPORARY = "draft"  # each file is written under this name, and then renamed into place
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
 class PrivateCopies:
-    """Of one git folder. `with` keeps out the agent's other sessions."""
+    """An agent's copies for one git folder. `with` keeps out the agent's other sessions."""
 
     def __init__(self, ctx: Context, agent: Agent, private: int, key: str, identity: str) -> None:
         self._ctx, self._agent, self._identity = ctx, agent, identity
@@ -48,7 +50,12 @@ class PrivateCopies:
     def __exit__(self, *_: object) -> None:
         with self._opened:
             if (text := json.dumps(self._bases).encode()) != self._saved:
-                os.rename(self._draft(text, 0o600), "base.json", src_dir_fd=self._top, dst_dir_fd=self._top)
+                os.rename(
+                    self._write_temporary(text, 0o600),
+                    "base.json",
+                    src_dir_fd=self._top,
+                    dst_dir_fd=self._top,
+                )
 
     def config(self, path: str) -> None:
         """Merge the owner's file into the agent's. Where both have changed a setting, the owner wins."""
@@ -78,15 +85,15 @@ class PrivateCopies:
         if news:
             stored.put(self._ctx.store, news)
             stored.delete(self._ctx.store, (change for change in news if change.old == change.new))
-        self._bases[name] = _set(given | {key: changed[key] for key in going})
-        if (merged := _set(given | changed)) != found or not (raw and base):
+        self._bases[name] = _without_unset(given | {key: changed[key] for key in going})
+        if (merged := _without_unset(given | changed)) != found or not (raw and base):
             self._give(own, name, os.fsencode(gitconfig.render(merged)), 0o644)
 
     def hooks(self, path: str, is_closed: Callable[[str], bool]) -> bool:
         """Copy those that the owner has changed since the last time. False if they cannot all be."""
         folders = {"": self._folder(self._top, "hooks", 0o777)}
         known, seen = self._bases.setdefault("hooks", {}), set()
-        for name, found in _entries(path, is_closed):
+        for name, found in _list_hooks(path, is_closed):
             seen.add(name)
             if len(seen) > _MAX_HOOKS or found.st_size > _MAX_HOOK:
                 return False
@@ -96,9 +103,9 @@ class PrivateCopies:
                 folders[name] = self._folder(folders[above], last, 0o777)
             elif known.get(name) != stamp:
                 if stat.S_ISLNK(found.st_mode):
-                    self._clear_draft()
-                    os.symlink(os.readlink(f"{path}/{name}"), "draft", dir_fd=self._top)
-                    os.rename("draft", last, src_dir_fd=self._top, dst_dir_fd=folders[above])
+                    self._clear_temporary()
+                    os.symlink(os.readlink(f"{path}/{name}"), _TEMPORARY, dir_fd=self._top)
+                    os.rename(_TEMPORARY, last, src_dir_fd=self._top, dst_dir_fd=folders[above])
                 elif (content := opening.read_plain(f"{path}/{name}", _MAX_HOOK)) is None:
                     return False
                 else:
@@ -108,24 +115,24 @@ class PrivateCopies:
             del known[name]
             with suppress(OSError):
                 above, _, last = name.rpartition("/")
-                os.unlink(last, dir_fd=self._kept(files.open_exact(above or ".", dir_fd=folders[""])))
+                os.unlink(last, dir_fd=self._close_later(files.open_exact(above or ".", dir_fd=folders[""])))
         return True
 
-    def _kept(self, fd: int) -> int:
+    def _close_later(self, fd: int) -> int:
         self._opened.callback(os.close, fd)
         return fd
 
     def _folder(self, parent: int, name: str, mode: int) -> int:
         with suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=parent)
-        fd = self._kept(files.open_exact(name, _FOLDER, dir_fd=parent))
+        fd = self._close_later(files.open_exact(name, _FOLDER, dir_fd=parent))
         if stat.S_IMODE(os.fstat(fd).st_mode) != mode:
             os.chmod(fd, mode)
         return fd
 
     def _read(self, folder: int, name: str, most: int) -> bytes | None:
         try:
-            place = self._kept(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
+            place = self._close_later(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
         except FileNotFoundError:
             return None
         found = os.fstat(place)
@@ -138,42 +145,55 @@ class PrivateCopies:
         with open(fd, "rb") as file:
             return file.read(found.st_size)
 
-    def _clear_draft(self) -> None:
+    def _clear_temporary(self) -> None:
         with suppress(FileNotFoundError):
-            os.unlink("draft", dir_fd=self._top)
+            os.unlink(_TEMPORARY, dir_fd=self._top)
 
-    def _draft(self, content: bytes, mode: int, give: bool = False) -> str:
-        self._clear_draft()
+    def _write_temporary(self, content: bytes, mode: int, give: bool = False) -> str:
+        self._clear_temporary()
         with open(
-            os.open("draft", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._top), "wb"
+            os.open(_TEMPORARY, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._top), "wb"
         ) as file:
             file.write(content)
             file.flush()
             os.chmod(file.fileno(), mode)
             if give:
                 self._ctx.monitor.ask(GiveFile(self._agent.uid), file.fileno())
-        return "draft"
+        return _TEMPORARY
 
     def _give(self, folder: int, name: str, content: bytes, mode: int) -> None:
-        os.rename(self._draft(content, mode, give=True), name, src_dir_fd=self._top, dst_dir_fd=folder)
+        os.rename(
+            self._write_temporary(content, mode, give=True), name, src_dir_fd=self._top, dst_dir_fd=folder
+        )
 
 
-def _set(settings: Settings) -> Settings:
+def _without_unset(settings: Settings) -> Settings:
     return {name: given for name, given in settings.items() if given}
 
 
-def _entries(top: str, is_closed: Callable[[str], bool]) -> Iterator[tuple[str, os.stat_result]]:
-    """What the agent could read there, each folder before its contents."""
-    left = [top]
-    while left:
-        fd = files.open_exact(folder := left.pop(), _FOLDER)
+def _list_hooks(top: str, is_closed: Callable[[str], bool]) -> list[tuple[str, os.stat_result]]:
+    """What the agent could read there, each folder before its contents. It stops soon after the limit."""
+    listed: list[tuple[str, os.stat_result]] = []
+
+    def visit(fd: int, path: str) -> Folder:
         try:
+            folder = Folder(fd, path, os.fstat(fd))
             with os.scandir(fd) as entries:
                 for entry in entries:
-                    path, found = f"{folder}/{entry.name}", entry.stat(follow_symlinks=False)
+                    inner, found = f"{path}/{entry.name}", entry.stat(follow_symlinks=False)
                     is_plain = stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
-                    if is_plain and found.st_mode & 0o044 and not is_closed(path):
-                        left += [path] * stat.S_ISDIR(found.st_mode)
-                        yield path[len(top) + 1 :], found
-        finally:
+                    if len(listed) > _MAX_HOOKS:
+                        break
+                    if is_plain and found.st_mode & 0o044 and not is_closed(inner):
+                        folder.pending += [entry.name] * stat.S_ISDIR(found.st_mode)
+                        listed.append((inner[len(top) + 1 :], found))
+        except OSError:
             os.close(fd)
+            raise
+        return folder
+
+    def enter(parent: Folder, name: str) -> Folder:
+        return visit(walker.open_folder(parent.fd, name), f"{parent.path}/{name}")
+
+    walker.walk(visit(files.open_exact(top, _FOLDER), top), enter)
+    return listed

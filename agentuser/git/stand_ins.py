@@ -8,16 +8,16 @@ import stat
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from agentuser.context import Context
-from agentuser.git import config_changes, gitconfig, tracked_secrets
+from agentuser.git import config_changes, gitconfig
 from agentuser.git.private_copies import PrivateCopies
-from agentuser.grants.plan import MountPlan
+from agentuser.git.repository import CONFIGS, Repository
 from agentuser.linux import opening
 from agentuser.model import guards, names, view
-from agentuser.model.records import Agent
-from agentuser.model.view import COVER, READ_ONLY, WRITABLE
+from agentuser.model.records import Agent, Grant, Guard
+from agentuser.model.view import COVER, READ_ONLY, WRITABLE, Mount
 from agentuser.protocol.session import StandIns
 from agentuser.running.files import SessionFiles
 
@@ -28,7 +28,16 @@ LINK, PRIVATE = "link:", "private:"
 _MAX_PRIVATE = 200  # repositories; the deeper ones beyond have read-only copies
 _MAX_TOP = 4096  # git opens no longer path
 _MAX_WORKTREES = 1000
-_CONFIGS = ("config", "config.worktree")
+
+
+class PlannedView(Protocol):
+    """What a session is to see, before any stand-in is put in."""
+
+    grants: list[Grant]
+    guards: list[Guard]
+    mounts: dict[str, Mount]
+
+    def shows(self, path: str) -> bool: ...
 
 
 class ShownRepository(NamedTuple):
@@ -43,7 +52,7 @@ class ShownRepository(NamedTuple):
         return _key(self.folder, self.identity)
 
 
-def repositories(plan: MountPlan) -> list[ShownRepository]:
+def repositories(plan: PlannedView) -> list[ShownRepository]:
     """From the plan alone. What the owner has closed, unprotected or granted by itself is left as it is."""
     found: list[ShownRepository] = []
     for guard in sorted(
@@ -52,17 +61,17 @@ def repositories(plan: MountPlan) -> list[ShownRepository]:
         around = view.serving(plan.mounts, guard.path)
         if around is None or around.kind == COVER:
             continue
-        mounts = {name: plan.mounts.get(f"{guard.path}/{name}") for name in (*_CONFIGS, "hooks")}
+        mounts = {name: plan.mounts.get(f"{guard.path}/{name}") for name in (*CONFIGS, "hooks")}
         guarded = [name for name, one in mounts.items() if one and one.kind == READ_ONLY and not one.granted]
         if around.kind == READ_ONLY:
-            guarded += [name for name in _CONFIGS if mounts[name] is None]
+            guarded += [name for name in CONFIGS if mounts[name] is None]
         writable = around.kind == WRITABLE and len(found) < _MAX_PRIVATE
-        configs = tuple(name for name in _CONFIGS if name in guarded)
+        configs = tuple(name for name in CONFIGS if name in guarded)
         found.append(ShownRepository(guard.path, guard.identity, configs, writable, "hooks" in guarded))
     return found
 
 
-def closed_files(plan: MountPlan) -> dict[str, str]:
+def closed_files(plan: PlannedView) -> dict[str, str]:
     """With their identities. A deny is the owner's own word, and has no stand-in."""
     denied = {grant.path for grant in plan.grants}
     holders = {above for grant in plan.grants for above in names.ancestors(grant.path)}
@@ -76,19 +85,20 @@ def closed_files(plan: MountPlan) -> dict[str, str]:
     }
 
 
-class Maker:
+class StandInMaker:
     def __init__(
-        self, ctx: Context, agent: Agent, files: SessionFiles, private: int, plan: MountPlan
+        self, ctx: Context, agent: Agent, files: SessionFiles, private: int, plan: PlannedView
     ) -> None:
         self._ctx, self._agent, self._files, self._private, self._plan = ctx, agent, files, private, plan
         self._repositories = repositories(plan)
+        self._git_folders: dict[str, str] = {}  # by the top of a work tree; empty for any other folder
         self._result = StandIns({}, [], {}, {})
 
     def make(self) -> StandIns:
         self.copies()
-        self._secrets()
+        self._make_tracked_secrets()
         for repository in self._repositories:
-            self._result.places += self._worktrees(repository.folder)
+            self._result.places += self._hidden_worktrees(repository.folder)
         return self._result
 
     def copies(self) -> None:
@@ -107,7 +117,7 @@ class Maker:
     def left_behind(self, before: dict[str, int]) -> list[str]:
         """The closed files that were as git had them, and that git would have changed outside."""
         if before:
-            self._secrets()
+            self._make_tracked_secrets()
         moved = (path for path, now in self._result.versions.items() if before.get(path, now) != now)
         return [
             path for path in moved if zlib.crc32(opening.read_plain(path, 1 << 20) or b"") == before[path]
@@ -136,30 +146,23 @@ class Maker:
         if settings or name == "config":
             self._files.write(f"git/{repository.key}-{name}", os.fsencode(gitconfig.render(settings)))
 
-    def _secrets(self) -> None:
-        closed, folders = closed_files(self._plan), dict[str, str | None]()
-        by_top: dict[str, list[str]] = {}
-        # The watcher moves these to fresh inodes, which git must not take for a change either.
-        watched = [guard.path for guard in self._plan.guards if guard.kind == guards.WATCHED]
-        for path in (*closed, *watched):
-            for top in names.ancestors(path[:_MAX_TOP]):
-                if top not in folders:
-                    found = tracked_secrets.git_folder(top)
-                    folders[top] = (
-                        found if found and self._plan.shows(top) else None
-                    )  # the dearer question last
-                if folder := folders[top]:
-                    if path in closed:
-                        by_top.setdefault(top, []).append(path)
-                    elif not path.startswith(folder):
-                        self._result.tracked.setdefault(folder, [])
-                    break
+    def _make_tracked_secrets(self) -> None:
+        """Show git's version in the place of each closed file that git tracks."""
+        closed, by_top = closed_files(self._plan), dict[tuple[str, str], list[str]]()
+        for path in closed:
+            if place := self._work_tree_of(path):
+                by_top.setdefault(place, []).append(path)
+        # The watcher moves watched files to fresh inodes, which git must not take for a change either.
+        for path in (guard.path for guard in self._plan.guards if guard.kind == guards.WATCHED):
+            if (place := self._work_tree_of(path)) and not path.startswith(place[1]):
+                self._result.tracked.setdefault(place[1], [])
         known = {repository.folder for repository in self._repositories}
-        for top, paths in by_top.items():
-            if (folder := folders[top]) not in known or not self._plan.shows(f"{folder}/index"):
+        for (top, folder), paths in by_top.items():
+            if folder not in known or not self._plan.shows(f"{folder}/index"):
                 continue
-            assert folder
-            for version in tracked_secrets.versions(top, folder, paths, self._plan.shows):
+            from agentuser.git import tracked_secrets  # a project with no closed file does without it
+
+            for version in tracked_secrets.versions(top, Repository(folder), paths, self._plan.shows):
                 cover = next((p for p in (version.path, *names.ancestors(version.path)) if p in closed), None)
                 if cover:
                     name = f"git/{_key(cover, closed[cover])}"
@@ -169,18 +172,26 @@ class Maker:
                         self._result.versions[version.path] = zlib.crc32(version.content)
                         self._result.tracked.setdefault(folder, []).append(version.path[len(top) :])
 
-    def _worktrees(self, folder: str) -> list[str]:
-        """The .git file of each that the session lacks. Without one, git would prune the worktree."""
+    def _work_tree_of(self, path: str) -> tuple[str, str] | None:
+        """The top and the git folder of the innermost work tree around the path that the session sees."""
+        for top in names.ancestors(path[:_MAX_TOP]):
+            if top not in self._git_folders:
+                git = Repository.of_work_tree(top)
+                self._git_folders[top] = git.folder if git and self._plan.shows(top) else ""
+            if folder := self._git_folders[top]:
+                return top, folder
+        return None
+
+    def _hidden_worktrees(self, folder: str) -> list[str]:
+        """The `.git` file of each linked worktree that the session lacks. Without one, git would prune it."""
         places = []
-        with suppress(OSError), os.scandir(f"{folder}/worktrees") as entries:
-            for _, entry in zip(range(_MAX_WORKTREES), entries, strict=False):
-                pointer = os.fsdecode(opening.read_plain(f"{entry.path}/gitdir", 4096) or b"").strip("\n")
-                place = os.path.normpath(os.path.join(entry.path, pointer.replace("\0", "")))
-                real = os.path.realpath(place)
-                found = opening.lstat(real) if not self._plan.shows(place) else None
-                if found and stat.S_ISREG(found.st_mode) and os.path.basename(real) == ".git":
-                    back = tracked_secrets.git_folder(names.parent(real))
-                    places += [place] * bool(back and os.path.realpath(back) == entry.path)
+        for worktree in Repository(folder).worktrees(_MAX_WORKTREES):
+            real = os.path.realpath(place := worktree.gitfile())
+            found = opening.lstat(real) if not self._plan.shows(place) else None
+            if found and stat.S_ISREG(found.st_mode) and os.path.basename(real) == ".git":
+                back = Repository.of_work_tree(names.parent(real))
+                if back and os.path.realpath(back.folder) == worktree.folder:
+                    places.append(place)
         return places
 
 

@@ -1,4 +1,4 @@
-"""Comparing and merging texts line by line, in a time that their authors cannot blow up."""
+"""Comparing texts line by line, in a time that their authors cannot blow up."""
 
 import bisect
 import difflib
@@ -65,23 +65,6 @@ def hunks(old: Lines, new: Lines) -> Iterator[bytes]:
             yield from _marked(b"+", new[other:other_stop])
             at = stop
         yield from _marked(b" ", old[at:end])
-
-
-def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-    """None if both changed the same lines, or neighbouring ones, in different ways."""
-    old = split(base)
-    both = {
-        (start, end, b"".join(side[other:other_end]))
-        for side in (split(ours), split(theirs))
-        for start, end, other, other_end in edits(old, side)
-    }
-    merged, at = [], -1
-    for start, end, text in sorted(both):
-        if start <= at:
-            return None
-        merged += [*old[max(at, 0) : start], text]
-        at = end
-    return b"".join(merged + old[max(at, 0) :])
 
 
 def _anchors(old: Lines, new: Lines) -> list[tuple[int, int]]:

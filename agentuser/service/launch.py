@@ -168,6 +168,7 @@ class Launch:
             self.handle.finish()
             for part in self.session.parts:
                 part.close()
+            self.view.close()  # answers those who were waiting for git's part
             self.view.record()
             if self.handle.confirmed:
                 sessions.mark_ended(ctx.store, record.id)

@@ -1,35 +1,33 @@
 """git's part in a running session: keeping the stand-ins mounted, and in line with the owner's files.
 
+A stand-in is what the session sees in place of a repository's config, its hooks or a tracked secret.
+
 A config is hidden from the moment that it is planned, behind a symlink that git's lock file follows. What
 the link leads to is made before the command starts, and from then on by a child of the supervisor.
 """
 
 import os
-import select
-import signal
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.git import config_changes, session_config, stand_ins
-from agentuser.git.stand_ins import LINK, PRIVATE, PRIVATE_DIR, Maker, ShownRepository
+from agentuser.git.stand_ins import LINK, PRIVATE, PRIVATE_DIR, ShownRepository, StandInMaker
 from agentuser.grants.plan import MountPlan
-from agentuser.linux import descriptors, files, inotify, opening, process
+from agentuser.linux import descriptors, files, inotify, opening
+from agentuser.linux.loop import Callback, now
 from agentuser.model import names
 from agentuser.model.view import COVER, Mount
-from agentuser.protocol.monitor import Monitor
-from agentuser.protocol.operations import Connect
+from agentuser.protocol.child import Child
 from agentuser.protocol.session import StandIns
-from agentuser.protocol.wire import Channel
 from agentuser.quoting import quote
 from agentuser.running.live import KILLED, LiveSession
 from agentuser.running.mounts import Mounts
 
 _WATCH_AFTER = 0.05  # closing an inotify queue takes longer than many a command
 _POLL = 0.2  # when the kernel has no watch left
-_PATIENCE = 0.25  # for which a new grant waits for its repository's settings
+_PATIENCE = 0.25  # seconds for which `grant` waits for a new repository's config
 _MAX_WATCHED = 500
 _MAX_NAMED = 3
 
@@ -42,19 +40,21 @@ class GitView:
         self._made = StandIns({}, [], {}, {})
         self._made_for: object = None
         self._mounts: Mounts | None = None
-        self._child: tuple[int, Channel] | None = None
+        self._child: Child | None = None
         self._queue: int | None = None
         self._watches: dict[int, ShownRepository] = {}
         self._stamps: dict[str, list[object]] = {}
         self._is_stale = False
-        self._free_at = 0.0
+        self._started = self._rests_until = 0.0  # of the latest child
+        self._is_awaited = False
+        self._callbacks: list[Callback] = []
         self._began_with = set[tuple[str, str, str]]()
         self._first_versions: dict[str, int] = {}
         self._left_behind: list[str] = []
         session.files.make_folder("git")
 
     def with_stand_ins(self, plan: MountPlan) -> MountPlan:
-        """Those that there are so far."""
+        """The plan, with the stand-ins that have been made so far in place of what they stand for."""
         if self._session.record.bare:
             return plan
         self._plan, self._repositories = plan, stand_ins.repositories(plan)
@@ -71,13 +71,11 @@ class GitView:
         return plan.with_mounts(mounts)
 
     def prepare(self) -> None:
-        """Before the command starts."""
+        """Make the first stand-ins, before the command starts."""
         if self._plan and self._repositories:
-            self._began_with = self._waiting()
-            self._made_for, self._stamps = (
-                self._subject(),
-                {one.folder: _stamp(one) for one in self._watched()},
-            )
+            self._began_with = self._pending_settings()
+            self._made_for = self._inputs()
+            self._stamps = {one.folder: _stamp(one) for one in self._watched()}
             self._take(self._maker(self._session.ctx).make())
             self._first_versions = self._made.versions
             self._plan_again()
@@ -93,25 +91,35 @@ class GitView:
             return
         self._hold_places()
         self._session.loop.call_in(_WATCH_AFTER if self._queue is None else 0, self._watch)
-        if self._subject() != self._made_for:
+        if self._inputs() != self._made_for:
             is_new = any(one.folder not in self._stamps for one in self._watched())
-            self._is_stale, self._free_at = True, 0.0 if is_new else self._free_at
+            self._is_stale, self._rests_until = True, 0.0 if is_new else self._rests_until
             self._remake()
-            if is_new and self._child and select.select([self._child[1].sock], [], [], _PATIENCE)[0]:
-                self._hear()
+            if is_new and self._child:
+                self._is_awaited = True
+                self._session.loop.call_in(_PATIENCE, self._stop_waiting)
+
+    def when_ready(self, callback: Callback) -> None:
+        """Call back once a newly granted repository has its config, or the wait for it is over."""
+        if self._is_awaited:
+            self._callbacks.append(callback)
+        else:
+            callback()
 
     def close(self) -> None:
         self._mounts = None
         if self._child:
-            os.kill(self._child[0], signal.SIGKILL)
-            self._reap()
+            self._child.stop()
+            self._child.wait()  # it may hold the lock on the agent's copies
+            self._child = None
+        self._stop_waiting()
         if self._plan and self._repositories:
             maker = self._maker(self._session.ctx)
             maker.copies()
             self._left_behind = maker.left_behind(self._first_versions)
 
     def finish(self) -> None:
-        """After handback."""
+        """After handback: save which branch tracks which, and tell the owner what waits for them."""
         ctx, name = self._session.ctx, self._session.agent.name
         config_changes.carry_back(ctx)
         for path in self._left_behind[:_MAX_NAMED]:
@@ -119,7 +127,7 @@ class GitView:
                 f"git now has another version of {path}, but a session cannot replace a closed file",
                 f"read `git diff -R {quote(path)}`, then take it with: git restore {quote(path)}",
             )
-        new = sorted(self._waiting() - self._began_with) if self._repositories else []
+        new = sorted(self._pending_settings() - self._began_with) if self._repositories else []
         for config in sorted({config for config, _, _ in new})[:_MAX_NAMED]:
             lines = [line for path, section, line in new if path == config and section != "branch"]
             if lines:
@@ -144,17 +152,18 @@ class GitView:
             return own.open_link(f"{own.inside}/{stand_in.removeprefix(LINK)}"), True
         return own.open(stand_in), True
 
-    def _waiting(self) -> set[tuple[str, str, str]]:
+    def _pending_settings(self) -> set[tuple[str, str, str]]:
         changes = config_changes.waiting(self._session.ctx, self._session.agent.name)
         return {(one.config, one.name.partition(".")[0], config_changes.describe(one)) for one in changes}
 
-    def _subject(self) -> object:
+    def _inputs(self) -> object:
+        """All of the plan that the stand-ins depend on."""
         assert self._plan
         return self._repositories, stand_ins.closed_files(self._plan), [g.path for g in self._plan.grants]
 
-    def _maker(self, ctx: Context) -> Maker:
+    def _maker(self, ctx: Context) -> StandInMaker:
         assert self._plan
-        return Maker(ctx, self._session.agent, self._session.files, self._private, self._plan)
+        return StandInMaker(ctx, self._session.agent, self._session.files, self._private, self._plan)
 
     def _take(self, made: StandIns) -> None:
         if made.tracked != self._made.tracked:
@@ -201,34 +210,33 @@ class GitView:
         self._remake()
 
     def _remake(self) -> None:
-        """One child at a time, with rests as long as its work."""
-        loop, ctx = self._session.loop, self._session.ctx
+        """Start a child that makes the stand-ins afresh, if they are stale.
+
+        One runs at a time, and each is followed by a rest as long as its work, so that an agent which keeps
+        changing its repository cannot keep a core busy.
+        """
         if self._child or not self._is_stale or self._mounts is None:
             return
-        if time.time() < self._free_at:
-            loop.call_at(self._free_at, self._remake)
+        if (rest := self._rests_until - now()) > 0:
+            self._session.loop.call_in(rest, self._remake)
             return
-        self._is_stale, self._made_for, self._free_at = False, self._subject(), time.time()
+        self._is_stale, self._made_for, self._started = False, self._inputs(), now()
+        self._rests_until = self._started
         for repository in self._watched():
             self._stamps[repository.folder] = _stamp(repository)
-        ours, theirs = Channel.pair()
-        ctx.store.close()
-        monitor = Channel.on(ctx.monitor.open(Connect())[0])
-        keep = [fd for fd in (theirs.fileno(), monitor.fileno(), self._private) if fd >= 0]
+        self._child = self._session.ctx.start_child(
+            "agentuser-git",
+            lambda ctx, channel: channel.tell(self._maker(ctx).make()),
+            [self._private] if self._private >= 0 else [],
+        )
+        self._child.listen(self._session.loop, StandIns, self._hear_child)
 
-        def work() -> None:
-            process.set_name("agentuser-git")
-            theirs.tell(self._maker(Context(ctx.caller_info, Monitor(monitor), None)).make())
-
-        self._child = process.fork(work, keep=keep), ours
-        theirs.close()
-        monitor.close()
-        loop.watch(ours.fileno(), self._hear)
-
-    def _hear(self) -> None:
-        made = self._child[1].receive(StandIns) if self._child else None
-        self._reap()
-        self._free_at = 2 * time.time() - self._free_at
+    def _hear_child(self, made: StandIns | None) -> None:
+        if self._child:
+            self._child.stop()
+        self._child = None
+        if self._rests_until:  # else a new repository is waiting for its turn
+            self._rests_until = now() + (now() - self._started)
         if made and made != self._made:
             self._take(made)
             try:
@@ -237,16 +245,17 @@ class GitView:
                 self._session.end(KILLED, error.message, error.hint)
             self._hold_places()
         self._remake()
+        if self._child is None:
+            self._stop_waiting()
 
-    def _reap(self) -> None:
-        if self._child:
-            (pid, channel), self._child = self._child, None
-            self._session.loop.unwatch(channel.fileno())
-            channel.close()
-            os.waitpid(pid, 0)
+    def _stop_waiting(self) -> None:
+        self._is_awaited = False
+        self._session.loop.call_at(None, self._stop_waiting)
+        while self._callbacks:
+            self._callbacks.pop(0)()
 
 
 def _stamp(repository: ShownRepository) -> list[object]:
-    """The index comes first, since it matters only where a secret is tracked."""
+    """What shows a change to the owner's files. The index is first: it counts only if a secret is tracked."""
     paths = (f"{repository.folder}/{name}" for name in ("index", "hooks", *repository.configs))
     return [found and (found.st_ino, found.st_mtime_ns) for found in map(opening.lstat, paths)]

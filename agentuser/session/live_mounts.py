@@ -106,8 +106,11 @@ class LiveMounts:
         return self._unrecorded is None
 
     def when_done(self, callback: Callback) -> None:
-        self._waiting.append(callback)
-        self.session.loop.call_in(0, self._work)
+        def after_the_mounts() -> None:
+            self._waiting.append(callback)
+            self.session.loop.call_in(0, self._work)
+
+        self.git.when_ready(after_the_mounts)
 
     def close(self) -> None:
         self._steps = None

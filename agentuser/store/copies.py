@@ -1,7 +1,8 @@
 """Checkpoints and drafts in the state file. `copies/store/snapshot_store.py` has their contents."""
 
+import json
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from agentuser.store.database import Store
 
@@ -9,9 +10,13 @@ from agentuser.store.database import Store
 WORKING = "working"  # it may hold work, or has held some
 UNTOUCHED = "untouched"  # no session has changed it
 
+ACCEPT = "accept"  # the `command` of the checkpoint that `accept` takes
+
+_OVER_BUDGET = "over_budget"  # a key in the summary of a checkpoint that was not taken for that reason
+
 
 class Checkpoint(NamedTuple):
-    """`schema/2/5-copies.sql` explains the fields of both."""
+    """`schema/2/5-copies.sql` explains its fields, and those of a Draft."""
 
     id: int
     session: int | None
@@ -28,12 +33,34 @@ class Checkpoint(NamedTuple):
     summary: str = "{}"
     undoes: int | None = None
 
+    @property
+    def kind(self) -> Literal["checkpoint", "undo", "accept"]:
+        """Whether it was taken for a session, or for one of those two commands."""
+        return "checkpoint" if not self.undoes else "accept" if self.command == ACCEPT else "undo"
+
+    @property
+    def files(self) -> set[str]:
+        """The names of the snapshots and packs that it needs."""
+        return {self.before, self.after, *self.packs.split()} - {""}
+
+    @property
+    def has_news(self) -> bool:
+        """Whether its session changed anything, or left anything for `review` to say."""
+        return bool(self.changes or json.loads(self.summary).keys() - {_OVER_BUDGET})
+
+    @property
+    def was_over_budget(self) -> bool:
+        return _OVER_BUDGET in json.loads(self.summary)
+
+    def without_copy(self, why: str, is_over_budget: bool = False) -> "Checkpoint":
+        return self._replace(missing=why, summary=json.dumps({_OVER_BUDGET: True} if is_over_budget else {}))
+
 
 class Draft(NamedTuple):
     id: int
     name: str
     root: str
-    shelf: str
+    shelf: str  # the name of its snapshot store
     started: float
     used: float
     base: str = ""
@@ -66,7 +93,7 @@ def assign(store: Store, rows: Iterable[Checkpoint], session: int) -> None:
     store.change_many("UPDATE checkpoints SET session = ? WHERE id = ?", ((session, row.id) for row in rows))
 
 
-def seal(store: Store, row: Checkpoint) -> None:
+def record_end(store: Store, row: Checkpoint) -> None:
     sql = "UPDATE checkpoints SET ended = ?, after = ?, packs = ?, changes = ?, summary = ? WHERE id = ?"
     store.change(sql, row.ended, row.after, row.packs, row.changes, row.summary, row.id)
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agentuser.git.gitconfig import Values
 from agentuser.store.database import Store
 
 MAX_FOR_CONFIG = 1000
@@ -16,8 +15,8 @@ class ConfigChange(NamedTuple):
     agent: int
     agent_name: str
     name: str
-    old: Values  # the change lapses once the owner's file says something else
-    new: Values
+    old: list[str | None]  # the change lapses once the owner's file says something else
+    new: list[str | None]
 
 
 def every(store: Store, config: str | None = None) -> list[ConfigChange]:

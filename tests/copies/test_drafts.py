@@ -195,3 +195,36 @@ def test_outside_a_draft_a_withheld_file_and_a_remote_come_only_when_named(alice
     accept(alice, ".envrc", ".git/config")
     assert (project / ".envrc").read_text() == "x\n" and git(alice, "remote") == "fork\n"
     assert "no draft" in refusal(alice.au("accept", cwd=project, check=False))
+
+
+def test_no_git_folder_of_a_draft_shows_a_password_whatever_its_name(alice, project):
+    folders = ["mirror.git", "backup", "deep/er/store", "clone/.git", "build/cache.git"]
+    alice.sh(
+        f"""for folder in {" ".join(folders)}; do
+            git init -q --bare $folder; git -C $folder remote add origin https://me:TOPSECRET@example.test/x
+            cp $folder/config $folder/config.worktree
+        done
+        rm backup/HEAD; chmod 444 mirror.git/config
+        echo 'not git = https://me:shown@example.test' > config""",
+        cwd=project,
+    )
+    script = f"for folder in {' '.join(folders)}; do git config -f $folder/config remote.origin.url; done"
+    assert draft(alice, f"{script}; cat config").stdout.splitlines() == [
+        *["https://example.test/x"] * len(folders),
+        "not git = https://me:shown@example.test",
+    ]
+    assert b"TOPSECRET" not in stored(alice, "drafts")
+    assert accept(alice)["accepted"] == [] and "TOPSECRET" in (project / "mirror.git/config").read_text()
+    assert (
+        "TOPSECRET" not in alice.run("cat config", "--draft", "-a", "bare", cwd=project / "mirror.git").stdout
+    )
+
+
+def test_sources_beside_refs_and_objects_arrive_but_nothing_that_makes_them_a_repository(alice, project):
+    alice.sh("mkdir -p lib/refs lib/objects; echo 1 | tee lib/refs/a.py > lib/objects/b.py", cwd=project)
+    draft(alice, "echo 2 | tee lib/refs/a.py > lib/objects/b.py")
+    assert relative(accept(alice)["accepted"], project) == {"lib/refs/a.py", "lib/objects/b.py"}
+    draft(alice, "touch lib/HEAD lib/config HEAD config")
+    done = accept(alice)
+    assert relative(done["held"], project) == {"lib/HEAD", "lib/config"}
+    assert relative(done["accepted"], project) == {"HEAD", "config"}

@@ -180,3 +180,13 @@ def test_checkpoints_expire_by_size_and_age(alice, project, host_policy):
     host_policy('checkpoint_ttl = "1s"')
     time.sleep(1)
     assert client.gc()["changed"] and stored(alice) == b""
+
+
+def test_a_session_is_no_undo_or_accept_for_being_named_like_one(alice, project):
+    alice.run("touch gone", "--rm", cwd=project)
+    number = alice.json("checkpoints")["checkpoints"][0]["session"]
+    alice.sh(f"cp /bin/touch 'undo of {number}'; cp /bin/touch accept; rm gone", cwd=project)
+    alice.au("run", "--rm", "--", "./accept", "a", cwd=project)
+    alice.au("run", "--rm", "--", f"./undo of {number}", "b", cwd=project)
+    assert {one["kind"] for one in alice.json("checkpoints")["checkpoints"]} == {"checkpoint"}
+    assert alice.json("undo", "--session", number, cwd=project)["undo"] is None

@@ -8,6 +8,7 @@ from contextlib import suppress
 from agentuser.errors import Error
 from agentuser.gateway import hello
 from agentuser.git import gitconfig
+from agentuser.git.index import Index
 from agentuser.model import acl, traffic
 from agentuser.protocol import gateway, operations, session, wire
 
@@ -20,6 +21,20 @@ def git_config(data):
     left = settings if safe is None else gitconfig.parse(safe)
     assert all(gitconfig.is_harmless(*item) for item in left.items())
     assert safe is None or gitconfig.harmless(safe, lambda _: False) is None
+
+
+def git_index(data):
+    """As an index by itself, and as both parts of a split one."""
+    for names in (["index"], ["index", "sharedindex.0"]):
+        with suppress(ValueError):
+            index = Index(names, lambda _: data)
+            assert all(index.may_mention(entry.path) for entry in index.entries())
+            assert index.stages_the_same(index)
+
+
+def _index(version, entry_end, extensions=b""):
+    entry = bytes(24) + (0o100644).to_bytes(4, "big") + bytes(12) + b"\1" * 20 + b"\0\3" + entry_end
+    return b"DIRC\0\0\0%c\0\0\0\1" % version + entry + extensions + bytes(20)
 
 
 def tls_hello(data):
@@ -83,6 +98,12 @@ TARGETS = {
         git_config: [
             b'[core]\n\tfsmonitor = "run me" ; why\n[remote "a.b"]\n\turl = r\\\n.git\n',
             b"\xef\xbb\xbf[branch.main] merge=refs/heads/main\r\n[include]path=x\n#\n[core]worktree=..\nf",
+        ],
+        git_index: [
+            _index(4, b"\0a/b\0"),
+            _index(
+                2, b"a/b" + bytes(7), b"link\0\0\0\x3c" + b"\2" * 20 + (b"\0\0\0\0\0\0\0\1" + bytes(12)) * 2
+            ),
         ],
         tls_hello: [_real_hello()],
         monitor_message: _bodies(

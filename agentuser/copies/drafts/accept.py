@@ -5,17 +5,19 @@ import time
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.copies import choose
+from agentuser.copies import checkpoints
 from agentuser.copies.drafts import commits, drafts, waiting
 from agentuser.copies.drafts.accept_rules import AcceptRules
-from agentuser.copies.drafts.commits import DraftCommits
-from agentuser.copies.drafts.drafts import Opened
+from agentuser.copies.drafts.drafts import OpenDraft
 from agentuser.copies.drafts.merge import Merge
-from agentuser.copies.store import compare, snapshots
-from agentuser.copies.store.reading import Meter
-from agentuser.copies.store.writer import Writer
-from agentuser.copies.undo import checkpoints, undo
+from agentuser.copies.store import compare
+from agentuser.copies.store.closed import AgentAccess
+from agentuser.copies.store.reading import ProgressMeter
+from agentuser.copies.store.tree_paths import overlap, real_paths, upwards
+from agentuser.copies.store.writer import Writer, reapply_grants
 from agentuser.errors import Error
+from agentuser.git.branches import Branches
+from agentuser.git.refs import head_commit
 from agentuser.linux import files
 from agentuser.model import names, view
 from agentuser.protocol import requests
@@ -42,7 +44,7 @@ def accept(ctx: Context, request: requests.Accept) -> AcceptResult:
         "undo": None,
     }
     every = [row for row in copies.drafts(ctx.store) if not row.dropped]
-    paths = choose.real_paths(request.paths, choose.roots(ctx))
+    paths = real_paths(ctx, request.paths)
     took_some = waiting.accept(ctx, request, paths, result)
     rest = [path for path in paths if path not in took_some]
     row = None if paths and not rest else _choose(ctx, request, every, rest)
@@ -70,9 +72,9 @@ def _choose(ctx: Context, request: requests.Accept, every: list[Draft], paths: l
         row for row in every if request.agent in (None, row.name) and request.session in (None, row.session)
     ]
     if paths:
-        near = [row for row in mine if all(choose.overlap(row.root, path) for path in paths)]
+        near = [row for row in mine if all(overlap(row.root, path) for path in paths)]
     else:
-        near = [row for row in mine if choose.overlap(row.root, request.cwd)]
+        near = [row for row in mine if overlap(row.root, request.cwd)]
         near = near or (mine if request.agent or request.session else [])
     near.sort(key=lambda row: row.state == copies.UNTOUCHED)
     if others := [row.name for row in near[1:] if row.state != copies.UNTOUCHED and not request.agent]:
@@ -80,13 +82,13 @@ def _choose(ctx: Context, request: requests.Accept, every: list[Draft], paths: l
     return near[0] if near else None
 
 
-def _accept(draft: Opened, paths: list[str], request: requests.Accept, result: AcceptResult) -> None:
+def _accept(draft: OpenDraft, paths: list[str], request: requests.Accept, result: AcceptResult) -> None:
     ctx, root = draft.ctx, draft.row.root
     is_whole = any(names.inside(root, path) for path in paths) or not (paths or request.remotes)
     draft.look(frozenset(path[len(root) + 1 :] for path in paths if names.inside(path, root)) - {""})
-    top = draft.shelf.keep(_open_project(root))
-    gate = AcceptRules(ctx, draft.row, draft.notes["limits"], draft.now, paths)
-    merge = Merge(draft, top, gate, paths)
+    top = draft.storage.keep(_open_project(root))
+    accept_rules = AcceptRules(ctx, draft.row, draft.notes["limits"], draft.now, paths)
+    merge = Merge(draft, top, accept_rules, paths)
     if paths or is_whole:
         merge.plan()
     tips = draft.commits() if is_whole else {}
@@ -94,19 +96,19 @@ def _accept(draft: Opened, paths: list[str], request: requests.Accept, result: A
         merge.carry_out(None)
         result["branches"] = [_branch(draft, suffix) for suffix in tips]
     else:
-        with draft.put_away():
+        with draft.unloaded():
             has_work = tips or not all(step.is_done for step in merge.steps)
             kept = _checkpoint(draft, result) if has_work else []
-        with Writer(top, draft.row.shelf, Meter(ctx.progress), durably=True) as writer:
+        with Writer(top, draft.row.shelf, ProgressMeter(ctx.progress), durably=True) as writer:
             merge.carry_out(writer)
         if is_whole and draft.notes["refs"]:
             try:
-                _bring_commits(draft, tips, gate, merge, result)
+                _bring_commits(draft, tips, accept_rules, merge, result)
             except Error as error:
                 merge.conflicts[".git"] = f"the commits cannot be brought: {error.message}"
-        with draft.put_away():
-            undo.reopen(ctx, root)
-            checkpoints.finish(ctx, kept, checkpoints.Standing([], []), [])
+        with draft.unloaded():
+            reapply_grants(ctx, root)
+            checkpoints.finish(ctx, kept, AgentAccess(), [])
     waiting.accept_from_draft(draft, request, paths, result)
     if is_whole:
         merge.held |= dict.fromkeys(
@@ -129,34 +131,35 @@ def _open_project(root: str) -> int:
         raise Error(f"cannot open the project {root}: {(error.strerror or '').lower()}", hint) from None
 
 
-def _checkpoint(draft: Opened, result: AcceptResult) -> list[copies.Checkpoint]:
-    """So that an accept can be undone too. Like an undo, it is never picked without its number."""
+def _checkpoint(draft: OpenDraft, result: AcceptResult) -> list[copies.Checkpoint]:
+    """Take a checkpoint of the project, so that `undo --session N` can take this accept back."""
     ctx, row = draft.ctx, draft.row
-    standing = checkpoints.Standing([view.plain_grant(row.root)], [])
-    rows = checkpoints.take(ctx, row.name, "accept", standing, None, undoes=row.session)
+    access = AgentAccess([view.plain_grant(row.root)])
+    rows = checkpoints.take(ctx, row.name, copies.ACCEPT, access, None, undoes=row.session)
     copies.assign(ctx.store, rows, number := copies.next_number(ctx.store))
     result["undo"] = number if rows[0].before else None
     return rows
 
 
-def _branch(draft: Opened, suffix: str) -> str:
-    """An agent's name may have dots where a branch's may not."""
+def _branch(draft: OpenDraft, suffix: str) -> str:
+    """The branch for a draft's commits. An agent's name may have dots where a branch's may not."""
     name = draft.row.name.replace("..", ".-")
     return f"agent/{name}{'-' * name.endswith(('.', '.lock'))}{suffix}"
 
 
 def _bring_commits(
-    draft: Opened, tips: dict[str, str], gate: AcceptRules, merge: Merge, result: AcceptResult
+    draft: OpenDraft, tips: dict[str, str], accept_rules: AcceptRules, merge: Merge, result: AcceptResult
 ) -> None:
-    notes, tip = draft.notes, commits.tip_of(compare.refs(draft.now, ".git"))
+    notes, tip = draft.notes, head_commit(compare.refs(draft.now, ".git"))
     if not tips and tip not in notes["taken"]:
         return
-    git, own = DraftCommits(draft.row.root), notes["refs"].get("HEAD", "")
+    git, own = commits.branches_of(draft.row.root), notes["refs"].get("HEAD", "")
     refs = {f"refs/heads/{_branch(draft, suffix)}": value for suffix, value in tips.items()}
     if notes["in_git"]:
         git.clear_locks(notes["in_git"], [own, *refs])
     if tips and not git.holds(list(tips.values())):
-        git.fetch(draft.tree, draft.base, draft.now, list(tips.values()), os.path.basename(draft.row.shelf))
+        key = os.path.basename(draft.row.shelf)
+        commits.fetch(git, draft.tree, draft.base, draft.now, list(tips.values()), key)
     notes["in_git"] = time.time()
     draft.save_notes()
     for ref, value in refs.items():
@@ -171,25 +174,25 @@ def _bring_commits(
         result["branches"].append(name)
         notes["taken"].append(value)
     if tip in notes["taken"] and not git.is_ancestor(tip, "HEAD"):
-        if why := _fast_forward(git, own, tip, gate, merge):
+        if why := _fast_forward(git, own, tip, accept_rules, merge):
             name = _branch(draft, "")
             draft.ctx.notice(f"your branch stays where it is: {why}", f"the commits are on {name}")
         else:
             result["fast_forwarded"] = own.removeprefix("refs/heads/")
 
 
-def _fast_forward(git: DraftCommits, branch: str, tip: str, gate: AcceptRules, merge: Merge) -> str:
-    """Returns why not. It writes no file, so it overwrites none."""
+def _fast_forward(git: Branches, branch: str, tip: str, accept_rules: AcceptRules, merge: Merge) -> str:
+    """Move the owner's branch and index up to `tip`, and no file. Returns why it cannot, or nothing."""
     old = git.commit("HEAD")
-    if git.say("symbolic-ref", "--quiet", "HEAD") != branch or git.is_busy():
+    if git.current() != branch or git.is_busy():
         return "you are not on the branch that the draft began on, or are in the middle of a merge"
     if (old and not git.is_ancestor(old, tip)) or (changed := git.changed_paths(old, tip)) is None:
         return "it has commits that the draft lacks"
     behind = merge.conflicts.keys() | merge.held.keys()
     for path in changed:
-        if why := gate.obstacle(path, by_name=False):
-            return f"the commits change {path}, and {why.partition(', so')[0]}"
-        if not behind.isdisjoint(snapshots.upwards(path)) or merge.draft.base.hidden(path):
+        if obstacle := accept_rules.obstacle(path, by_name=False):
+            return f"the commits change {path}, and {obstacle.value}"
+        if not behind.isdisjoint(upwards(path)) or merge.draft.base.hidden(path):
             return f"the commits change {path}, which has not come over"
     if not git.stage(old, tip):
         return "you have staged changes to the same files, or git's index is locked"

@@ -5,18 +5,20 @@ import stat
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agentuser.copies import choose
 from agentuser.copies.drafts import drafts
-from agentuser.copies.drafts.accept_rules import AcceptRules
-from agentuser.copies.drafts.drafts import Opened
-from agentuser.copies.store import compare, snapshots, summary
+from agentuser.copies.drafts.accept_rules import AcceptRules, Obstacle
+from agentuser.copies.drafts.drafts import OpenDraft
+from agentuser.copies.store import compare, snapshots
 from agentuser.copies.store.compare import PathChange
-from agentuser.copies.store.scan import Scan, Terms
+from agentuser.copies.store.scan import Scanner, ScanOptions
 from agentuser.copies.store.snapshots import FileEntry
+from agentuser.copies.store.tree_paths import absolute, is_wanted, overlap, upwards
 from agentuser.copies.store.writer import Writer, WriteRefused
+from agentuser.git import program
 from agentuser.model import lines
 
 _MAX_MERGED = 8 << 20
+_BY_NAME = ", so it comes only when you name it"
 
 
 class MergeStep(NamedTuple):
@@ -27,23 +29,26 @@ class MergeStep(NamedTuple):
 
 
 class Merge:
-    """First all is planned, and noted down, so that after a kill no file is merged twice."""
+    """Every step is planned before any is carried out.
 
-    def __init__(self, draft: Opened, top: int, gate: AcceptRules, paths: Sequence[str]) -> None:
-        self.draft, self.top, self.gate, self.paths = draft, top, gate, paths
+    The draft's notes keep a digest of each merged text, so that after a kill no file is merged twice.
+    """
+
+    def __init__(self, draft: OpenDraft, top: int, accept_rules: AcceptRules, paths: Sequence[str]) -> None:
+        self.draft, self.top, self.accept_rules, self.paths = draft, top, accept_rules, paths
         self.steps: list[MergeStep] = []
         self.conflicts: dict[str, str] = {}
         self.held: dict[str, str] = {}
         self.accepted: list[str] = []
         self._umask = draft.ctx.owner.umask
-        self._scan = Scan(draft.ctx, draft.shelf, draft.row.root, draft.now, Terms(), False)
+        self._scan = Scanner(draft.ctx, draft.storage, draft.row.root, draft.now, ScanOptions(), False)
 
     def plan(self) -> None:
         for removals in (True, False):
             for change in self.draft.changes(backwards=removals):
                 if (change.new is None) == removals and self._is_wanted(change):
                     if why := self._obstacle(change):
-                        if self.held.keys().isdisjoint(snapshots.upwards(change.path)):
+                        if self.held.keys().isdisjoint(upwards(change.path)):
                             self.held[change.path] = why
                         continue
                     try:
@@ -55,7 +60,7 @@ class Merge:
         """Without a writer, only report. What is brought over joins the base."""
         base, stuck = self.draft.base, set[str]()
         for path in (*self.conflicts, *self.held):
-            stuck.update(snapshots.upwards(path))
+            stuck.update(upwards(path))
         for change, ours, wanted, is_done in self.steps:
             is_emptied = change.is_folder and change.new is None
             if is_emptied and change.path in stuck:
@@ -67,7 +72,7 @@ class Merge:
             except WriteRefused as refusal:
                 if not is_emptied:  # which may hold files that the draft never had
                     self.conflicts[change.path] = refusal.args[0]
-                    stuck.update(snapshots.upwards(change.path))
+                    stuck.update(upwards(change.path))
                     continue
             if writer:
                 base.put(change.path, change.is_folder, change.new)
@@ -84,17 +89,17 @@ class Merge:
             writer.put(change.path, wanted._replace(mtime=0), self.draft.now, ours)
 
     def _is_wanted(self, change: PathChange) -> bool:
-        path = summary.absolute(self.draft.row.root, change.path)
+        path = absolute(self.draft.row.root, change.path)
         if change.is_folder and change.old is None and not change.is_unseen:
-            return not self.paths or any(choose.overlap(path, one) for one in self.paths)
-        return bool(change.path) and choose.is_wanted(path, self.paths)
+            return not self.paths or any(overlap(path, one) for one in self.paths)
+        return bool(change.path) and is_wanted(path, self.paths)
 
     def _obstacle(self, change: PathChange) -> str:
         new = change.new
-        if why := self.gate.obstacle(change.path):
-            return why
-        if drafts.is_rebuilt(new):
-            return f"{snapshots.REBUILT}, so it comes only when you name it"
+        if obstacle := self.accept_rules.obstacle(change.path):
+            return obstacle.value + _BY_NAME * (obstacle is Obstacle.PROTECTED)
+        if drafts.is_build_dir(new):
+            return snapshots.BUILD_DIR + _BY_NAME
         if new and new.left_out and not (change.is_folder and new.mode):
             return f"it cannot be copied: {new.left_out}"
         return (
@@ -125,7 +130,7 @@ class Merge:
         return MergeStep(change, ours, wanted, compare.same(now, wanted, now, ours))
 
     def _as_owners(self, new: FileEntry, old: FileEntry | None, ours: FileEntry | None) -> FileEntry:
-        """The mode bits that the agent has changed, within the umask, and never setuid."""
+        """The entry to write, with the mode bits that the agent changed, within the umask, and no setuid."""
         if new.is_link:
             return new
         bits = new.mode & 0o777 & ~self._umask | (stat.S_IRWXU if stat.S_ISDIR(new.mode) else 0)
@@ -150,7 +155,9 @@ class Merge:
             raise WriteRefused("you have both changed it, and it is not text that can be merged")
         if draft.notes["merges"].get(change.path) == _digest(start, theirs, mine):
             return ours
-        if (merged := lines.merge(start, mine, theirs)) is None:
+        if (merged := program.merge_file(start, mine, theirs)) is None:
+            if not program.is_installed():
+                raise WriteRefused("you have both changed it, and merging needs git, which is not installed")
             raise WriteRefused("you have both changed the same lines")
         draft.notes["merges"][change.path] = _digest(start, theirs, merged)
         offset = draft.now.pack.add(merged)

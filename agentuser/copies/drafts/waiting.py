@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.copies import choose
-from agentuser.copies.drafts.drafts import Opened
+from agentuser.copies.drafts.drafts import OpenDraft
 from agentuser.copies.store.snapshots import Snapshot
-from agentuser.copies.undo import undo
+from agentuser.copies.store.tree_paths import overlap
+from agentuser.copies.store.writer import reapply_grants
 from agentuser.git import config_changes, git_settings, gitconfig
 from agentuser.git.gitconfig import Settings
 from agentuser.linux import opening
@@ -26,22 +26,22 @@ _MAX_CHANGES = 200
 
 
 def accept(ctx: Context, request: requests.Accept, paths: Sequence[str], result: AcceptResult) -> set[str]:
-    """From sessions outside a draft. Returns those of the paths that named something."""
+    """Take what sessions outside a draft have left. Returns those of the paths that named something."""
     places = paths or [request.cwd]
     near = [
         change
         for change in config_changes.waiting(ctx, request.agent)
-        if any(choose.overlap(change.config.partition("/.git/")[0], place) for place in places)
+        if any(overlap(change.config.partition("/.git/")[0], place) for place in places)
     ]
-    named = _settle(ctx, near, request, paths, result)
+    named = _take_settings(ctx, near, request, paths, result)
     for item in _withheld(ctx, request.agent):
         if asked := {item.path, item.kept}.intersection(paths) - named:
             if not request.dry_run:
                 disarmed.restore(ctx, item)
-                undo.reopen(ctx, item.path)
+                reapply_grants(ctx, item.path)
             named |= {*asked, item.path}
             result["accepted"].append(item.path)
-        elif not (paths or request.remotes) and choose.overlap(names.parent(item.path), request.cwd):
+        elif not (paths or request.remotes) and overlap(names.parent(item.path), request.cwd):
             why = f"it would run as you; read {os.path.basename(item.kept)}, and name it to take it"
             result["held"].append({"path": item.path, "reason": why})
     return named
@@ -57,7 +57,7 @@ def _withheld(ctx: Context, agent: str | None) -> list[Disarmed]:
 
 
 def accept_from_draft(
-    draft: Opened, request: requests.Accept, paths: Sequence[str], result: AcceptResult
+    draft: OpenDraft, request: requests.Accept, paths: Sequence[str], result: AcceptResult
 ) -> None:
     config = f"{draft.row.root}/{_CONFIG}"
     start, now, real = _settings(draft.base), _settings(draft.now), config_changes.parsed(config)
@@ -69,17 +69,17 @@ def accept_from_draft(
         and given not in (start.get(name), real.get(name))
         and git_settings.may_go_back(name, given)
     ]
-    _settle(draft.ctx, changes[:_MAX_CHANGES] if real else [], request, paths, result)
+    _take_settings(draft.ctx, changes[:_MAX_CHANGES] if real else [], request, paths, result)
 
 
-def _settle(
+def _take_settings(
     ctx: Context,
     changes: list[ConfigChange],
     request: requests.Accept,
     paths: Sequence[str],
     result: AcceptResult,
 ) -> set[str]:
-    """A remote is named by itself, or all of a repository's by its config."""
+    """Apply the changes that `--remote NAME` or the path of their config names. The rest are held."""
     named = []
     for change in changes:
         section, name, _ = gitconfig.split(change.name)

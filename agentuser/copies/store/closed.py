@@ -1,9 +1,10 @@
-"""Which files a grant leaves closed, decided without it: a copy is made before the grant, or in its place."""
+"""Which files a grant would leave closed. No ACL says so yet when a checkpoint or a draft is made."""
 
+import functools
 import os
 import stat
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from agentuser.context import Context
 from agentuser.model import guards, names, rights, rules, targets
@@ -11,57 +12,77 @@ from agentuser.model.records import Grant, Guard
 from agentuser.tree import name_lists
 
 if TYPE_CHECKING:
-    from agentuser.model.lists import Lists
+    from agentuser.tree.classify import Classifier, Has, PathKind
+
+_CACHED_FOLDERS = 512
 
 
-def covered(root: str, grants: Sequence[Grant], found: Sequence[Guard]) -> set[str]:
-    """What is denied or known to be closed beneath the root, relative to it, unless a grant lies inside."""
-    paths = {guard.path for guard in found if guard.kind in guards.COVERED}
-    paths |= {grant.path for grant in grants if not grant.rights}
-    inner = {above for g in grants if g.rights & rights.W for above in (g.path, *names.ancestors(g.path))}
-    return {path[len(root) + 1 :] for path in paths - inner if names.inside(path, root)}
+class AgentAccess(NamedTuple):
+    """An agent's grants and denies, with those that the run is about to make, and its known guards."""
+
+    grants: Sequence[Grant] = ()
+    guards: Sequence[Guard] = ()
+
+    def covered(self, root: str) -> set[str]:
+        """The relative paths beneath the root that are denied or known to be closed, and hold no grant."""
+        paths = {guard.path for guard in self.guards if guard.kind in guards.COVERED}
+        paths |= {grant.path for grant in self.grants if not grant.rights}
+        writable = [grant.path for grant in self.grants if grant.rights & rights.W]
+        inner = {above for path in writable for above in (path, *names.ancestors(path))}
+        return {path[len(root) + 1 :] for path in paths - inner if names.inside(path, root)}
 
 
-class Closer:
-    def __init__(self, ctx: Context, grants: Sequence[Grant], found: Sequence[Guard] = ()) -> None:
-        self._ctx, self._grants = ctx, grants
-        self._made = {guard.path for guard in found if guard.kind == guards.MADE}
-        self._lists: Lists | None = None
-        self._places: frozenset[str] = frozenset()
+class PathKinds:
+    """Asks the classifier about paths beneath `top` in any order, and remembers its answers for folders.
 
-    def lists(self) -> "Lists":
-        """A checkpoint that meets no new name does not wait for them."""
-        if self._lists is None:
-            from agentuser.tree.apply_rules import secret_places
+    `look_into` says which names a folder holds, since a snapshot's folders are not on the disk.
+    """
 
-            self._lists = name_lists.load(self._ctx)
-            self._places = frozenset(secret_places(self._ctx.owner.home, self._lists.home_secret))
-        return self._lists
+    def __init__(self, classifier: "Classifier", top: str, look_into: Callable[[str], "Has"]) -> None:
+        self._classifier, self._top, self._look_into = classifier, top, look_into
+        self.of_folder = functools.lru_cache(_CACHED_FOLDERS)(self._of_folder)
 
-    def closes(self, path: str, fd: int, mode: int) -> bool:
-        """`mode` is without any agent's entries."""
-        lists = self._lists or self.lists()
-        if mode & 0o077 and path not in self._places and not lists.may_match(path.rpartition("/")[2]):
+    def of(self, path: str, mode: int) -> "PathKind":
+        if path == self._top:
+            # The owner has chosen the top, so its own name does not protect all that is in it.
+            kind = self._classifier.classify_below(path, path, mode, self._look_into)
+            return kind._replace(protected=False)
+        parent = self.of_folder(names.parent(path))
+        return self._classifier.classify(path, mode, parent, self._look_into(path))
+
+    def _of_folder(self, path: str) -> "PathKind":
+        return self.of(path, stat.S_IFDIR)
+
+
+class ClosedFiles:
+    def __init__(self, ctx: Context, access: AgentAccess) -> None:
+        self._ctx, self._grants = ctx, access.grants
+        self._made = {guard.path for guard in access.guards if guard.kind == guards.MADE}
+        self._classifier: Classifier | None = None
+        self._kinds: dict[str, PathKinds] = {}  # by a grant's path
+
+    def load(self) -> "Classifier":
+        """Reads the name lists, which a checkpoint that meets no new name never waits for."""
+        self._classifier = self._classifier or name_lists.classifier(self._ctx)
+        return self._classifier
+
+    def is_closed(self, path: str, fd: int, mode: int) -> bool:
+        """For an open file or folder. `mode` is without any agent's ACL entries."""
+        classifier, name = self._classifier or self.load(), path.rpartition("/")[2]
+        if mode & 0o077 and path not in classifier.secret_places and not classifier.lists.may_match(name):
             return False
-        from agentuser.tree import acls
+        from agentuser.tree import acls, classify
 
         if (grant := rules.nearest(self._grants, path)) is None:
             return False
+        if grant.path not in self._kinds:
+            self._kinds[grant.path] = PathKinds(classifier, grant.path, classify.on_disk)
+        kind = self._kinds[grant.path].of(path, mode)
+        has_token = kind.settings and classify.holds_credential(os.pread(fd, classify.MAX_SEARCHED + 1, 0))
         facts = rules.Facts(
             owner_only=not mode & 0o077,
-            secret=path in self._places or self._is_secret(path, fd, stat.S_ISDIR(mode), grant),
+            secret=kind.secret or has_token,
             readers=targets.holders(acls.read(fd, mode), {grant.agent}, rights.R),
             makers=frozenset({grant.agent} if path in self._made else ()),
         )
         return not rules.decide(rules.enter(grant), path, facts)[0].rights
-
-    def _is_secret(self, path: str, fd: int, is_folder: bool, grant: Grant) -> bool:
-        from agentuser.model.lists import MAX_SEARCHED
-
-        lists, folders = self.lists(), path[len(grant.path) :].split("/")[:-1]
-        if not lists.vendored.isdisjoint(folders):
-            return False
-        if lists.is_secret(path, is_folder):
-            return True
-        may_hold = not is_folder and lists.may_hold_token(path)
-        return may_hold and lists.holds_token(path, os.pread(fd, MAX_SEARCHED + 1, 0))

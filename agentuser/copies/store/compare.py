@@ -1,16 +1,15 @@
 """What differs between two snapshots. A file that became a folder is one deletion and one addition."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agentuser.copies.store import snapshots
-from agentuser.copies.store.snapshots import OWN, FileEntry, Snapshot, join, within
-from agentuser.git import gitindex
+from agentuser.copies.store.snapshots import ENTRIES, OWN, FileEntry, Snapshot
+from agentuser.copies.store.tree_paths import join, upwards, within
+from agentuser.git import repository
+from agentuser.git.index import Index
+from agentuser.git.refs import read as read_refs
 
-_MAX_REFS = 16 << 20
-_GITS_OWN = frozenset({"HEAD", "ORIG_HEAD", "FETCH_HEAD", "index", "logs", "objects", "packed-refs", "refs"})
-_OBJECT = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
+_MAX_INDEX = 64 << 20
 
 
 class PathChange(NamedTuple):
@@ -32,7 +31,7 @@ def changes(before: Snapshot, after: Snapshot, backwards: bool = False) -> Itera
         for folder in before.folders.keys() | after.folders.keys()
         if folder not in before.folders
         or folder not in after.folders
-        or before.folders[folder][5] != after.folders[folder][5]
+        or before.folders[folder][ENTRIES] != after.folders[folder][ENTRIES]
     ]
     for folder in sorted(differing, reverse=backwards):
         if folder not in before.folders or folder not in after.folders:
@@ -66,52 +65,47 @@ def same_content(left: Snapshot, one: FileEntry, right: Snapshot, other: FileEnt
     return all(map(bytes.__eq__, left.chunks(one), right.chunks(other)))
 
 
-class Repositories:
+class GitFolders:
     """The git folders of some snapshots."""
 
     def __init__(self, *taken: Snapshot) -> None:
         self.folders = {folder for snapshot in taken for folder in snapshot.repositories}
 
     def split(self, path: str) -> tuple[str, str] | None:
-        """The innermost git folder that the path belongs to, and the path inside it.
-
-        An agent can make any folder look like a bare repository, so there only git's own names count.
-        """
-        for above in (*snapshots.upwards(path), ""):
-            if above in self.folders:
-                inner = path[len(above) :].lstrip("/")
-                if ".git" in above.split("/") or inner.partition("/")[0] in _GITS_OWN:
-                    return above, inner
+        """For a path that is git's: the innermost git folder that it belongs to, and the path inside it."""
+        for above in (*upwards(path), ""):
+            if above in self.folders and repository.is_gits_own(
+                above, inner := path[len(above) :].lstrip("/")
+            ):
+                return above, inner
         return None
 
 
-def only_refreshed(before: Snapshot, after: Snapshot, change: PathChange) -> bool:
-    """For a path in a git folder: whether it is an index that stages the same as before."""
-    return change.path.rpartition("/")[2] == "index" and gitindex.same(
-        before.read(change.old, gitindex.MAX_SIZE), after.read(change.new, gitindex.MAX_SIZE)
-    )
+def only_refreshed(before: Snapshot, after: Snapshot, path: str) -> bool:
+    """For a path in a git folder: whether it is an index that stages the same in both snapshots."""
+    git, _, name = path.rpartition("/")
+    try:
+        return name == "index" and _index(before, git).stages_the_same(_index(after, git))
+    except ValueError:
+        return False
+
+
+def _index(snapshot: Snapshot, git: str) -> Index:
+    def read(name: str) -> bytes:
+        if not (content := snapshot.read(snapshot.get(join(git, name)), _MAX_INDEX)):
+            raise ValueError(f"the snapshot does not hold {name}")
+        return content
+
+    return Index(("index", *snapshot.entries(git)), read)
 
 
 def refs(snapshot: Snapshot, git: str) -> dict[str, str]:
-    """Branches, tags, the stash and HEAD, read from the files. HEAD may have a ref's name as its value."""
-    found = {}
-    for line in _text(snapshot, join(git, "packed-refs"), _MAX_REFS).splitlines():
-        value, _, name = line.partition(" ")
-        found[name] = value
+    """Those of one git folder, as `git.refs.read` gives them."""
+
+    def text_of(name: str, most: int) -> str:
+        return (snapshot.read(snapshot.get(join(git, name)), most) or b"").decode(errors="surrogateescape")
+
     top = join(git, "refs")
-    for folder in snapshot.folders:
-        for name in snapshot.entries(folder) if within(folder, top) else ():
-            if name:
-                found[f"refs{folder[len(top) :]}/{name}"] = _text(snapshot, f"{folder}/{name}", 1024).strip()
-    wanted = ("refs/heads/", "refs/tags/", "refs/stash")
-    found = {name: value for name, value in found.items() if name.startswith(wanted) and is_object(value)}
-    head = _text(snapshot, join(git, "HEAD"), 1024).strip().removeprefix("ref: ")
-    return found | ({"HEAD": head} if is_object(head) or head.startswith("refs/") else {})
-
-
-def is_object(value: str) -> bool:
-    return _OBJECT.fullmatch(value) is not None
-
-
-def _text(snapshot: Snapshot, path: str, most: int) -> str:
-    return (snapshot.read(snapshot.get(path), most) or b"").decode(errors="surrogateescape")
+    folders = [folder for folder in snapshot.folders if within(folder, top)]
+    loose = [f"refs{one[len(top) :]}/{name}" for one in folders for name in snapshot.entries(one) if name]
+    return read_refs(loose, text_of)

@@ -19,7 +19,7 @@ CTIME_BITS = (1 << 64) - 1  # of a stamp
 _NO_ACL = (errno.ENODATA, errno.EOPNOTSUPP)
 
 
-class Meter:
+class ProgressMeter:
     """Reports progress, once the work has proved long."""
 
     def __init__(self, report: Callable[[int], object]) -> None:
@@ -31,7 +31,7 @@ class Meter:
             self._report(max(done, 1))
 
 
-class Permissions:
+class OwnPermissions:
     """An inode's mode and ACLs, without the entries that grants have added."""
 
     def __init__(self, ctx: Context) -> None:
@@ -60,12 +60,15 @@ class Permissions:
 
 
 def stamp_of(found: os.stat_result) -> int:
-    """For an inode that is known to stay as it is until the clock ticks. That may take a whole second."""
+    """A number that changes whenever the inode does, for one that stays as it is until the clock has ticked.
+
+    It is 0 on a filesystem that keeps whole seconds, where that tick is too long to wait for.
+    """
     return found.st_ino << 64 | found.st_ctime_ns if found.st_ctime_ns % 10**9 else 0
 
 
 def open_by_force(folder: int, name: str, flags: int) -> int:
-    """One of the owner's own inodes, whatever its mode. A folder stays open to the owner."""
+    """Open one of the owner's inodes, whatever its mode. A file gets its mode back; a folder keeps u+rwx."""
     handle = os.open(name, os.O_PATH | os.O_NOFOLLOW | flags & os.O_DIRECTORY, dir_fd=folder)
     try:
         mode, link = os.fstat(handle).st_mode, descriptors.link_to(handle)

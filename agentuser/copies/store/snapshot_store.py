@@ -22,7 +22,7 @@ _NO_RANGE_COPY = frozenset({errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNO
 
 
 def name_for(root: str) -> str:
-    """Trees whose names collide only share a lock."""
+    """The store for a tree's checkpoints. Two trees may get the same one, and then wait for each other."""
     return f"checkpoints/{zlib.crc32(os.fsencode(root)):08x}"
 
 
@@ -31,7 +31,7 @@ def fresh_name(suffix: str) -> str:
 
 
 class SnapshotStore:
-    """Inside `with`, nobody else adds to it or sweeps it."""
+    """`with` locks it, so that nobody else adds to it or deletes from it."""
 
     def __init__(self, places: Places, name: str) -> None:
         self.path = places.shelf(name)
@@ -70,7 +70,7 @@ class SnapshotStore:
         self.release()
 
     def open(self, name: str, flags: int = os.O_RDONLY) -> int:
-        """The descriptor lasts until the shelf is released."""
+        """The descriptor lasts until the store is released."""
         with AsService():
             return self.keep(os.open(name, flags, 0o600, dir_fd=self.fd))
 
@@ -83,12 +83,12 @@ class SnapshotStore:
             os.unlink(name, dir_fd=self.fd)
 
     def room(self) -> int:
-        """What may be written. The rest is for the state file and the agents' homes, on the same disk."""
+        """How many bytes may be written. Some room is kept for the state file and the agents' homes."""
         disk = os.fstatvfs(self.fd)
         return disk.f_bavail * disk.f_frsize - min(disk.f_blocks * disk.f_frsize // 20, _MOST_SPARE)
 
     def sweep(self, wanted: Collection[str]) -> None:
-        """Remove the snapshots and packs that are not wanted, and the shelf if that empties it."""
+        """Remove the snapshots and packs that are not wanted, and the folder if that empties it."""
         with AsService():
             names = os.listdir(self.fd)
             unwanted = [name for name in names if name.endswith((".list", ".pack")) and name not in wanted]
@@ -99,9 +99,9 @@ class SnapshotStore:
 
 
 class Pack:
-    def __init__(self, shelf: SnapshotStore, name: str | None = None) -> None:
+    def __init__(self, storage: SnapshotStore, name: str | None = None) -> None:
         self.name = name or fresh_name("pack")
-        self.fd = shelf.open(self.name, os.O_RDWR | (0 if name else os.O_CREAT | os.O_EXCL))
+        self.fd = storage.open(self.name, os.O_RDWR | (0 if name else os.O_CREAT | os.O_EXCL))
         self.end = os.fstat(self.fd).st_size
         self._waiting = bytearray()
 
@@ -167,6 +167,7 @@ def copy_range(source: int, start: int, target: int, offset: int, size: int) -> 
 
 
 def every(places: Places, kind: str) -> list[str]:
+    """The names of the stores on disk for "checkpoints" or for "drafts"."""
     try:
         with AsService():
             return [f"{kind}/{name}" for name in os.listdir(places.shelf(kind))]

@@ -5,15 +5,16 @@ import marshal
 import os
 import stat
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, Final, NamedTuple
 
-from agentuser.copies.store import snapshot_store as shelves
+from agentuser.copies.store import snapshot_store
 from agentuser.copies.store.snapshot_store import Pack, SnapshotStore
+from agentuser.copies.store.tree_paths import join, upwards
 from agentuser.errors import Error
 
-# Why something is left out.
+# Why something is left out. Snapshots store these strings, so they must stay as they are.
 CLOSED = "closed"
-REBUILT = "dependencies or build output"
+BUILD_DIR = "dependencies or build output"
 LARGE = "very large"
 UNREADABLE = "unreadable"
 MOUNT = "another mount"
@@ -50,28 +51,26 @@ class FileEntry(NamedTuple):
         return "" if self.is_link else self.text
 
 
-# A folder: its stamp (0 to look again), its files' names joined by "/", the sum of their ctimes, the sum of
-# their sizes, its subfolders' names, and its entries. Those stay packed, which is a fifth of the memory.
-Record = tuple[int, str, int, int, tuple[str, ...], bytes]
+# A folder's record is a plain tuple, since marshal stores no other kind. These are its positions:
+STAMP: Final = 0  # the folder's, or 0 if the next scan must look at each entry again
+FILES: Final = 1  # the names of all that it holds but folders, joined by "/"
+CTIMES: Final = 2  # the sum of their ctimes
+SIZE: Final = 3  # the sum of the sizes of those whose content is kept
+SUBFOLDERS: Final = 4  # their names
+ENTRIES: Final = 5  # each FileEntry by its name. They stay marshalled, which takes a fifth of the memory
+FolderRecord = tuple[int, str, int, int, tuple[str, ...], bytes]
 
 
-def pack_entries(entries: dict[str, tuple[Any, ...]]) -> bytes:
-    return marshal.dumps(entries, 2)  # later versions give different bytes for equal values
-
-
-def join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder and name else folder or name
-
-
-def within(path: str, folder: str) -> bool:
-    return not folder or path == folder or path.startswith(folder + "/")
-
-
-def upwards(path: str) -> Iterator[str]:
-    """The path, and each folder above it but the top."""
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
+def folder_record(
+    entries: dict[str, tuple[Any, ...]],
+    subfolders: tuple[str, ...] = (),
+    stamp: int = 0,
+    ctimes: int = 0,
+    size: int = 0,
+) -> FolderRecord:
+    """`entries` are FileEntry's fields as plain tuples, with the folder's own under OWN."""
+    packed = marshal.dumps(entries, 2)  # later versions give different bytes for equal values
+    return stamp, "/".join(filter(None, entries)), ctimes, size, subfolders, packed
 
 
 class Snapshot:
@@ -79,19 +78,20 @@ class Snapshot:
         self.pack = pack
         self.only = only  # for a grant on one file: its name. The top is then the folder that holds it
         self.name = ""  # once it is saved
-        self.folders: dict[str, Record] = {}
+        self.folders: dict[str, FolderRecord] = {}
         self.repositories: list[str] = []  # git folders
         self._unpacked: dict[str, dict[str, FileEntry]] = {}
 
     @property
     def size(self) -> int:
-        return sum(record[3] for record in self.folders.values())
+        return sum(record[SIZE] for record in self.folders.values())
 
     @property
     def count(self) -> int:
-        return sum(record[1].count("/") + 2 for record in self.folders.values())
+        return sum(record[FILES].count("/") + 2 for record in self.folders.values())
 
-    def twin(self) -> "Snapshot":
+    def copy(self) -> "Snapshot":
+        """One that can be changed apart from this one."""
         other = Snapshot(self.pack, self.only)
         other.name, other.repositories, other.folders = self.name, self.repositories, dict(self.folders)
         return other
@@ -101,13 +101,17 @@ class Snapshot:
         if folder not in self._unpacked:
             if len(self._unpacked) > _CACHED:
                 self._unpacked.clear()
-            raw = marshal.loads(self.folders[folder][5]) if folder in self.folders else {}
+            raw = marshal.loads(self.folders[folder][ENTRIES]) if folder in self.folders else {}
             self._unpacked[folder] = {name: FileEntry(*fields) for name, fields in raw.items()}
         return self._unpacked[folder]
 
     def get(self, path: str, is_folder: bool = False) -> FileEntry | None:
         folder, _, name = (path, "", OWN) if is_folder else path.rpartition("/")
         return self.entries(folder).get(name)
+
+    def holds(self, folder: str, name: str) -> bool:
+        """Whether the folder has a file or a subfolder of that name."""
+        return name in self.entries(folder) or join(folder, name) in self.folders
 
     def put(self, path: str, is_folder: bool, entry: FileEntry | None) -> None:
         folder, _, name = (path, "", OWN) if is_folder else path.rpartition("/")
@@ -118,9 +122,9 @@ class Snapshot:
             entries[name] = entry
         if entries:
             size = sum(one.size for one in entries.values())
-            packed = pack_entries({key: tuple(one) for key, one in entries.items()})
-            subfolders = self.folders[folder][4] if folder in self.folders else ()
-            self.folders[folder] = (0, "/".join(filter(None, entries)), 0, size, subfolders, packed)
+            plain = {key: tuple(one) for key, one in entries.items()}
+            subfolders = self.folders[folder][SUBFOLDERS] if folder in self.folders else ()
+            self.folders[folder] = folder_record(plain, subfolders, size=size)
         else:
             self.folders.pop(folder, None)
 
@@ -130,14 +134,16 @@ class Snapshot:
         return next((entry.text for entry in found if entry and not entry.mode), "")
 
     def left_out(self) -> Iterator[tuple[str, str]]:
+        """Each path that is left out, and why."""
         for folder in sorted(self.folders):
-            if not self.folders[folder][0] or not self.folders[folder][1]:  # no other has any
+            record = self.folders[folder]
+            if not (record[STAMP] and record[FILES]):  # a folder with a stamp and files has left nothing out
                 for name, entry in self.entries(folder).items():
                     if entry.left_out:
                         yield join(folder, name), entry.left_out
 
     def chunks(self, entry: FileEntry) -> Iterator[bytes]:
-        return shelves.chunks(self.pack.fd, entry.offset, entry.size)
+        return snapshot_store.chunks(self.pack.fd, entry.offset, entry.size)
 
     def read(self, entry: FileEntry | None, most: int) -> bytes | None:
         """None unless it is a file whose content was kept, of at most that size."""
@@ -145,9 +151,9 @@ class Snapshot:
             return None
         return b"".join(self.chunks(entry))
 
-    def save(self, shelf: SnapshotStore, durably: bool = False) -> None:
-        name = self.name or shelves.fresh_name("list")
-        fd = shelf.open(name, os.O_WRONLY | os.O_CREAT)
+    def save(self, storage: SnapshotStore, durably: bool = False) -> None:
+        name = self.name or snapshot_store.fresh_name("list")
+        fd = storage.open(name, os.O_WRONLY | os.O_CREAT)
         if not self.name:
             head = (_FORMAT, self.pack.name, self.pack.end, self.only, self.repositories, len(self.folders))
             try:
@@ -157,15 +163,15 @@ class Snapshot:
                         raw = marshal.dumps(part, 2)
                         file.writelines((len(raw).to_bytes(8, "big"), raw))
             except OSError:
-                shelf.remove(name)
+                storage.remove(name)
                 raise
         self.name = name
-        for handle in (self.pack.fd, fd, shelf.fd) if durably else ():
+        for handle in (self.pack.fd, fd, storage.fd) if durably else ():
             os.fsync(handle)
 
 
-def _batches(folders: dict[str, Record]) -> Iterator[dict[str, Record]]:
-    """So that a snapshot is never in memory twice."""
+def _batches(folders: dict[str, FolderRecord]) -> Iterator[dict[str, FolderRecord]]:
+    """A snapshot is written in parts, so that it is never in memory twice."""
     items = iter(folders.items())
     while batch := dict(itertools.islice(items, _BATCH)):
         yield batch
@@ -175,24 +181,24 @@ def _read_part(file: BinaryIO) -> Any:
     return marshal.loads(file.read(int.from_bytes(file.read(8), "big")))
 
 
-def load(shelf: SnapshotStore, name: str, beside: Snapshot | None = None) -> Snapshot:
-    """Two that are used together share their pack and the folders that are alike: `beside` is the other."""
+def load(storage: SnapshotStore, name: str, beside: Snapshot | None = None) -> Snapshot:
+    """Read a saved snapshot. To save memory, it shares its pack and its equal folders with `beside`."""
     if beside and beside.name == name:
         return beside
     try:
-        with open(shelf.open(name), "rb", closefd=False) as file:
+        with open(storage.open(name), "rb", closefd=False) as file:
             version, pack_name, end, only, repositories, count = _read_part(file)
-            folders: dict[str, Record] = {}
+            folders: dict[str, FolderRecord] = {}
             known = beside.folders if beside else {}
             while len(folders) < count:
                 for path, record in dict(_read_part(file)).items():
                     folders[path] = known[path] if known.get(path) == record else record
-        pack = beside.pack if beside and beside.pack.name == pack_name else Pack(shelf, pack_name)
+        pack = beside.pack if beside and beside.pack.name == pack_name else Pack(storage, pack_name)
         if version != _FORMAT or pack.end < end:
             raise ValueError
     except (FileNotFoundError, EOFError, ValueError, TypeError, OverflowError, MemoryError):
         raise Error(
-            f"the copy {shelf.path}/{name} is gone or damaged, as after a power cut",
+            f"the copy {storage.path}/{name} is gone or damaged, as after a power cut",
             "see `agentuser checkpoints` for an earlier one",
         ) from None
     snapshot = Snapshot(pack, only)

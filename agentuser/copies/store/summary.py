@@ -1,21 +1,31 @@
 """What a comparison amounts to: the changes worth showing, the risky ones, and the branches that moved."""
 
 import itertools
-import os
 import stat
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TypedDict
 
 from agentuser.context import Context
 from agentuser.copies.store import compare, snapshots
-from agentuser.copies.store.compare import PathChange, Repositories
-from agentuser.copies.store.snapshots import Snapshot, join
+from agentuser.copies.store.closed import PathKinds
+from agentuser.copies.store.compare import GitFolders, PathChange
+from agentuser.copies.store.snapshots import (
+    FILES,
+    SUBFOLDERS,
+    Snapshot,
+)
+from agentuser.copies.store.tree_paths import absolute, join
+from agentuser.git import repository
+from agentuser.git.refs import is_object
+from agentuser.git.repository import Repository
+from agentuser.linux import opening
 from agentuser.model import names
 from agentuser.protocol.copies import Branch
 from agentuser.tree import name_lists
 
 MAX_RISKS = 1000  # of each kind
-JUDGED_HERE = ("symlink", "build", "executable")  # handback notes these too, but without comparing
+FOUND_BY_COMPARING = ("symlink", "build", "executable")  # handback notes these too, but without comparing
 
 _MAX_TEXT = 256 << 10  # of the risks' paths, which stay in the state file
 _MAX_BRANCHES = 1000
@@ -32,20 +42,16 @@ def top_of(root: str, snapshot: Snapshot) -> str:
     return names.parent(root) if snapshot.only else root
 
 
-def absolute(top: str, path: str) -> str:
-    return f"{top}/{path}" if path else top
-
-
 def shown(before: Snapshot, after: Snapshot) -> Iterator[PathChange]:
-    """Not git's own files, nor a folder that only came or went with what is in it."""
-    repositories = Repositories(before, after)
+    """The changes to list: not git's own files, nor a folder that only came or went with its contents."""
+    repositories = GitFolders(before, after)
     for change in compare.changes(before, after):
         inside = repositories.split(change.path)
         if inside and not (change.is_folder and not inside[1] and (not change.old or not change.new)):
             continue
         if change.is_folder and not (change.old and change.new) and not inside:
             record = (before if change.old else after).folders[change.path]
-            if record[1] or record[4]:
+            if record[FILES] or record[SUBFOLDERS]:
                 continue
         if not (change.new and change.new.left_out == snapshots.CLOSED and not change.old):
             yield change
@@ -60,7 +66,7 @@ def of_session(
     asks_git: bool = True,
 ) -> tuple[int, Summary]:
     """The number of changes that an undo could take back, and what `review` and `run` say of them."""
-    top, repositories = top_of(root, before), Repositories(before, after)
+    top, repositories = top_of(root, before), GitFolders(before, after)
     count = deleted = 0
     touched: dict[str, bool] = {}  # git folders, and whether they lost an object
     for change in compare.changes(before, after):
@@ -72,7 +78,9 @@ def of_session(
             count += 1
             deleted += change.new is None and not change.is_folder
     found: Summary = {}
-    judged = [one for one in findings if one[1] not in JUDGED_HERE and not _in_rebuilt(top, after, one)]
+    judged = [
+        one for one in findings if one[1] not in FOUND_BY_COMPARING and not _in_build_dir(top, after, one)
+    ]
     if risks := judged + (_risks(ctx, top, before, after) if count else []):
         sizes = itertools.accumulate(
             len(path) + len(detail) for path, _, detail in sorted(risks, key=_length)
@@ -95,23 +103,24 @@ def _length(risk: tuple[str, str, str]) -> int:
 
 
 def _is_routine(before: Snapshot, after: Snapshot, change: PathChange, inner: str) -> bool:
-    """What `git status`, `git log` or `git fetch` leave behind."""
-    if inner in ("FETCH_HEAD", "ORIG_HEAD") or inner.startswith(("refs/remotes", "logs/refs/remotes")):
+    """Whether it is a change that `git status`, `git log` or `git fetch` makes in a git folder."""
+    if repository.is_left_by_fetch(inner):
         return change.new is not None
-    return (change.old is None and inner.startswith("objects/")) or compare.only_refreshed(
-        before, after, change
-    )
+    is_new_object = change.old is None and inner.startswith("objects/")
+    return is_new_object or compare.only_refreshed(before, after, change.path)
 
 
-def _in_rebuilt(top: str, after: Snapshot, finding: tuple[str, str, str]) -> bool:
-    """A build may clone its dependencies. A disarmed file is always news."""
-    return finding[1] == "repository" and after.hidden(finding[0][len(top) + 1 :]) == snapshots.REBUILT
+def _in_build_dir(top: str, after: Snapshot, finding: tuple[str, str, str]) -> bool:
+    """Whether it is a new repository in a build folder. That is no news: builds clone their dependencies."""
+    return finding[1] == "repository" and after.hidden(finding[0][len(top) + 1 :]) == snapshots.BUILD_DIR
 
 
 def _risks(ctx: Context, top: str, before: Snapshot, after: Snapshot) -> list[tuple[str, str, str]]:
-    lists = name_lists.load(ctx)
-    found: dict[str, list[tuple[str, str, str]]] = {kind: [] for kind in JUDGED_HERE}
-    repositories = Repositories(before, after)
+    kinds = PathKinds(
+        name_lists.classifier(ctx), top, lambda path: partial(after.holds, path[len(top) + 1 :])
+    )
+    found: dict[str, list[tuple[str, str, str]]] = {kind: [] for kind in FOUND_BY_COMPARING}
+    repositories = GitFolders(before, after)
     for change in compare.changes(before, after):
         old, new, path = change.old, change.new, absolute(top, change.path)
         if change.is_folder or new is None or path.endswith((".disarmed", ".sample")):
@@ -119,7 +128,7 @@ def _risks(ctx: Context, top: str, before: Snapshot, after: Snapshot) -> list[tu
         is_other = not (old and compare.same_content(before, old, after, new))
         if new.is_link:
             kind = "symlink" * (not _stays_inside(top, after, change.path))
-        elif new.is_file and is_other and lists.may_match(os.path.basename(path)) and lists.build.match(path):
+        elif new.is_file and is_other and kinds.of(path, new.mode).build:
             kind = "build"
         else:
             is_new = new.is_file and new.mode & stat.S_IXUSR and not (old and old.mode & stat.S_IXUSR)
@@ -130,39 +139,36 @@ def _risks(ctx: Context, top: str, before: Snapshot, after: Snapshot) -> list[tu
 
 
 def _stays_inside(top: str, snapshot: Snapshot, path: str) -> bool:
-    """Followed through the snapshot's own symlinks, as the kernel would."""
-    reached, pending = top, path.split("/")[::-1]
-    for _ in range(2000):
-        if not pending:
-            return names.inside(reached, top)
-        step = os.path.normpath(f"{reached}/{pending.pop()}").rstrip("/")
+    """Whether a symlink leads to a place in the tree, by way of the snapshot's own symlinks."""
+
+    def readlink(step: str) -> str:
         entry = snapshot.get(step[len(top) + 1 :]) if step != top and names.inside(step, top) else None
-        if entry and entry.is_link:
-            reached = "" if entry.text.startswith("/") else reached
-            pending += entry.text.split("/")[::-1]
-        else:
-            reached = step
-    return False
+        if not (entry and entry.is_link):
+            raise ValueError(f"{step} is no symlink")
+        return entry.text
+
+    try:
+        return names.inside(opening.resolve(absolute(top, path), readlink=readlink)[-1].path, top)
+    except OSError:  # a loop
+        return False
 
 
 def _branches(
     folder: str, before: Snapshot, after: Snapshot, git: str, lost_objects: bool, asks_git: bool
 ) -> Iterator[Branch]:
     old, new = compare.refs(before, git), compare.refs(after, git)
-    kept = {value for value in new.values() if compare.is_object(value)}
+    kept = {value for value in new.values() if is_object(value)}
     others = "".join(f"^{value}\n" for value in kept)
     asked = 0
     for name in sorted(old.keys() | new.keys()):
         was, now = old.get(name), new.get(name)
         lost: int | None = 0
-        if was and compare.is_object(was) and name != "refs/stash":
+        if was and is_object(was) and name != "refs/stash":
             if join(git, "objects") in before.folders and join(git, "objects") not in after.folders:
                 lost = None
             elif asks_git and (was not in kept or lost_objects) and (asked := asked + 1) <= _MAX_ASKED:
-                from agentuser.git import program  # most sessions move no branch
-
                 given = f"{was}\n{others}".encode()
-                said = program.ask(folder, "rev-list", "--count", "--stdin", given=given, seconds=5)
+                said = Repository(folder).ask("rev-list", "--count", "--stdin", given=given, seconds=5)
                 lost = int(said) if said and said.strip().isdigit() else None
         if (was != now or lost != 0) and not (name == "HEAD" and not (was and now) and lost == 0):
             yield {"repository": folder, "name": name, "old": was, "new": now, "lost": lost}

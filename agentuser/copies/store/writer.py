@@ -5,9 +5,12 @@ import os
 import stat
 import zlib
 
-from agentuser.copies.store import snapshot_store as shelves
-from agentuser.copies.store.reading import Meter
+from agentuser.context import Context
+from agentuser.copies.store import snapshot_store
+from agentuser.copies.store.reading import ProgressMeter
 from agentuser.copies.store.snapshots import FileEntry, Snapshot
+from agentuser.copies.store.tree_paths import overlap
+from agentuser.grants import granting
 from agentuser.linux import descriptors, files
 from agentuser.model import acl
 
@@ -19,12 +22,13 @@ class WriteRefused(Exception):
 
 
 class Writer:
-    """Each step names the entry that it expects to find there, and raises Refused if it cannot be done."""
+    """Each step names the entry that it expects to find there, and raises WriteRefused otherwise."""
 
-    def __init__(self, top: int, salt: str, meter: Meter, durably: bool = False) -> None:
+    def __init__(self, top: int, salt: str, meter: ProgressMeter, durably: bool = False) -> None:
         self._top, self._meter, self._durably, self._steps = top, meter, durably, 0
-        # The same at each attempt, so that the next one clears what a kill left.
-        self._spare = f".agentuser-{zlib.crc32(os.fsencode(salt)):08x}"
+        # A file is written under this name first. It is the same at each attempt, so that the next attempt
+        # clears what a kill has left.
+        self._temporary = f".agentuser-{zlib.crc32(os.fsencode(salt)):08x}"
         self._folder: tuple[str, int] | None = None
         self._modes: list[tuple[str, FileEntry]] = []
 
@@ -35,7 +39,7 @@ class Writer:
         """Folders get their modes last, since one may be read-only."""
         for path, entry in reversed(self._modes):
             try:
-                _permit(self._open(path), entry)
+                _set_permissions(self._open(path), entry)
             except OSError:
                 pass
         self._close()
@@ -55,7 +59,7 @@ class Writer:
         writable = entry._replace(mode=entry.mode | stat.S_IRWXU)
         try:
             if exists:
-                _permit(self._open(path), writable)
+                _set_permissions(self._open(path), writable)
             else:
                 self.put(path, writable, b"", None)
         except OSError as error:
@@ -71,7 +75,7 @@ class Writer:
             try:
                 self._make(folder, entry, source)
                 _expect(folder, name, expected)
-                os.rename(self._spare, name, src_dir_fd=folder, dst_dir_fd=folder)
+                os.rename(self._temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
             except BaseException:
                 self._clear(folder)
                 raise
@@ -79,13 +83,13 @@ class Writer:
             raise _refused(error) from None
 
     def overwrite(self, name: str, entry: FileEntry, source: Snapshot) -> None:
-        """For a file that is granted by itself: the grant is for that very inode."""
+        """Write in place. That is for a file that is granted by itself, since the grant is for its inode."""
         try:
             fd = files.open_exact(name, os.O_WRONLY | os.O_NONBLOCK, dir_fd=self._top)
             try:
                 _fill(fd, entry, source)
                 os.ftruncate(fd, entry.size)
-                _permit(fd, entry)
+                _set_permissions(fd, entry)
             finally:
                 os.close(fd)
         except OSError as error:
@@ -93,21 +97,21 @@ class Writer:
 
     def _make(self, folder: int, entry: FileEntry, source: Snapshot | bytes) -> None:
         if entry.is_link:
-            os.symlink(entry.text, self._spare, dir_fd=folder)
+            os.symlink(entry.text, self._temporary, dir_fd=folder)
         elif stat.S_ISDIR(entry.mode):
-            os.mkdir(self._spare, 0o700, dir_fd=folder)
-            fd = files.open_exact(self._spare, os.O_PATH | os.O_DIRECTORY, dir_fd=folder)
+            os.mkdir(self._temporary, 0o700, dir_fd=folder)
+            fd = files.open_exact(self._temporary, os.O_PATH | os.O_DIRECTORY, dir_fd=folder)
             try:
-                _permit(fd, entry)
+                _set_permissions(fd, entry)
             finally:
                 os.close(fd)
         elif not entry.is_file:
-            os.mknod(self._spare, entry.mode, dir_fd=folder)
+            os.mknod(self._temporary, entry.mode, dir_fd=folder)
         else:
-            fd = os.open(self._spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            fd = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
             try:
                 _fill(fd, entry, source)
-                _permit(fd, entry)
+                _set_permissions(fd, entry)
                 if entry.mtime:
                     os.utime(fd, ns=(entry.mtime, entry.mtime))
                 if self._durably:
@@ -117,9 +121,9 @@ class Writer:
 
     def _clear(self, folder: int) -> None:
         try:
-            os.unlink(self._spare, dir_fd=folder)
+            os.unlink(self._temporary, dir_fd=folder)
         except IsADirectoryError:
-            os.rmdir(self._spare, dir_fd=folder)
+            os.rmdir(self._temporary, dir_fd=folder)
         except FileNotFoundError:
             pass
 
@@ -144,12 +148,12 @@ class Writer:
 
 def _fill(fd: int, entry: FileEntry, source: Snapshot | bytes) -> None:
     if isinstance(source, bytes):
-        shelves.write_all(fd, source, 0)
-    elif shelves.copy_range(source.pack.fd, entry.offset, fd, 0, entry.size) != entry.size:
+        snapshot_store.write_all(fd, source, 0)
+    elif snapshot_store.copy_range(source.pack.fd, entry.offset, fd, 0, entry.size) != entry.size:
         raise WriteRefused("its copy is damaged")
 
 
-def _permit(fd: int, entry: FileEntry) -> None:
+def _set_permissions(fd: int, entry: FileEntry) -> None:
     """An entry with no group of its own keeps what its folder hands down, a default ACL included."""
     link = descriptors.link_to(fd)
     if entry.gid >= 0:
@@ -169,7 +173,7 @@ def _permit(fd: int, entry: FileEntry) -> None:
 
 
 def _expect(folder: int, name: str, expected: FileEntry | None) -> None:
-    """The owner's editor may have saved it since the snapshot."""
+    """Refuse unless the file is as the snapshot has it: the owner's editor may have saved it since."""
     try:
         found = os.lstat(name, dir_fd=folder)
     except FileNotFoundError:
@@ -189,3 +193,11 @@ def _refused(error: OSError) -> WriteRefused:
         **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.ELOOP), "its folder is gone"),
     }
     return WriteRefused(reasons.get(error.errno or 0) or os.strerror(error.errno or 0).lower())
+
+
+def reapply_grants(ctx: Context, root: str) -> None:
+    """Call it after writing in the owner's tree: new files lack the entries of the grants in force."""
+    trees = granting.trees(ctx)
+    for top in trees.roots(row for row in trees.rows if overlap(row.path, root)):
+        trees.walk(top)
+    granting.remount(ctx, trees.remount)

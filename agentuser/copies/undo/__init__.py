@@ -1,1 +1,1 @@
-"""Checkpoints, and taking a session's changes back."""
+"""Taking a session's changes back, and freeing the checkpoints that are too old for that."""

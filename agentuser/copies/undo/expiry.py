@@ -4,8 +4,8 @@ import os
 import time
 
 from agentuser.context import Context
-from agentuser.copies.store import snapshot_store as shelves
-from agentuser.copies.store.snapshot_store import SnapshotStore
+from agentuser.copies import checkpoints
+from agentuser.copies.store import snapshot_store
 from agentuser.linux.fsuid import AsService
 from agentuser.store import copies, sessions
 from agentuser.store.copies import Checkpoint
@@ -15,16 +15,16 @@ _SETTING_UP = 3600.0  # the longest that a launch is taken to need after its che
 
 
 def expire(ctx: Context, everything: bool = False) -> list[Checkpoint]:
-    """Returns those that went. The latest that changed something goes by its age alone."""
+    """Returns the deleted ones. The latest that changed something is never deleted to make room."""
     rows, now = copies.checkpoints(ctx.store), time.time()
     running = {session.id for session in sessions.every(ctx.store)}
     latest = next((row for row in rows if row.changes and not row.undoes), None)
     gone, counted, seen, size = [], set[str](), set[tuple[str, bool]](), 0
     for number, row in enumerate(rows):
-        is_idle = row.ended is not None and not row.changes and row.summary == "{}"
+        is_idle = row.ended is not None and not row.has_news
         is_due = everything or (row.ended or row.started) + ctx.policy.checkpoint_ttl <= now
         is_due = is_due or row.session is None or (is_idle and (row.root, bool(row.before)) in seen)
-        more = {name: _size(ctx, row, name) for name in _files(row) - counted}
+        more = {name: _size(ctx, row, name) for name in row.files - counted}
         is_over = size + sum(more.values()) > ctx.policy.checkpoint_store_size or number >= _MAX_KEPT
         is_needed = row.session in running or (row.session is None and now < row.started + _SETTING_UP)
         if (everything or not is_needed) and (is_due or (is_over and row is not latest)):
@@ -32,38 +32,24 @@ def expire(ctx: Context, everything: bool = False) -> list[Checkpoint]:
         else:
             counted.update(more)
             size += sum(more.values())
-            seen.update({(row.root, False), (row.root, bool(row.before))})  # an idle one can go for a later
+            # An older checkpoint that changed nothing is of no use beside this one.
+            seen.update({(row.root, False), (row.root, bool(row.before))})
     if gone:
         copies.delete_checkpoints(ctx.store, gone)
-    for name in {shelves.name_for(row.root) for row in gone}:
-        sweep(ctx, name)
+    for name in {snapshot_store.name_for(row.root) for row in gone}:
+        checkpoints.sweep(ctx, name)
     return gone
 
 
-def sweep(ctx: Context, name: str) -> None:
-    """A shelf that is in use is left for another time."""
-    shelf = SnapshotStore(ctx.places, name)
-    if shelf.acquire(wait=False):
-        try:
-            rows = [row for row in copies.checkpoints(ctx.store) if shelves.name_for(row.root) == name]
-            shelf.sweep({file for row in rows for file in _files(row)})
-        finally:
-            shelf.release()
-
-
 def sweep_all(ctx: Context) -> None:
-    """Also what a crash has left."""
-    for name in shelves.every(ctx.places, "checkpoints"):
-        sweep(ctx, name)
-
-
-def _files(row: Checkpoint) -> set[str]:
-    return {row.before, row.after, *row.packs.split()} - {""}
+    """Delete all that no checkpoint needs, such as what a crash has left."""
+    for name in snapshot_store.every(ctx.places, "checkpoints"):
+        checkpoints.sweep(ctx, name)
 
 
 def _size(ctx: Context, row: Checkpoint, name: str) -> int:
     try:
         with AsService():
-            return os.stat(f"{ctx.places.shelf(shelves.name_for(row.root))}/{name}").st_size
+            return os.stat(f"{ctx.places.shelf(snapshot_store.name_for(row.root))}/{name}").st_size
     except FileNotFoundError:
         return 0

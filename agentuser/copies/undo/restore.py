@@ -3,16 +3,16 @@
 import stat
 from collections.abc import Iterator, Sequence
 
-from agentuser.copies import choose
-from agentuser.copies.store import compare, snapshots, summary
-from agentuser.copies.store.compare import PathChange, Repositories
+from agentuser.copies.store import compare, snapshots
+from agentuser.copies.store.compare import GitFolders, PathChange
 from agentuser.copies.store.snapshots import FileEntry, Snapshot
+from agentuser.copies.store.tree_paths import absolute, is_wanted, overlap, upwards
 from agentuser.copies.store.writer import CHANGED, Writer, WriteRefused
 from agentuser.protocol.copies import UndoResult
 
 MAX_LISTED = 5000
 
-_LEFT = "the checkpoint leaves it out: "
+_LEFT_OUT = "the checkpoint leaves it out: "
 
 
 class Restore:
@@ -20,9 +20,9 @@ class Restore:
         self, top: str, before: Snapshot, after: Snapshot, now: Snapshot, paths: Sequence[str]
     ) -> None:
         self.top, self.before, self.after, self.now, self.paths = top, before, after, now, paths
-        self.repositories = Repositories(before, after)
+        self.repositories = GitFolders(before, after)
         self.moved_on = self._moved_on()
-        self.stuck: set[str] = set()  # folders that keep something
+        self.not_emptied: set[str] = set()  # folders that keep something
         self.blocked: set[str] = set()  # folders that could not be made
 
     def steps(self) -> Iterator[tuple[PathChange, FileEntry | None, str]]:
@@ -39,10 +39,10 @@ class Restore:
     def carry_out(self, writer: Writer | None, result: UndoResult) -> None:
         """Without a writer, only report."""
         for change, current, why in self.steps():
-            path = summary.absolute(self.top, change.path)
-            if not self.blocked.isdisjoint(snapshots.upwards(change.path)):
+            path = absolute(self.top, change.path)
+            if not self.blocked.isdisjoint(upwards(change.path)):
                 continue
-            if change.old is None and change.is_folder and change.path in self.stuck:
+            if change.old is None and change.is_folder and change.path in self.not_emptied:
                 continue
             try:
                 if why:
@@ -50,7 +50,7 @@ class Restore:
                 if writer:
                     self._apply(writer, change, current)
             except WriteRefused as refusal:
-                self.stuck.update(snapshots.upwards(change.path.rpartition("/")[0]))
+                self.not_emptied.update(upwards(change.path.rpartition("/")[0]))
                 if change.is_folder and current is None:
                     self.blocked.add(change.path)
                 if len(result["skipped"]) < MAX_LISTED:
@@ -76,22 +76,22 @@ class Restore:
             writer.put(change.path, old._replace(mtime=0) if is_fresh else old, self.before, current)
 
     def _is_wanted(self, change: PathChange) -> bool:
-        path = summary.absolute(self.top, change.path)
+        path = absolute(self.top, change.path)
         leads_there = change.is_folder and change.new is None
-        return choose.is_wanted(path, self.paths) or (
+        return is_wanted(path, self.paths) or (
             (leads_there or (change.old is None and change.path in self.before.folders))
-            and any(choose.overlap(path, one) for one in self.paths)
+            and any(overlap(path, one) for one in self.paths)
         )
 
     def _obstacle(self, change: PathChange, current: FileEntry | None) -> str | None:
-        """None for what stays without a word."""
+        """Why the change must stay: empty if it can be taken back, and None if it stays with no message."""
         old, new = change.old, change.new
         if old and old.left_out and not (change.is_folder and old.mode):
-            return _LEFT + old.left_out
+            return _LEFT_OUT + old.left_out
         if old is None and new and (change.is_unseen or new.left_out == snapshots.LARGE):
-            return None if new.left_out == snapshots.CLOSED else _LEFT + new.left_out
+            return None if new.left_out == snapshots.CLOSED else _LEFT_OUT + new.left_out
         if why := self.now.hidden(change.path):
-            return _LEFT + why
+            return _LEFT_OUT + why
         inside = self.repositories.split(change.path)
         if inside and old is None and self._still_needs(*inside):
             return None
@@ -102,7 +102,7 @@ class Restore:
             is_ours = new is None and (is_half_made or current is None)
             return "" if is_ours or compare.same(self.after, new, self.now, current) else CHANGED
         if not compare.same(self.after, new, self.now, current) and not (
-            inside and compare.only_refreshed(self.after, self.now, change._replace(old=new, new=current))
+            inside and compare.only_refreshed(self.after, self.now, change.path)
         ):
             return CHANGED
         if current and stat.S_ISREG(current.mode) and current.offset < 0:
@@ -111,7 +111,7 @@ class Restore:
 
     def _still_needs(self, git: str, inner: str) -> bool:
         """What the session added to a repository may hold up what the owner has committed or staged since."""
-        is_whole = choose.is_wanted(summary.absolute(self.top, git), self.paths)
+        is_whole = is_wanted(absolute(self.top, git), self.paths)
         if git not in self.moved_on:
             return not is_whole and inner.startswith("objects")
         is_new = git not in self.before.repositories
@@ -124,12 +124,10 @@ class Restore:
             inside = self.repositories.split(change.path)
             if not inside or change.is_folder or change.path.rpartition("/")[2].startswith(".agentuser-"):
                 continue
-            first = change._replace(old=self.before.get(change.path))
-            if compare.same(self.before, first.old, self.now, change.new):
+            if compare.same(self.before, self.before.get(change.path), self.now, change.new):
                 continue  # an earlier undo's doing
             if not any(
-                compare.only_refreshed(s, self.now, c)
-                for s, c in ((self.after, change), (self.before, first))
+                compare.only_refreshed(one, self.now, change.path) for one in (self.after, self.before)
             ):
                 moved[inside[0]] = moved.get(inside[0], False) or inside[1] == "index"
         return moved

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from agentuser.context import Context
+from agentuser.copies import checkpoints
 from agentuser.copies.drafts import drafts
 from agentuser.copies.store import snapshots, summary
+from agentuser.copies.store.closed import AgentAccess
 from agentuser.copies.store.snapshots import Snapshot
 from agentuser.copies.store.summary import Summary
-from agentuser.copies.undo import checkpoints
-from agentuser.copies.undo.checkpoints import Standing
 from agentuser.errors import Error
 from agentuser.protocol.copies import Chosen
 from agentuser.store import grants, reviews
 from agentuser.store.copies import Checkpoint, Draft
 
 
-class Span(NamedTuple):
+class SnapshotPair(NamedTuple):
     top: str
     before: Snapshot
     after: Snapshot
@@ -42,7 +42,7 @@ def times(chosen: list[Checkpoint] | Draft) -> tuple[float | None, float | None]
 
 
 def usable(ctx: Context, rows: list[Checkpoint]) -> list[Checkpoint]:
-    """Fails if the session has no checkpoint at all."""
+    """Those that have their snapshots, with a notice for each other. Fails if there is none."""
     good = [row for row in rows if row.before and (row.after or row.ended is None)]
     for row in rows:
         if row not in good:
@@ -54,30 +54,30 @@ def usable(ctx: Context, rows: list[Checkpoint]) -> list[Checkpoint]:
     return good
 
 
-def each(ctx: Context, chosen: list[Checkpoint] | Draft) -> Iterator[Span]:
-    """A span can be read until the next is asked for. That of a running session ends at the present."""
+def each(ctx: Context, chosen: list[Checkpoint] | Draft) -> Iterator[SnapshotPair]:
+    """One for each tree, readable until the next is asked for. A running session's ends at the present."""
     if isinstance(chosen, Draft):
         with drafts.opened(ctx, chosen) as draft:
             draft.look()
             draft.save()
-            yield Span(chosen.root, draft.base, draft.now, _of_draft(draft))
+            yield SnapshotPair(chosen.root, draft.base, draft.now, _of_draft(draft))
         return
     for row in usable(ctx, chosen):
-        with checkpoints.shelf_of(ctx, row.root) as shelf:
-            before = snapshots.load(shelf, row.before)
+        with checkpoints.storage_of(ctx, row.root) as storage:
+            before = snapshots.load(storage, row.before)
             if row.after:
-                after, found = snapshots.load(shelf, row.after, before), json.loads(row.summary)
+                after, found = snapshots.load(storage, row.after, before), json.loads(row.summary)
             else:
                 agent = ctx.find(row.name)
-                standing = Standing([], grants.guards(ctx.store, agent.uid) if agent else [])
-                after = checkpoints.look_again(ctx, shelf, row.root, before, standing)
+                access = AgentAccess([], grants.guards(ctx.store, agent.uid) if agent else [])
+                after = checkpoints.look_again(ctx, storage, row.root, before, access)
                 findings = reviews.findings(ctx.store, agent.uid) if agent else []
                 found = summary.of_session(ctx, row.root, before, after, findings)[1]
-            yield Span(summary.top_of(row.root, before), before, after, found)
+            yield SnapshotPair(summary.top_of(row.root, before), before, after, found)
 
 
-def _of_draft(draft: drafts.Opened) -> Summary:
-    """No git runs there, so nothing is known of lost commits. The owner's repository loses none anyway."""
+def _of_draft(draft: drafts.OpenDraft) -> Summary:
+    """No git runs in a draft, so lost commits are not counted. The owner's repository has lost none."""
     found = summary.of_session(draft.ctx, draft.row.root, draft.base, draft.now, [], asks_git=False)[1]
     found["branches"] = [one for one in found.get("branches", []) if one["new"] not in draft.notes["taken"]]
     return found
