@@ -54,7 +54,7 @@ def texts_in(caller: FrontEndUser, top: str) -> Iterator[tuple[str, str]]:
         for name, is_folder, is_link in sorted(entries):
             if (seen := seen + 1) > _MAX_ENTRIES:
                 return
-            if name in (".git", "node_modules", ".venv") or (is_link and not _is_settled(real, caller)):
+            if name in (".git", "node_modules", ".venv") or (is_link and not _is_trusted(real, caller)):
                 continue
             if is_folder:
                 left.append((f"{prefix}{name}/", f"{real}/{name}"))
@@ -68,14 +68,18 @@ def text(caller: FrontEndUser, path: str) -> str:
 
 
 def _followed(caller: FrontEndUser, path: str) -> str:
-    """The first link counts. A further one, which an agent may have made, must keep the name or be root's."""
+    """Where a settings file really is. Raises ValueError if an agent may have redirected it.
+
+    The owner's own link may lead anywhere. An agent may have made any further one, so that must keep the
+    file's name, or lead to a file of root's that all can read.
+    """
     path = caller.home + path[1:] if path.startswith("~/") else path
     if not path.startswith("/"):
         raise ValueError(path)
     if not stat.S_ISLNK(os.lstat(path).st_mode):
         return path
     named, real = (
-        os.readlink(path) if _is_settled(os.path.dirname(path), caller) else path,
+        os.readlink(path) if _is_trusted(os.path.dirname(path), caller) else path,
         os.path.realpath(path),
     )
     if os.path.basename(real) != os.path.basename(named.rstrip("/")) and not _is_public(real):
@@ -83,8 +87,8 @@ def _followed(caller: FrontEndUser, path: str) -> str:
     return real
 
 
-def _is_settled(folder: str, caller: FrontEndUser) -> bool:
-    """Whether it is the home or one of its dot folders, and no part of a repository."""
+def _is_trusted(folder: str, caller: FrontEndUser) -> bool:
+    """Whether links in it are taken for the owner's: it is the home, or a dot folder in no repository."""
     real = os.path.realpath(folder)
     above = (one for one in (real, *names.ancestors(real)) if one.startswith(f"{caller.home}/"))
     in_dot_folder = real.startswith(f"{caller.home}/.")

@@ -1,6 +1,7 @@
-"""Taking an agent's git settings into the owner's config: tracking by itself, the rest on the owner's word.
+"""Taking an agent's git settings into the owner's config: branch tracking at once, the rest by `accept`.
 
-A changed `pushurl` would have the owner's next push run another repository's hook.
+The rest needs the owner's approval: with a changed `pushurl`, the owner's next push would run another
+repository's hook.
 """
 
 import os
@@ -22,7 +23,7 @@ MAX_CONFIG = 1 << 20
 
 
 def waiting(ctx: Context, agent: str | None = None) -> list[ConfigChange]:
-    """The changes that wait for the owner's word, by an agent of that name or by any."""
+    """The changes that wait for the owner's approval, by an agent of that name or by any."""
     return [
         change
         for config in _configs(ctx)
@@ -32,7 +33,7 @@ def waiting(ctx: Context, agent: str | None = None) -> list[ConfigChange]:
 
 
 def describe(change: ConfigChange) -> str:
-    """One line, which is the agent's text."""
+    """The change in one line. It holds text that the agent chose."""
     if not change.new:
         return f"remove {change.name}"
     return f"{change.name} = {', '.join(map(str, change.new))}"
@@ -53,12 +54,15 @@ def apply(ctx: Context, changes: Sequence[ConfigChange]) -> None:
 
 
 def discard(ctx: Context, changes: Sequence[ConfigChange]) -> None:
-    """They leave the agent's copy too, at its next session."""
+    """Drop changes. They go from the agent's copy too, at its next session."""
     git_changes.delete(ctx.store, changes)
 
 
 def carry_back(ctx: Context) -> None:
-    """Tracking, for each repository that no session has. Replacing the file would take its mount away."""
+    """Save which branch tracks which, in each repository that no session is using.
+
+    Replacing the config of one that is in use would drop the mount that hides it from the session.
+    """
     if not (configs := _configs(ctx)):
         return
     busy = {session.agent for session in control.running(ctx)}
@@ -68,7 +72,7 @@ def carry_back(ctx: Context) -> None:
         changes = current(ctx, config, real)
         for agent in {change.agent for change in changes}:
             own = [change for change in changes if change.agent == agent]
-            free = git_settings.needs_no_word(real, {change.name: change.new for change in own})
+            free = git_settings.needs_no_approval(real, {change.name: change.new for change in own})
             try:
                 apply(ctx, [change for change in own if change.name in free])
             except Error as error:
@@ -76,7 +80,9 @@ def carry_back(ctx: Context) -> None:
 
 
 def current(ctx: Context, config: str, real: Settings) -> list[ConfigChange]:
-    """Those that the owner has overtaken, or whose repository is gone, are dropped."""
+    """One config's waiting changes. Any whose setting the owner has changed since, or whose repository is
+    gone, is dropped.
+    """
     changes = git_changes.every(ctx.store, config)
     identity = opening.identity(names.parent(config)) if changes else ""
     valid = [one for one in changes if one.identity == identity and real.get(one.name, []) == one.old]
@@ -94,7 +100,7 @@ def _configs(ctx: Context) -> list[str]:
 
 
 def _write(config: str, changes: list[ConfigChange]) -> None:
-    """By git's own locking. The new file has the old one's ACL, and never the folder's default."""
+    """Replace the config under git's own lock. The new file gets the old one's ACL, not the default."""
     name = os.path.basename(config)
     with open(files.open_exact(config, os.O_RDONLY | os.O_NONBLOCK), "rb") as old:
         found = os.fstat(old.fileno())

@@ -1,5 +1,6 @@
 """Which of the owner's git settings an agent gets, and which of the agent's may go back."""
 
+import os
 import posixpath
 import re
 
@@ -19,6 +20,46 @@ _TRACKING = ("remote", "merge", "pushremote", "rebase")
 _SPARSE = ("core.sparsecheckout", "core.sparsecheckoutcone", "extensions.worktreeconfig")
 _REF = r"refs/(?!.*\.\.)[^\0- ~^:?*\[\\\x7f]+"
 _MAX_TEXT = 2000  # of one change, which the owner is to read
+_OUTSIDE_ONLY = ("include", "includeif", "safe", "maintenance")  # sections
+_NAME_A_PROGRAM = ("core.pager", "core.editor", "sequence.editor", "interactive.difffilter", "diff.external")
+_ALSO_FROM_REPOSITORY = (
+    *("user.name", "user.email", "user.signingkey"),
+    *("gpg.format", "core.excludesfile", "http.sslcainfo"),
+)
+_SYSTEM = ("/usr/", "/bin/", "/etc/", "/opt/")
+
+# The settings that name a file: the name of the session's copy, and where git looks in ~/.config by default.
+FILES = {
+    "core.excludesfile": ("gitignore", "git/ignore"),
+    "core.attributesfile": ("gitattributes", "git/attributes"),
+    "commit.template": ("gitmessage", ""),
+}
+
+
+def counts_from_repository(name: str) -> bool:
+    """Whether a launch reads this setting from the current repository too, and not only the global one."""
+    return name in _ALSO_FROM_REPOSITORY or _is_remotes_url(name)
+
+
+def works_in_session(name: str, value: str) -> bool:
+    """Whether one of the owner's global settings is of use where their files and keys are out of sight."""
+    section, subsection, _ = gitconfig.split(name)
+    if section in _OUTSIDE_ONLY or name in (*FILES, "core.fsmonitor") or _is_remotes_url(name):
+        return False
+    if section == "url":  # the agent has tokens for HTTPS, and no key for ssh
+        return subsection.startswith("http") or not value.startswith("http")
+    if name == "init.templatedir":
+        return value.startswith(_SYSTEM)
+    if name in _NAME_A_PROGRAM or section == "pager":
+        program = "".join(value.split()[:1]).strip("\"'")
+        places = (os.path.join(folder, program) for folder in ("/usr/local/bin", "/usr/bin"))
+        return any(os.path.isfile(path) and os.path.realpath(path).startswith(_SYSTEM) for path in places)
+    return True
+
+
+def _is_remotes_url(name: str) -> bool:
+    """A launch reads these only to tell the owner of a password in one, which the session will lack."""
+    return name.startswith("remote.") and name.endswith((".url", ".pushurl"))
 
 
 def for_agent(settings: Settings) -> Settings:
@@ -46,7 +87,7 @@ def for_agent(settings: Settings) -> Settings:
 
 
 def may_go_back(name: str, given: Values) -> bool:
-    """Tracking, remotes, submodules and a sparse checkout, in the forms that name no program."""
+    """Whether it can be accepted: tracking, a remote, a submodule or a sparse checkout, with no program."""
     if name in _SPARSE:
         return given in ([], ["true"], ["false"])
     section, subsection, key = gitconfig.split(name)
@@ -61,7 +102,7 @@ def may_go_back(name: str, given: Values) -> bool:
 
 
 def moves_a_submodule(config: str, name: str, given: Values) -> bool:
-    """To another place in its project, as `git mv` does. `config` is the path of the file that says so."""
+    """Whether it moves a submodule within its project, as `git mv` does. `config` is the file's path."""
     project, is_submodule, _ = config.partition("/.git/modules/")
     if not (
         is_submodule and name == "core.worktree" and len(given) == 1 and gitconfig.is_harmless(name, given)
@@ -71,8 +112,11 @@ def moves_a_submodule(config: str, name: str, given: Values) -> bool:
     return place.startswith(f"{project}/") and len(given[0] or "") <= _MAX_TEXT
 
 
-def needs_no_word(real: Settings, changes: Settings) -> Settings:
-    """Which branch tracks which existing remote. Any other word there would be taken for a URL."""
+def needs_no_approval(real: Settings, changes: Settings) -> Settings:
+    """The changes that only say which branch tracks which existing remote.
+
+    git would take the name of a remote that does not exist for a URL.
+    """
     remotes = {gitconfig.split(name)[1] for name in real if gitconfig.split(name)[::2] == ("remote", "url")}
     remotes.add(".")
     result = {}

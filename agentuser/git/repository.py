@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 
+from agentuser.git import program
 from agentuser.linux import opening
 from agentuser.model import names
 
@@ -142,8 +143,6 @@ class Repository:
 
     def ask(self, *words: str, given: bytes = b"", seconds: float = 10, most: int = 64 << 20) -> bytes | None:
         """Run a plumbing command. None if git is missing, fails, takes too long or prints too much."""
-        from agentuser.git import program  # most launches run no git
-
         return program.output(self.folder, words, given, seconds, most)
 
     def _named_in(self, name: str) -> str:

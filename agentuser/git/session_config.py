@@ -4,29 +4,22 @@ import os
 from collections.abc import Mapping, Sequence
 
 from agentuser import layout
-from agentuser.git import gitconfig
+from agentuser.git import git_settings, gitconfig
 from agentuser.git.gitconfig import Settings
 from agentuser.model import guards, names, view
 from agentuser.model.records import Guard
 from agentuser.model.view import COVER, Mount
 from agentuser.running.files import SessionFiles
 
-# The settings that name a file, and the name of the session's copy.
-FILES = {
-    "core.excludesfile": "gitignore",
-    "core.attributesfile": "gitattributes",
-    "commit.template": "gitmessage",
-}
-
 
 def configure(files: SessionFiles, owners: Mapping[str, str]) -> dict[str, str]:
-    """`owners` has the text of the owner's "gitconfig" and FILES. Returns the environment for git."""
+    """`owners` has the text of the owner's "gitconfig" and of what it names. Returns git's environment."""
     first: Settings = {"push.default": ["current"]}
     last: Settings = {
         "safe.directory": ["*"],  # every repository in view is the owner's or the agent's own
         "core.trustctime": ["false"],  # a new ACL moves a file's ctime, in the middle of a rebase too
     }
-    for setting, name in FILES.items():
+    for setting, (name, _) in git_settings.FILES.items():
         if name in owners or name == "gitignore":
             files.write_part(name, "owner", owners.get(name, "") + "\n" * (name != "gitmessage"), first=True)
             last[setting] = [f"{files.inside}/{name}"]
@@ -56,7 +49,7 @@ def ignore(files: SessionFiles, mounts: dict[str, Mount], found: list[Guard]) ->
 
 
 def keep_unchanged(files: SessionFiles, tracked: Mapping[str, Sequence[str]]) -> None:
-    """For each git folder, the paths that have stand-ins.
+    """Have git take closed files for unchanged. `tracked` has, for each git folder, those with stand-ins.
 
     git cannot replace a stand-in, so it must find no reason to, and never commit one that is out of date.
     """

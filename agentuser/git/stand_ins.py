@@ -22,7 +22,8 @@ from agentuser.protocol.session import StandIns
 from agentuser.running.files import SessionFiles
 
 PRIVATE_DIR = "/run/agentuser-git"  # where a session has the agent's own copies
-# A stand-in is one of the session's files, or with these in front a link to one, or one of those copies.
+# A stand-in is named by its path among the session's files. With LINK in front it is a symlink to that file,
+# and with PRIVATE in front it is a path among the agent's own copies.
 LINK, PRIVATE = "link:", "private:"
 
 _MAX_PRIVATE = 200  # repositories; the deeper ones beyond have read-only copies
@@ -53,7 +54,7 @@ class ShownRepository(NamedTuple):
 
 
 def repositories(plan: PlannedView) -> list[ShownRepository]:
-    """From the plan alone. What the owner has closed, unprotected or granted by itself is left as it is."""
+    """The git folders in view. A config that is closed, unprotected or granted by itself gets no stand-in."""
     found: list[ShownRepository] = []
     for guard in sorted(
         (g for g in plan.guards if g.kind == guards.GIT), key=lambda g: (len(g.path), g.path)
@@ -72,7 +73,7 @@ def repositories(plan: PlannedView) -> list[ShownRepository]:
 
 
 def closed_files(plan: PlannedView) -> dict[str, str]:
-    """With their identities. A deny is the owner's own word, and has no stand-in."""
+    """The closed paths that may get a stand-in, with their identities. A denied one gets none."""
     denied = {grant.path for grant in plan.grants}
     holders = {above for grant in plan.grants for above in names.ancestors(grant.path)}
     return {
@@ -115,7 +116,10 @@ class StandInMaker:
                 self._read_only(repository, name)
 
     def left_behind(self, before: dict[str, int]) -> list[str]:
-        """The closed files that were as git had them, and that git would have changed outside."""
+        """The closed files that the owner had not edited, and that git would have updated if it could.
+
+        `before` has the checksums of git's versions at the start of the session.
+        """
         if before:
             self._make_tracked_secrets()
         moved = (path for path, now in self._result.versions.items() if before.get(path, now) != now)

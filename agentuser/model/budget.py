@@ -13,7 +13,7 @@ MAX_GUARDS = 5000  # by weight, for each agent and tree
 MAX_PRIVATE_COVERS = 2000  # beyond this many, an agent cannot read an owner-only file, but can delete it
 
 _SHALLOW = 24  # levels
-# Without one of these an agent gains nothing, so each kind is just cut off at the limit.
+# Dropping a guard of these kinds lets an agent read or run nothing more, so each is cut off at the limit.
 _DISPENSABLE = frozenset(
     {guards.PRIVATE, guards.WATCHED, guards.GIT, guards.MADE, guards.BUILD, guards.DISARMED, guards.SEARCHED}
 )

@@ -16,12 +16,14 @@ _UNGRANTED = """NOT EXISTS (SELECT 1 FROM grants g
 
 class RepositoryRow(NamedTuple):
     identity: str
-    stamp: str  # of its refs
+    stamp: str  # the fingerprint of its refs
     tips: str  # the commits that have been accounted for, with all before them
     exposed: bool  # an agent could write it since
 
 
 class Kept(NamedTuple):
+    """The owner's version of a protected file, to put back when an agent's version is set aside."""
+
     path: str
     identity: str
     is_own: bool  # not in a clone that an agent made
@@ -30,6 +32,8 @@ class Kept(NamedTuple):
 
 
 class Stuck(NamedTuple):
+    """An agent's version of a protected file that could not be set aside yet, as on a full disk."""
+
     path: str
     agent: int
     identity: str
@@ -51,7 +55,7 @@ def set_repository(store: Store, row: RepositoryRow) -> None:
 
 
 def add(store: Store, source: str, versions: Iterable[tuple[str, str]], passes: bool = True) -> None:
-    """Each is a path and a digest. The first word on each stands."""
+    """Each is a path and a digest. One that is recorded already keeps its `passes`."""
     rows = ((path, source, digest, passes) for path, digest in versions)
     store.change_many("INSERT OR IGNORE INTO versions VALUES (?, ?, ?, ?)", rows)
 
@@ -77,22 +81,24 @@ def tracked(store: Store, sources: Iterable[str]) -> set[str]:
 
 
 def made_inodes(store: Store) -> set[int]:
+    """The `inode_key` of each repository and git file that an agent made."""
     return {inode for (inode,) in store.raw_rows("SELECT inode FROM made")}
 
 
 def is_made(store: Store, identity: str) -> bool:
-    return bool(store.value("SELECT 1 FROM made WHERE (inode, identity) = (?, ?)", *_made(identity)))
+    return bool(store.value("SELECT 1 FROM made WHERE (inode, identity) = (?, ?)", *_made_key(identity)))
 
 
 def add_made(store: Store, identity: str) -> None:
-    store.change("INSERT OR IGNORE INTO made VALUES (?, ?)", *_made(identity))
+    store.change("INSERT OR IGNORE INTO made VALUES (?, ?)", *_made_key(identity))
 
 
 def inode_key(inode: int) -> int:
+    """An inode number that fits SQLite's signed integers."""
     return inode & (1 << 63) - 1
 
 
-def _made(identity: str) -> tuple[int, str]:
+def _made_key(identity: str) -> tuple[int, str]:
     return inode_key(int(identity.partition(":")[0])), identity
 
 

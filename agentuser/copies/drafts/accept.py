@@ -1,4 +1,4 @@
-"""`accept`: a draft's work, or what a session outside a draft has left waiting for the owner's word."""
+"""`accept`: a draft's work, or what a session outside a draft has left waiting for the owner's approval."""
 
 import os
 import time
