@@ -70,8 +70,12 @@ def build() -> click.Command:
         context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
     )
     app.callback()(_options)
-    for module in (grants, copies, agents, reports, net, tokens, profiles, host, approve, setup):
+    for module in (grants, copies, agents, reports, net, tokens, profiles):
         module.register(app)
+    app.command()(host.apply)
+    approve.register(app)
+    setup.register(app)
+    app.command()(host.doctor)
     group = typer.main.get_command(app)
     assert isinstance(group, click.Group)
     running = _described(run.SYNTAX, "command", "[--] [COMMAND]...", _RUN)

@@ -11,11 +11,6 @@ from agentuser.errors import usage
 from agentuser.model import display
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(apply)
-    app.command()(doctor)
-
-
 def apply(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A TOML policy file, or - for stdin.")],
     check: Annotated[

@@ -42,7 +42,7 @@ def documented(start, end):
 
 
 def monitors_modules():
-    return documented("### What root imports", "Besides Python's standard library")
+    return documented("### Reading the monitor", "Besides Python's standard library")
 
 
 def status(pid):
