@@ -25,7 +25,6 @@ from agentuser.tree import index, name_lists, survey
 from agentuser.tree.survey import Focus
 
 if TYPE_CHECKING:
-    from agentuser.model.lists import Lists
     from agentuser.tree.classify import Classifier
     from agentuser.tree.state import WalkConfig, WalkResult
 
@@ -93,9 +92,6 @@ class Trees:
     def classifier(self, named: Collection[str] = ()) -> "Classifier":
         self._classifier = (self._classifier or name_lists.classifier(self.ctx)).with_named(named)
         return self._classifier
-
-    def lists(self) -> "Lists":
-        return self.classifier().lists
 
     def walk(
         self, root: str, focus: Focus | None = None, subject: Grant | None = None, dry_run: bool = False

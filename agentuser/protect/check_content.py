@@ -25,8 +25,6 @@ from agentuser.tree.apply import leads_inside
 from agentuser.tree.executor import Executor
 from agentuser.tree.state import DirState
 
-GIT_CONFIGS = ("config", "config.worktree")
-
 _WRITE_TIME = 1.0  # seconds that git gets to fill a file that it has just made
 
 
@@ -44,7 +42,7 @@ class Case(NamedTuple):
     def is_gits(self) -> bool:
         """git needs these files, so what can run nothing is left in them."""
         name = self.node.name
-        is_setting = self.parent.kind.git_folder and name in (*GIT_CONFIGS, "commondir")
+        is_setting = self.parent.kind.git_folder and name in (*repository.CONFIGS, "commondir")
         return self.node.is_file and not self.parent.kind.protected and (is_setting or name == ".git")
 
 
@@ -137,7 +135,7 @@ class ContentCheck:
             else:  # `git init` and `git clone` replace it many times
                 self.noted.again.add(node.path)
             return True
-        if node.name not in GIT_CONFIGS or parties.owner.uid == 0 or node.stat.st_nlink > 1:
+        if node.name not in repository.CONFIGS or parties.owner.uid == 0 or node.stat.st_nlink > 1:
             return self._disarm(case, content)
         if node.stat.st_mode & 0o077:
             self.executor.by_root.now(node.fd, node.path, InodeChange(mode=node.stat.st_mode & 0o700))
@@ -179,7 +177,7 @@ class ContentCheck:
     def _disarm(self, case: Case, content: bytes | None) -> bool:
         node, parent, agent = case.node, case.parent, min(case.suspects)
         replacement = None
-        is_config = case.is_gits and node.name in GIT_CONFIGS
+        is_config = case.is_gits and node.name in repository.CONFIGS
         has_no_owners = is_config and parent.stat.st_uid in self.parties.agents
         if not has_no_owners and (kept := versions.kept_content(self.config.ctx.store, node.path)):
             replacement = kept[0], self._target(case, acl.from_mode(kept[1]))

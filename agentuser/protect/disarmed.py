@@ -10,7 +10,6 @@ from agentuser.git import gitconfig, repository
 from agentuser.linux import descriptors, inodes, opening, walker
 from agentuser.model import acl, guards, names
 from agentuser.protect import known_versions, set_aside
-from agentuser.protect.check_content import GIT_CONFIGS
 from agentuser.store import reviews, versions
 from agentuser.store.versions import Stuck
 from agentuser.tree import acls
@@ -71,7 +70,7 @@ def _finish(ctx: Context, row: Stuck) -> None:
         replacement = None
         if kept := versions.kept_content(ctx.store, row.path):
             replacement = kept[0], acl.from_mode(kept[1])
-        elif node.name in GIT_CONFIGS and repository.is_git_folder(
+        elif node.name in repository.CONFIGS and repository.is_git_folder(
             names.parent(row.path).split("/")[-1], repository.entries_of(folder)
         ):
             raw = acls.content(node, ctx.monitor, known_versions.MAX_SIZE) or b""

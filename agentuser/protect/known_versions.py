@@ -1,9 +1,9 @@
 """Whether the owner has had some content at a protected path, and whether git tracks that path."""
 
 import hashlib
-import os
 from collections.abc import Collection
 
+from agentuser.git import repository
 from agentuser.model import budget, names
 from agentuser.store import versions
 from agentuser.store.database import Store
@@ -50,15 +50,15 @@ class KnownVersions:
         """It must not come to pass because the owner commits an index that the agent has staged it in."""
         if self.is_tracked(path):
             both = [(self._relative(path), digest(content, algorithm)) for algorithm in ("sha1", "sha256")]
-            for repository in self.repositories:
-                versions.add(self.store, repository, both, passes=False)
+            for identity in self.repositories:
+                versions.add(self.store, identity, both, passes=False)
 
     def _relative(self, path: str) -> str:
         """To the top of its worktree; empty if it is in none."""
         if len(path) <= budget.MAX_STORED_PATH:
             for _, above in zip(range(_MAX_LEVELS), names.ancestors(path), strict=False):
                 if above not in self._is_top:
-                    self._is_top[above] = os.path.lexists(f"{above}/.git")
+                    self._is_top[above] = repository.is_work_tree(above)
                 if self._is_top[above]:
                     return path[len(above) + 1 :]
         return ""

@@ -1,6 +1,7 @@
 """Path patterns: the quick paths must agree with plain glob matching."""
 
 import json
+import stat
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from agentuser import layout
 from agentuser.errors import Error
 from agentuser.model import lists
+from agentuser.tree import classify
 from support.strategies import toml_files
 
 NAMES = st.text("aAb.-]É\n", min_size=1, max_size=3)
@@ -53,14 +55,22 @@ PROTECTED = """lefthook-local.yaml .lefthook.toml .config/lefthook-local.jsonc .
 SECRET = "a.auto.tfvars .streamlit/secrets.toml service-account-ci.json Key.p8 app-firebase-adminsdk-x1.json"
 
 
+def kind_of(name, mode=stat.S_IFREG):
+    return classify.Classifier(SHIPPED, "/nonexistent").classify_below("/p", f"/p/{name}", mode)
+
+
+def holds_token(name, text):
+    return kind_of(name).settings and classify.holds_credential(text.encode())
+
+
 def test_each_name_of_a_family_is_guarded_and_everyday_names_are_ruled_out_at_once():
     protected = PROTECTED.split()
     secret = SECRET.split()
     assert [name for name in protected if not SHIPPED.protected.match(f"/p/{name}")] == []
-    assert [name for name in secret if not SHIPPED.is_secret(f"/p/{name}", False)] == []
+    assert [name for name in secret if not kind_of(name).secret] == []
     assert all(SHIPPED.may_match(name.rpartition("/")[2]) for name in [*protected, *secret, ".npmrc"])
     assert not any(map(SHIPPED.may_match, ["a.json", "a.toml", "index.js", "main.py", "promise.js"]))
-    assert not SHIPPED.is_secret("/p/example.tfvars", False) and not SHIPPED.protected.match("/p/lefthook.go")
+    assert not kind_of("example.tfvars").secret and not SHIPPED.protected.match("/p/lefthook.go")
 
 
 def test_a_settings_file_is_a_secret_only_while_it_holds_a_token():
@@ -74,7 +84,7 @@ def test_a_settings_file_is_a_secret_only_while_it_holds_a_token():
         '{"headers": {"Authorization": "Bearer 77aa01b9c1"}}',
         '{"args": ["--api-key", "77aa01b9c1"]}',
         "<password>hunter2!</password>",
-        "#" * (lists.MAX_SEARCHED + 1),
+        "#" * (classify.MAX_SEARCHED + 1),
     ]
     harmless = [
         "//registry.corp/:_authToken=${NPM_TOKEN}\nalways-auth=true",
@@ -86,6 +96,6 @@ def test_a_settings_file_is_a_secret_only_while_it_holds_a_token():
         '{"Authorization": "Bearer ${input:token}", "apiKey": "{env:KEY}", "x": ["token", "another"]}',
         "export DB=postgres://postgres:postgres@localhost/db GH_TOKEN=ghp_" + "x" * 36,
     ]
-    assert [text for text in real if not SHIPPED.holds_token("/p/.npmrc", text.encode())] == []
-    assert [text for text in harmless if SHIPPED.holds_token("/p/.envrc", text.encode())] == []
-    assert not SHIPPED.holds_token("/p/notes.md", real[0].encode())
+    assert [text for text in real if not holds_token(".npmrc", text)] == []
+    assert [text for text in harmless if holds_token(".envrc", text)] == []
+    assert not holds_token("notes.md", real[0])
