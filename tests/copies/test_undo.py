@@ -143,17 +143,17 @@ def test_over_the_budget_run_says_so_and_goes_on_unless_a_checkpoint_is_asked_fo
 def test_on_a_full_disk_run_goes_on_unless_a_checkpoint_is_asked_for(alice, project):
     alice.au("gc")
     alice.sh("head -c 3000000 /dev/urandom > data", cwd=project)
-    os.mkdir(shelves := f"/var/lib/agentuser/owners/{alice.uid}/checkpoints")
-    options = f"size=1m,mode=700,uid={os.stat(os.path.dirname(shelves)).st_uid}"
-    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "small", shelves], check=True)
+    os.mkdir(stores := f"/var/lib/agentuser/owners/{alice.uid}/checkpoints")
+    options = f"size=1m,mode=700,uid={os.stat(os.path.dirname(stores)).st_uid}"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "small", stores], check=True)
     try:
         assert "no undo" in alice.run("touch a", "--rm", cwd=project).stderr
         assert "no space" in refusal(
             alice.run("touch b", "--rm", "--checkpoint", cwd=project, check=False), 125
         )
-        assert (project / "a").exists() and not (project / "b").exists() and not os.listdir(shelves)
+        assert (project / "a").exists() and not (project / "b").exists() and not os.listdir(stores)
     finally:
-        subprocess.run(["umount", shelves], check=True)
+        subprocess.run(["umount", stores], check=True)
 
 
 def test_a_checkpoint_that_a_power_cut_has_cut_short_restores_nothing_wrong(alice, project):
