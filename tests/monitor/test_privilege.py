@@ -75,6 +75,7 @@ def test_membership_runs_the_monitor_and_nothing_else(alice):
     assert "not by hand" in alice.call("sudo", "-n", layout.MONITOR, check=False).stderr
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     "message",
     [

@@ -1,5 +1,7 @@
 import os
 import socket
+import threading
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -7,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentuser.errors import Error
-from agentuser.linux.sockets import SO_SNDBUFFORCE
 from agentuser.protocol import wire
 from agentuser.protocol.news import Result
 from support.strategies import JSON, NAMES
@@ -17,11 +18,20 @@ MESSAGES = st.builds(Result, st.dictionaries(NAMES, JSON, max_size=4))
 
 def receive_all(data, limit=wire.MAX_REQUEST):
     left, right = socket.socketpair()
-    with left, right:
-        left.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 1 << 20)
-        left.sendall(data)
-        left.shutdown(socket.SHUT_WR)
-        return list(iter(partial(wire.Channel(right, limit).receive, wire.Message), None))
+
+    def send():
+        with suppress(OSError):  # the receiver may give up early
+            left.sendall(data)
+            left.shutdown(socket.SHUT_WR)
+
+    sender = threading.Thread(target=send)
+    with left:
+        sender.start()
+        try:
+            with right:
+                return list(iter(partial(wire.Channel(right, limit).receive, wire.Message), None))
+        finally:
+            sender.join()
 
 
 def sent(messages):

@@ -52,6 +52,7 @@ def all_held(user):
         yield
 
 
+@pytest.mark.matrix("revoke", "token-revoke")
 @pytest.mark.parametrize("name", TAKEN_BY)
 def test_a_session_loses_it_while_the_command_still_waits(alice, shell, name):
     use, *arguments = TAKEN_BY[name]
@@ -75,6 +76,7 @@ def test_what_was_cut_off_can_be_given_again(alice, shell):
     wait_for(lambda: works(shell, "write"))
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("command", [["stop"], ["destroy", "default"], ["reset"]], ids=lambda words: words[0])
 def test_processes_end_while_the_command_still_waits(alice, shell, command):
     shell("trap '' TERM")
