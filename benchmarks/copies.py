@@ -67,7 +67,7 @@ def reflinks(stage, rounds):
 
 def _first(stage, rounds, tree, what):
     def checkpoint():
-        subprocess.run(["rm", "-rf", Places(stage.user.uid).shelf("checkpoints")], check=True)
+        subprocess.run(["rm", "-rf", Places(stage.user.uid).snapshot_store("checkpoints")], check=True)
         os.sync()
         return _start(stage, tree, "-a", "copies", "--checkpoint")
 

@@ -8,7 +8,7 @@ import time
 
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.model import display, names, rights, secrets
+from agentuser.model import names, rights, secrets, units
 from agentuser.model.records import Agent, Grant, SessionRecord
 from agentuser.protocol import requests, results
 from agentuser.store import agents, grants, sessions, tokens, traffic
@@ -41,7 +41,7 @@ def exposure(ctx: Context, request: requests.Exposure) -> results.ExposureResult
         "sensitive": any(read["sensitive"] and read["since"] for read in reads),
         "reads": reads,
         "revealed": [
-            {"secret": name, "granted": name in revealing, "since": display.timestamp(since)}
+            {"secret": name, "granted": name in revealing, "since": units.timestamp(since)}
             for name, since in sorted(revealed.items())
         ],
         "outlets": [
@@ -155,7 +155,7 @@ def _reads(store: Store, agent: Agent) -> list[results.ExposedPath]:
     granted = {grant.path for grant in held}
     reads: dict[str, results.ExposedPath] = {}
     for path, writable, sensitive, since in rows:
-        first = display.timestamp(since)
+        first = units.timestamp(since)
         read = reads.setdefault(
             path,
             {"path": path, "granted": path in granted, "since": first, "writable": False, "sensitive": False},

@@ -12,7 +12,7 @@ from agentuser.errors import Error
 from agentuser.grants import granting
 from agentuser.grants.checks import Target
 from agentuser.linux import opening, walker
-from agentuser.model import display, hosts, lifetimes, names, rights, rules, view
+from agentuser.model import hosts, lifetimes, names, rights, rules, units, view
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.network import requests as network
 from agentuser.protocol import requests
@@ -88,7 +88,7 @@ def _describe(ctx: Context, ask: Ask, session: SessionRecord, agent: Agent) -> R
         "rights": rights.show(ask.rights) or None,
         "reason": ask.reason,
         "refused": bool(ask.was_refused),
-        "time": display.timestamp(ask.time),
+        "time": units.timestamp(ask.time),
         "exposes": exposes,
         "obstacle": obstacle,
     }
@@ -186,5 +186,5 @@ def _what_opens(path: str, ask: Ask) -> str:
     with suppress(OSError), ExitStack() as opened:
         opened.callback(os.close, top := opening.open_path(path))
         walker.each_entry(top, path, visit)
-    size = display.count(count, "file") + " or more" * (count == _COUNTED)
+    size = units.count(count, "file") + " or more" * (count == _COUNTED)
     return f"it can {verbs} {size} in {path}; secrets in there stay closed"

@@ -7,7 +7,7 @@ import typer
 from agentuser.cli import output
 from agentuser.cli.options import AgentName, AnyAgent, DryRun, Json, NameArgument, OwnerName, Ttl
 from agentuser.errors import usage
-from agentuser.model import display
+from agentuser.model import units
 from agentuser.model.names import DEFAULT_AGENT
 
 Force = Annotated[bool, typer.Option("--force", help="Also drop a draft whose work was not accepted.")]
@@ -46,10 +46,10 @@ def stop(
 ) -> None:
     """End an agent's sessions and all its other processes."""
     result = output.client(owner).stop(name or agent)
-    others = f" and {display.count(result['processes'], 'other process', 'other processes')}" * bool(
+    others = f" and {units.count(result['processes'], 'other process', 'other processes')}" * bool(
         result["processes"]
     )
-    done = f"ended {display.count(len(result['sessions']), 'session')}{others}"
+    done = f"ended {units.count(len(result['sessions']), 'session')}{others}"
     output.emit(
         result,
         as_json,

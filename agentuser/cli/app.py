@@ -13,12 +13,12 @@ from agentuser import __version__
 from agentuser.cli import (
     agents,
     approve,
-    completion,
     copies,
     grants,
     host,
     inside,
     net,
+    options,
     output,
     profiles,
     reports,
@@ -81,7 +81,7 @@ def build() -> click.Command:
     running = _described(run.SYNTAX, "command", "[--] [COMMAND]...", _RUN)
     asking = _described(inside.SYNTAX, "what", "HOST[:PORT] | PATH RIGHTS", inside.HELP)
     group.commands = {"run": running, **group.commands, "ask": asking}
-    completion.attach(group)
+    options.attach(group)
     return group
 
 

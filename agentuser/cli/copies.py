@@ -7,7 +7,7 @@ import typer
 
 from agentuser.cli import output, patches
 from agentuser.cli.options import AnyAgent, DryRun, Json, OwnerName
-from agentuser.model import display, risks
+from agentuser.model import risks, units
 from agentuser.protocol import copies
 
 Paths = Annotated[
@@ -95,7 +95,7 @@ def _print_undo(result: copies.UndoResult, dry_run: bool) -> None:
         output.line(f"{_title(result)} {'would be' if dry_run else 'is'} back")
     elif result["changed"]:
         verb = "would undo" if dry_run else "undid"
-        output.line(f"{verb} {display.count(result['count'], 'change')} of {_title(result)}:")
+        output.line(f"{verb} {units.count(result['count'], 'change')} of {_title(result)}:")
         rows = {(_outside_git(path), "restored") for path in result["restored"]}
         rows |= {
             (path, "removed")
@@ -132,7 +132,7 @@ def _print_accept(result: copies.AcceptResult, dry_run: bool) -> None:
     source = f" from {_title(result)}" * result["draft"]
     if result["count"]:
         output.line(
-            f"{'would accept' if dry_run else 'accepted'} {display.count(result['count'], 'change')}{source}:"
+            f"{'would accept' if dry_run else 'accepted'} {units.count(result['count'], 'change')}{source}:"
         )
         _list([[output.short(path)] for path in sorted(result["accepted"])])
     elif not result["changed"]:
@@ -194,7 +194,7 @@ def _print_review(result: copies.ReviewResult) -> None:
         output.line(patches.branch_line(branch))
     output.more(len(result["branches"]) - _LISTED, "--json lists them")
     deleted = result["deleted_count"]
-    written = display.count(result["file_count"] - deleted, "file")
+    written = units.count(result["file_count"] - deleted, "file")
     output.line(
         f"{written} written or edited"
         + f", {deleted:,} deleted" * bool(deleted)

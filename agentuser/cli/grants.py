@@ -7,7 +7,7 @@ import typer
 
 from agentuser.cli import net, output
 from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
-from agentuser.model import display, guards, hosts
+from agentuser.model import guards, hosts, units
 from agentuser.model.names import DEFAULT_AGENT
 from agentuser.protocol import results
 
@@ -79,7 +79,7 @@ def _print_grant(result: results.GrantResult, dry_run: bool) -> None:
     top = result["path"]
     verb = "already has" if not result["changed"] else "would get" if dry_run else "now has"
     until = f", expiring {output.time_left(result['expires'])}" if result["expires"] else ""
-    size = display.count(result["opened"], "file")
+    size = units.count(result["opened"], "file")
     output.line(f"{result['agent']} {verb} {result['rights']} on {top} ({size}{until})")
     most = len(result["closed"]) + len(result["protected"]) if dry_run else _LISTED
     if result["closed"]:
@@ -94,7 +94,7 @@ def _print_grant(result: results.GrantResult, dry_run: bool) -> None:
         rest = f" and {len(protected) - most:,} more" if len(protected) > most else ""
         output.line(f"Read-only, since they run as you: {', '.join(protected[:most])}{rest}")
     if skipped := [
-        display.count(number, *_SKIPPED[kind]) for kind, number in result["skipped"].items() if number
+        units.count(number, *_SKIPPED[kind]) for kind, number in result["skipped"].items() if number
     ]:
         output.line(f"Not changed: {', '.join(skipped)}")
 
@@ -141,9 +141,9 @@ def sync(
 ) -> None:
     """Repair ACLs that have drifted, and hand files back now."""
     result = output.client(owner).sync(agent=agent, dry_run=dry_run)
-    done = f"{'would write' if dry_run else 'wrote'} {display.count(result['written'], 'ACL')}"
+    done = f"{'would write' if dry_run else 'wrote'} {units.count(result['written'], 'ACL')}"
     text = (
-        f"{done}, handed back {display.count(result['handed_back'], 'file')}"
+        f"{done}, handed back {units.count(result['handed_back'], 'file')}"
         if result["changed"]
         else "nothing has drifted"
     )

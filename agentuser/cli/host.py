@@ -8,7 +8,7 @@ from agentuser.api import AppliedChange, ApplyResult, DoctorResult
 from agentuser.cli import output
 from agentuser.cli.options import Json, OwnerName
 from agentuser.errors import usage
-from agentuser.model import display
+from agentuser.model import units
 
 
 def apply(
@@ -34,7 +34,7 @@ def apply(
         output.line(change["line"])
 
     def sum_up(result: ApplyResult) -> None:
-        count = display.count(len(result["changes"]), "change")
+        count = units.count(len(result["changes"]), "change")
         output.line(f"{count} {'to make' if check else 'made'}" if result["changed"] else "nothing to change")
 
     result = output.client(owner).apply(

@@ -12,7 +12,7 @@ from agentuser.api import Client
 from agentuser.cli import messages
 from agentuser.cli.messages import bar as bar
 from agentuser.errors import printable
-from agentuser.model import display
+from agentuser.model import units
 
 T = TypeVar("T")
 
@@ -72,4 +72,4 @@ def local_time(stamp: str | None) -> str:
 def time_left(stamp: str | None) -> str:
     if stamp is None:
         return "never"
-    return "in " + display.show_duration(datetime.fromisoformat(stamp).timestamp() - time.time())
+    return "in " + units.show_duration(datetime.fromisoformat(stamp).timestamp() - time.time())

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from agentuser.cli import output
 from agentuser.errors import printable
-from agentuser.model import display
+from agentuser.model import units
 from agentuser.protocol.copies import Branch, DiffResult, FileDiff
 
 _BOLD, _RED, _GREEN, _CYAN, _PLAIN = "\x1b[1m", "\x1b[31m", "\x1b[32m", "\x1b[36m", "\x1b[m"
@@ -37,9 +37,7 @@ def branch_line(branch: Branch) -> str:
     kind = "tag " if name.startswith("refs/tags/") else "branch " * name.startswith("refs/heads/")
     what = "deleted" if not new else "made" if not old else "kept" if old == new else "moved"
     how = {"deleted": f"was {old}", "moved": f"{old} -> {new}"}.get(what, f"at {new}")
-    loss = (
-        "; its history was rewritten or lost" if lost is None else f"; {display.count(lost, 'commit')} lost"
-    )
+    loss = "; its history was rewritten or lost" if lost is None else f"; {units.count(lost, 'commit')} lost"
     repository = output.short(branch["repository"].removesuffix("/.git"))
     where = f" in {repository}" * (repository != ".")
     return printable(f"{kind}{_short(name)}{where}: {what}, {how}{loss * (lost != 0)}")
@@ -108,7 +106,7 @@ def _stat(result: DiffResult, colour: bool) -> Iterator[str]:
     if items:
         plus, minus = (sum(item[key] for item in items) for key in ("insertions", "deletions"))
         counts = (result["file_count"], "file"), (plus, "insertion"), (minus, "deletion")
-        yield " {} changed, {}(+), {}(-)".format(*(display.count(*pair) for pair in counts))
+        yield " {} changed, {}(+), {}(-)".format(*(units.count(*pair) for pair in counts))
     yield from _rest(result)
 
 

@@ -8,7 +8,7 @@ import typer
 
 from agentuser.cli import output, tokens
 from agentuser.cli.options import AgentName, AnyAgent, Json, NameArgument, OwnerName
-from agentuser.model import display, fleet, hosts
+from agentuser.model import fleet, hosts, units
 from agentuser.model.names import DEFAULT_AGENT
 from agentuser.protocol import results
 
@@ -128,7 +128,7 @@ def ps(agent: AnyAgent = None, owner: OwnerName = None, as_json: Json = False) -
             one["owner"],
             p["pid"],
             f"{p['cpu_percent']}%",
-            display.show_size(p["memory"]),
+            units.show_size(p["memory"]),
             "  " * depth + _command(p),
         )
         for one in agents
@@ -193,7 +193,5 @@ def _columns(record: results.LogRecord) -> tuple[str, ...]:
         )
         what = hosts.join(record["host"], record["port"]) + f" {record['detail']}".rstrip()
         if record["sent"] or record["received"]:
-            what += (
-                f" sent {display.show_size(record['sent'])}, received {display.show_size(record['received'])}"
-            )
+            what += f" sent {units.show_size(record['sent'])}, received {units.show_size(record['received'])}"
     return output.local_time(record["time"]), who, record["agent"], record["action"], what, result

@@ -12,7 +12,7 @@ import typer
 from agentuser.cli import output
 from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
 from agentuser.errors import usage
-from agentuser.model import display, issuers, names, secrets
+from agentuser.model import issuers, names, secrets, units
 from agentuser.protocol import results
 from agentuser.quoting import quote
 
@@ -279,7 +279,7 @@ def _show_exposure(result: results.ExposureResult) -> None:
         return f"{granted(item)}, first {output.local_time(item['since'])}"
 
     def sent(outlet: results.Outlet) -> str:
-        return "not counted" if outlet["sent"] is None else f"{display.show_size(outlet['sent'])} sent"
+        return "not counted" if outlet["sent"] is None else f"{units.show_size(outlet['sent'])} sent"
 
     agent = result["agent"]
     reads = [

@@ -11,7 +11,7 @@ from agentuser.client.paths import absolute, current
 from agentuser.errors import printable, usage
 from agentuser.git.outside_folders import OWN_FOLDER
 from agentuser.model import names, rights, units
-from agentuser.model.toolchains import COMMAND, TOOL, Need
+from agentuser.model.toolchains import COMMAND, TOOL, NeededPath
 from agentuser.protocol import requests
 from agentuser.protocol.results import RunResult
 
@@ -157,8 +157,8 @@ def _add_profiles(request: requests.Run, run: RunSettings, caller: FrontEndUser)
     return profile.sign
 
 
-def _needs(request: requests.Run, caller: FrontEndUser, programs: Sequence[str] = ()) -> list[Need]:
-    tracer = tools.Tracer(request.cwd, caller.home, request.path)
+def _needs(request: requests.Run, caller: FrontEndUser, programs: Sequence[str] = ()) -> list[NeededPath]:
+    tracer = tools.ToolFinder(request.cwd, caller.home, request.path)
     with caller:
         needs = tracer.program(COMMAND, request.argv[0]) + tracer.project()
         return needs + [need for name in programs for need in tracer.program(TOOL, name)]

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar, cast
@@ -14,12 +15,13 @@ from agentuser.client.connection import Requester
 from agentuser.client.results import ProfileInfo, ProfileSummary
 from agentuser.errors import Error, usage
 from agentuser.linux.opening import read_small
-from agentuser.model import credentials, lists, mcp, names, profiles, tomlfile, tomltext
+from agentuser.model import credentials, lists, mcp, names, profiles, tomlfile
 from agentuser.model.profiles import Profile
-from agentuser.model.toolchains import Want, is_too_wide
+from agentuser.model.toolchains import NeededAccess, is_too_wide
 from agentuser.protocol.requests import Run, RunKey
 from agentuser.protocol.results import FromProfile
 from agentuser.quoting import quote
+from agentuser.tree.classify import Classifier
 
 T = TypeVar("T")
 Table = dict[str, Any]  # of another program's JSON or TOML file
@@ -100,7 +102,9 @@ def add_to(request: Run, caller: FrontEndUser, profile: Profile, given: Iterable
     request.home_files, wants = _home_files(caller, profile, request.cwd)
     for program, package in profile.requires.items():
         if not any(need.what == f"your {program}" for need in request.needs):
-            wants.append(Want(f"{profile.name} needs {program}, and cannot fetch it: install {package}"))
+            wants.append(
+                NeededAccess(f"{profile.name} needs {program}, and cannot fetch it: install {package}")
+            )
     request.wants, request.instructions, request.own_hosts = wants, profile.instructions, profile.own_hosts
     request.settings = _copies(caller, profile)
     request.nested = profile.nested or request.nested
@@ -194,8 +198,10 @@ def _copies(caller: FrontEndUser, profile: Profile) -> dict[str, str]:
     return found
 
 
-def _home_files(caller: FrontEndUser, profile: Profile, cwd: str) -> tuple[dict[str, str], list[Want]]:
-    found, wants = dict(profile.files), list[Want]()
+def _home_files(
+    caller: FrontEndUser, profile: Profile, cwd: str
+) -> tuple[dict[str, str], list[NeededAccess]]:
+    found, wants = dict(profile.files), list[NeededAccess]()
     for name in {**profile.settings, **profile.mcp}:
         owners = _settings(name, dotfiles.read_by_its_name(caller, name))
         picked = profiles.pick(owners, profile.settings.get(name, ()))
@@ -210,24 +216,23 @@ def _home_files(caller: FrontEndUser, profile: Profile, cwd: str) -> tuple[dict[
         if picked:
             whole = _merged(_settings(name, found.get(name, "").encode()), picked)
             found[name] = (
-                json.dumps(whole, indent=2) + "\n" if name.endswith(".json") else tomltext.render(whole)
+                json.dumps(whole, indent=2) + "\n" if name.endswith(".json") else tomlfile.render(whole)
             )
     return found, wants
 
 
 @functools.cache
-def _lists() -> lists.Lists:
+def _classifier() -> Classifier:
     path = f"{layout.DATA_DIR}/paths.toml"
-    return lists.parse([(path, read_small(path) or b"")])
+    return Classifier(lists.parse([(path, read_small(path) or b"")]), "/nonexistent")
 
 
 def _holds_secrets(name: str) -> bool:
-    known, whole = _lists(), f"/{name}"
-    return (
-        known.is_secret(whole, False)
-        or any(known.is_secret(folder, True) for folder in names.ancestors(whole))
-        or any(names.inside(name, place) for place in known.home_secret)
-    )
+    """For a path relative to the home."""
+    classifier = _classifier()
+    kind = classifier.classify_below("/", f"/{name}", stat.S_IFREG, lambda _: lambda _: False)
+    in_place = any(names.inside(name, place) for place in classifier.lists.home_secret)
+    return kind.secret or kind.in_secret or in_place
 
 
 def _settings(name: str, raw: bytes) -> Table:

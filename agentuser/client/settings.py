@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 from agentuser.client import dotfiles
 from agentuser.client.caller import FrontEndUser
-from agentuser.git import gitconfig
-from agentuser.git.gitconfig import Settings
+from agentuser.git import config_format
+from agentuser.git.config_format import Settings
 from agentuser.model import credentials, tool_settings
-from agentuser.model.roots import CA_BUNDLES
-from agentuser.model.tool_settings import NPMRC, Cleaner
-from agentuser.model.toolchains import LeftOut
+from agentuser.model.tool_settings import CA_BUNDLES, NPMRC, SettingsCleaner
+from agentuser.model.toolchains import LeftOutCredential
 from agentuser.protocol.requests import Run
 
 # Each file, with the variable that may name another.
@@ -50,7 +49,7 @@ _SYSTEM = ("/usr/", "/etc/", "/lib/")
 
 def add_to(request: Run, caller: FrontEndUser, git: Settings) -> None:
     """Add the owner's tool settings to a run, after its profiles. A variable that is set already stays."""
-    cleaner, request.store = Cleaner(caller.home), _pnpm_store(request, caller)
+    cleaner, request.store = SettingsCleaner(caller.home), _pnpm_store(request, caller)
     found = {
         NPMRC: "".join(
             cleaner.lines(path, dotfiles.text(caller, path), True) for path in _npmrcs(request, caller)
@@ -78,7 +77,7 @@ def add_to(request: Run, caller: FrontEndUser, git: Settings) -> None:
         env |= {name: value} if value and not credentials.found_in(value) else {}
     request.env = env | dict(request.env)
     named = [dotfiles.variable(caller, name) for name in _AUTHORITY_VARIABLES] + cleaner.authorities
-    named += [given[-1] or "" for name, given in git.items() if gitconfig.split(name)[2] == "sslcainfo"]
+    named += [given[-1] or "" for name, given in git.items() if config_format.split(name)[2] == "sslcainfo"]
     request.authorities = _authorities(named, caller)
     request.left_out = list(dict.fromkeys([*cleaner.left_out, *_git_logins(git)]))
 
@@ -127,10 +126,10 @@ def _authorities(named: list[str], caller: FrontEndUser) -> str:
     return "".join(dict.fromkeys(found))
 
 
-def _git_logins(git: Settings) -> Iterator[LeftOut]:
+def _git_logins(git: Settings) -> Iterator[LeftOutCredential]:
     """git finds a token for its host by itself."""
     for name, given in git.items():
-        section, subsection, key = gitconfig.split(name)
+        section, subsection, key = config_format.split(name)
         for url in (subsection,) if section == "url" else given if key in ("url", "pushurl") else ():
             if url and url.startswith("http") and (bare := credentials.without_logins(url)) != url:
-                yield LeftOut("git's config", bare.partition("://")[2].partition("/")[0], "basic")
+                yield LeftOutCredential("git's config", bare.partition("://")[2].partition("/")[0], "basic")

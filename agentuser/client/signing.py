@@ -8,7 +8,7 @@ import subprocess
 from agentuser import layout
 from agentuser.client.caller import FrontEndUser
 from agentuser.errors import Error
-from agentuser.git.gitconfig import Settings
+from agentuser.git.config_format import Settings
 from agentuser.protocol.requests import Signing
 
 _PROGRAMS = {"openpgp": "gpg", "x509": "gpgsm", "ssh": "ssh-keygen"}

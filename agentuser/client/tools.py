@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from agentuser.git import outside_folders, repository
 from agentuser.linux import opening
 from agentuser.model import names
-from agentuser.model.toolchains import PROJECT, Need, is_too_wide
+from agentuser.model.toolchains import PROJECT, NeededPath, is_too_wide
 
 _SYSTEM = ("/usr/", "/bin/", "/sbin/")
 _MAX_INTERPRETERS = 4
@@ -30,13 +30,13 @@ def links(paths: Iterable[str]) -> list[str]:
     ]
 
 
-class Tracer:
+class ToolFinder:
     def __init__(self, cwd: str, home: str, path: Sequence[str]) -> None:
         self.cwd, self.home, self.path = cwd, home, path
 
-    def program(self, kind: str, name: str) -> list[Need]:
+    def program(self, kind: str, name: str) -> list[NeededPath]:
         """The program, the symlinks on the way to it, and the same for its `#!` line."""
-        needs: list[Need] = []
+        needs: list[NeededPath] = []
         what, word = f"your {os.path.basename(name)}", name
         for _ in range(_MAX_INTERPRETERS):
             if not (found := self._which(word)):
@@ -45,7 +45,7 @@ class Tracer:
             what, word = f"the interpreter of {os.path.basename(name)}", _interpreter(found)
         return needs
 
-    def project(self) -> list[Need]:
+    def project(self) -> list[NeededPath]:
         return [*self._venvs(), *self._git()]
 
     def _which(self, word: str) -> str | None:
@@ -53,8 +53,8 @@ class Tracer:
         runnable = (p for p in places if os.access(p, os.X_OK, effective_ids=True) and os.path.isfile(p))
         return next(runnable, None) if word and "\0" not in word else None
 
-    def _needs(self, kind: str, what: str, path: str) -> list[Need]:
-        return [Need(kind, what, place, self._toolchain(place)) for place in _places(path)]
+    def _needs(self, kind: str, what: str, path: str) -> list[NeededPath]:
+        return [NeededPath(kind, what, place, self._toolchain(place)) for place in _places(path)]
 
     def _toolchain(self, path: str) -> str:
         """The narrowest grant with which the program at `path` is likely to work."""
@@ -71,7 +71,7 @@ class Tracer:
             return path
         return "" if is_too_wide(folder, self.home) else folder
 
-    def _venvs(self) -> Iterator[Need]:
+    def _venvs(self) -> Iterator[NeededPath]:
         active = os.environ.get("VIRTUAL_ENV", "")
         for venv in {f"{self.cwd}/.venv", f"{self.cwd}/venv", active}:
             if not (venv.startswith(self.cwd + "/") and (settings := _head(f"{venv}/pyvenv.cfg"))):
@@ -82,13 +82,13 @@ class Tracer:
                 if os.path.basename(os.path.realpath(python)).startswith(("python", "pypy")):
                     yield from self._needs(PROJECT, f"the Python of {venv[len(self.cwd) + 1 :]}", python)
 
-    def _git(self) -> Iterator[Need]:
+    def _git(self) -> Iterator[NeededPath]:
         tops = (top for top in (self.cwd, *names.ancestors(self.cwd)) if not is_too_wide(top, self.home))
         top = next(filter(repository.is_work_tree, tops), None)
         if top is None:
             return
         if top != self.cwd:
-            yield Need(PROJECT, outside_folders.OWN_FOLDER, f"{top}/.git", top, "rw")
+            yield NeededPath(PROJECT, outside_folders.OWN_FOLDER, f"{top}/.git", top, "rw")
         yield from outside_folders.needs(top, self.home)
 
 

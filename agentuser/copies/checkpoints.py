@@ -14,7 +14,7 @@ from agentuser.copies.store.scan import OverBudget, ScanOptions
 from agentuser.copies.store.snapshot_store import SnapshotStore
 from agentuser.copies.store.snapshots import Snapshot
 from agentuser.errors import Error, explain
-from agentuser.model import display, names, rules, view
+from agentuser.model import names, rules, units, view
 from agentuser.model.records import Grant
 from agentuser.model.rights import W
 from agentuser.running import control
@@ -68,8 +68,8 @@ def _why_none(ctx: Context, error: OSError | Error | OverBudget) -> str:
     if not isinstance(error, OverBudget):
         return error.message if isinstance(error, Error) else (error.strerror or "").lower()
     if error.limit == "files":
-        return f"it is over the budget of {display.count(ctx.policy.checkpoint_files, 'file')}"
-    return f"it is over the budget of {display.show_size(ctx.policy.checkpoint_size)}"
+        return f"it is over the budget of {units.count(ctx.policy.checkpoint_files, 'file')}"
+    return f"it is over the budget of {units.show_size(ctx.policy.checkpoint_size)}"
 
 
 def _take(ctx: Context, row: Checkpoint, access: AgentAccess, forced: bool) -> Checkpoint:

@@ -10,7 +10,7 @@ from agentuser.copies.store import compare, snapshots, summary
 from agentuser.copies.store.compare import PathChange
 from agentuser.copies.store.snapshots import FileEntry, Snapshot
 from agentuser.copies.store.tree_paths import absolute, is_wanted
-from agentuser.model import display, lines
+from agentuser.model import lines, units
 from agentuser.protocol import requests
 from agentuser.protocol.copies import CheckpointInfo, CheckpointsResult, DiffResult, FileDiff
 from agentuser.store import copies
@@ -24,7 +24,7 @@ _MAX_LEFT_OUT = 1000
 
 def diff(ctx: Context, request: requests.Diff) -> DiffResult:
     chosen, paths = choose.choose(ctx, request)
-    started, ended = map(display.timestamp, snapshot_pairs.times(chosen))
+    started, ended = map(units.timestamp, snapshot_pairs.times(chosen))
     result: DiffResult = {
         **snapshot_pairs.describe(chosen),
         "started": started,
@@ -112,8 +112,8 @@ def list_checkpoints(ctx: Context, request: requests.Checkpoints) -> Checkpoints
             "kind": row.kind,
             "command": row.command,
             "path": row.root,
-            "started": display.timestamp(row.started),
-            "ended": display.timestamp(row.ended),
+            "started": units.timestamp(row.started),
+            "ended": units.timestamp(row.ended),
             "changes": row.changes if row.after else None,
             "missing": row.missing or None,
         }
@@ -127,8 +127,8 @@ def list_checkpoints(ctx: Context, request: requests.Checkpoints) -> Checkpoints
             "kind": "dropped draft" if draft.dropped else "draft",
             "command": "",
             "path": draft.root,
-            "started": display.timestamp(draft.started),
-            "ended": display.timestamp(draft.used),
+            "started": units.timestamp(draft.started),
+            "ended": units.timestamp(draft.used),
             "changes": None,
             "missing": None,
         }

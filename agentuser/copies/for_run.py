@@ -11,7 +11,7 @@ from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.git import repository
 from agentuser.grants import granting, validity
-from agentuser.model import display, guards, names, rights, risks, rules, view
+from agentuser.model import guards, names, rights, risks, rules, units, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.protocol.copies import Branch
 from agentuser.protocol.requests import Run
@@ -73,7 +73,7 @@ class RunCopies:
 
     def _make_draft(self, cwd: str, access: "AgentAccess", agent: Agent | None) -> None:
         """Copy the repository around the folder, if the agent may write that, or else the folder itself."""
-        from agentuser.copies.drafts import drafts
+        from agentuser.copies.drafts import lifecycle
 
         ctx, around = self.ctx, rules.nearest(access.grants, cwd)
         if around and not around.rights:
@@ -90,16 +90,16 @@ class RunCopies:
                     return  # another run has just made it
                 message = f"{self.name} has a draft of {inner[0].root} already, which lies in {around.path}"
                 raise Error(message, "accept it and drop it with `agentuser undo`, or use another agent")
-            self.drafts.append(drafts.make(ctx, self.name, around.path, access))
+            self.drafts.append(lifecycle.make(ctx, self.name, around.path, access))
 
     def abandon(self) -> None:
         if self.rows:
             copies.delete_checkpoints(self.ctx.store, self.rows)
         for draft in self.drafts:
             if (row := copies.draft(self.ctx.store, draft.id)) and not row.first_session:
-                from agentuser.copies.drafts import drafts
+                from agentuser.copies.drafts import lifecycle
 
-                drafts.delete(self.ctx, row)
+                lifecycle.delete(self.ctx, row)
 
     def before_handback(self, agent: Agent) -> None:
         """Keep the agent's guards for the second snapshot, since handback deletes a throwaway agent's."""
@@ -110,10 +110,10 @@ class RunCopies:
         findings = reviews.findings(ctx.store, agent.uid)
         finished = []
         for draft in self.drafts:
-            from agentuser.copies.drafts import drafts
+            from agentuser.copies.drafts import lifecycle
 
             try:
-                drafts.after_session(ctx, draft, bool(agent.throwaway))
+                lifecycle.after_session(ctx, draft, bool(agent.throwaway))
             except (OSError, Error) as error:
                 ctx.notice(f"the draft is kept, but cannot be looked at: {ctx.explain(error).message}")
         if self.rows:
@@ -138,7 +138,7 @@ class RunCopies:
             )
             ctx.notice(f"{risks.summary(found)}; see: agentuser review -a {agent.name}{take}")
         deleted = sum(one.get("deleted", 0) for one in summaries)
-        losses = [f"deleted {display.count(deleted, 'file')}"] * (deleted >= _MANY_DELETED)
+        losses = [f"deleted {units.count(deleted, 'file')}"] * (deleted >= _MANY_DELETED)
         losses += _lost_commits([branch for one in summaries for branch in one.get("branches", ())])
         if losses:
             ctx.notice(
@@ -181,7 +181,7 @@ def _lost_commits(branches: list[Branch]) -> list[str]:
         return []
     first = losing[0]["name"].split("/", 2)[-1][:60]
     where = first + (
-        f" and {display.count(len(losing) - 1, 'other branch', 'other branches')}" if losing[1:] else ""
+        f" and {units.count(len(losing) - 1, 'other branch', 'other branches')}" if losing[1:] else ""
     )
     number = losing[0]["lost"] if len(losing) == 1 else None
-    return [f"lost {display.count(number, 'commit') if number else 'commits'} of {where}"]
+    return [f"lost {units.count(number, 'commit') if number else 'commits'} of {where}"]

@@ -12,7 +12,7 @@ from agentuser.copies.store.tree_paths import absolute
 from agentuser.git import repository
 from agentuser.linux import inodes, opening
 from agentuser.linux.walker import Folder
-from agentuser.model import display, guards, names, risks, rules
+from agentuser.model import guards, names, risks, rules, units
 from agentuser.protocol import requests
 from agentuser.protocol.copies import ReviewResult, Risk
 from agentuser.quoting import quote
@@ -42,7 +42,7 @@ def review(ctx: Context, request: requests.Review) -> ReviewResult:
         return _by_times(ctx, chosen[0].name if chosen else request.agent, result)
     described = snapshot_pairs.describe(chosen)
     result["agent"], result["session"] = described["agent"], described["session"]
-    result["started"], result["ended"] = map(display.timestamp, snapshot_pairs.times(chosen))
+    result["started"], result["ended"] = map(units.timestamp, snapshot_pairs.times(chosen))
     findings: list[Finding] = []
     for pair in snapshot_pairs.each(ctx, chosen):
         findings += pair.summary.get("risks", [])
@@ -83,7 +83,7 @@ def _by_times(ctx: Context, agent: str | None, result: ReviewResult) -> ReviewRe
     if found := reviews.latest(ctx.store, agent):
         changes = _changes(json.loads(found.roots), found.started, found.ended or time.time())
         result["agent"], result["file_count"] = found.name, len(changes)
-        result["started"], result["ended"] = display.timestamp(found.started), display.timestamp(found.ended)
+        result["started"], result["ended"] = units.timestamp(found.started), units.timestamp(found.ended)
         result["risks"] = _risks(not_compared(reviews.findings(ctx.store, found.agent)))
         result["files"] = [{"path": path, "change": change} for path, change in sorted(changes)[:MAX_LISTED]]
     return result

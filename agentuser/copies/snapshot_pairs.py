@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from agentuser.context import Context
 from agentuser.copies import checkpoints
-from agentuser.copies.drafts import drafts
+from agentuser.copies.drafts import lifecycle
 from agentuser.copies.store import snapshots, summary
 from agentuser.copies.store.closed import AgentAccess
 from agentuser.copies.store.snapshots import Snapshot
@@ -57,7 +57,7 @@ def usable(ctx: Context, rows: list[Checkpoint]) -> list[Checkpoint]:
 def each(ctx: Context, chosen: list[Checkpoint] | Draft) -> Iterator[SnapshotPair]:
     """One for each tree, readable until the next is asked for. A running session's ends at the present."""
     if isinstance(chosen, Draft):
-        with drafts.opened(ctx, chosen) as draft:
+        with lifecycle.opened(ctx, chosen) as draft:
             draft.look()
             draft.save()
             yield SnapshotPair(chosen.root, draft.base, draft.now, _of_draft(draft))
@@ -76,7 +76,7 @@ def each(ctx: Context, chosen: list[Checkpoint] | Draft) -> Iterator[SnapshotPai
             yield SnapshotPair(summary.top_of(row.root, before), before, after, found)
 
 
-def _of_draft(draft: drafts.OpenDraft) -> Summary:
+def _of_draft(draft: lifecycle.OpenDraft) -> Summary:
     """No git runs in a draft, so lost commits are not counted. The owner's repository has lost none."""
     found = summary.of_session(draft.ctx, draft.row.root, draft.base, draft.now, [], asks_git=False)[1]
     found["branches"] = [one for one in found.get("branches", []) if one["new"] not in draft.notes["taken"]]

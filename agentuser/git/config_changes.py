@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.git import git_settings, gitconfig
-from agentuser.git.gitconfig import Settings
+from agentuser.git import config_format, setting_rules
+from agentuser.git.config_format import Settings
 from agentuser.linux import descriptors, files, inodes, opening
 from agentuser.model import acl, names
 from agentuser.quoting import quote
@@ -72,7 +72,7 @@ def carry_back(ctx: Context) -> None:
         changes = current(ctx, config, real)
         for agent in {change.agent for change in changes}:
             own = [change for change in changes if change.agent == agent]
-            free = git_settings.needs_no_approval(real, {change.name: change.new for change in own})
+            free = setting_rules.needs_no_approval(real, {change.name: change.new for change in own})
             try:
                 apply(ctx, [change for change in own if change.name in free])
             except Error as error:
@@ -92,7 +92,9 @@ def current(ctx: Context, config: str, real: Settings) -> list[ConfigChange]:
 
 def parsed(config: str) -> Settings:
     """The owner's file as an agent may see it; nothing if it is not a plain file of the owner's."""
-    return git_settings.for_agent(gitconfig.parse(os.fsdecode(opening.read_plain(config, MAX_CONFIG) or b"")))
+    return setting_rules.for_agent(
+        config_format.parse(os.fsdecode(opening.read_plain(config, MAX_CONFIG) or b""))
+    )
 
 
 def _configs(ctx: Context) -> list[str]:
@@ -118,7 +120,7 @@ def _write(config: str, changes: list[ConfigChange]) -> None:
                 if raw is None or any(change.identity != inodes.identity(folder) for change in changes):
                     raise Error(f"{config} has been replaced; nothing was changed")
                 wanted = {change.name: change.new for change in changes}
-                new.write(os.fsencode(gitconfig.edit(os.fsdecode(raw), wanted)))
+                new.write(os.fsencode(config_format.edit(os.fsdecode(raw), wanted)))
                 new.flush()
                 os.fsync(new.fileno())
                 if found.st_gid in (os.getegid(), *os.getgroups()):

@@ -6,17 +6,17 @@ An agent may have written any file that is read here, so what they name is only 
 import os
 from collections.abc import Iterator
 
-from agentuser.git import gitconfig, repository
+from agentuser.git import config_format, repository
 from agentuser.git.repository import Repository
 from agentuser.model import names
-from agentuser.model.toolchains import PROJECT, REMOTE, Need, is_too_wide
+from agentuser.model.toolchains import PROJECT, REMOTE, NeededPath, is_too_wide
 
 OWN_FOLDER = "this repository's git folder"
 
 _MAX_NAMED = 8
 
 
-def needs(top: str, home: str) -> list[Need]:
+def needs(top: str, home: str) -> list[NeededPath]:
     """What else to grant for `top`, which is a work tree or a bare repository."""
     common, found = f"{top}/.git" if repository.is_work_tree(top) else top, []
     if named := repository.parse_gitfile(os.fsencode(repository.read_text(common))):
@@ -27,7 +27,7 @@ def needs(top: str, home: str) -> list[Need]:
         is_worktree = points_back and names.parent(own.folder) == f"{common}/worktrees"
         sure = is_worktree or any(names.inside(common, f"{up}/.git") for up in names.ancestors(top))
         what = OWN_FOLDER if sure else "the git folder that .git names (check it)"
-        found.append(Need(PROJECT, what, common, common, "rw"))
+        found.append(NeededPath(PROJECT, what, common, common, "rw"))
     if not os.path.isfile(f"{common}/HEAD"):
         return []
     found += _borrowed(f"{common}/objects")
@@ -35,18 +35,20 @@ def needs(top: str, home: str) -> list[Need]:
     return [need for need in found if not is_too_wide(need.path, home)]
 
 
-def _borrowed(objects: str) -> list[Need]:
+def _borrowed(objects: str) -> list[NeededPath]:
     """A repository that lends its objects may have borrowed some too."""
     stores = [objects]
     for store in stores:
         for other in repository.alternates(store):
             if other not in stores and len(stores) <= _MAX_NAMED and os.path.isdir(f"{other}/pack"):
                 stores.append(other)
-    return [Need(PROJECT, "the objects that this repository borrows", one, one, "r") for one in stores[1:]]
+    return [
+        NeededPath(PROJECT, "the objects that this repository borrows", one, one, "r") for one in stores[1:]
+    ]
 
 
-def _remotes(top: str, config: str, home: str) -> Iterator[Need]:
-    settings = gitconfig.parse(config) if "[remote" in config else {}
+def _remotes(top: str, config: str, home: str) -> Iterator[NeededPath]:
+    settings = config_format.parse(config) if "[remote" in config else {}
     urls = [(n, url) for n, given in settings.items() if n.endswith((".url", ".pushurl")) for url in given]
     for name, url in urls[:_MAX_NAMED]:
         path = (url or "").removeprefix("file://")
@@ -55,5 +57,7 @@ def _remotes(top: str, config: str, home: str) -> Iterator[Need]:
             for folder in (f"{path}/.git", path, f"{path}.git"):
                 if os.path.isfile(f"{folder}/HEAD") and os.path.isdir(f"{folder}/objects"):
                     real = os.path.realpath(folder)
-                    yield Need(REMOTE, f"the remote {gitconfig.split(name)[1][:80]}", real, real, "rw")
+                    yield NeededPath(
+                        REMOTE, f"the remote {config_format.split(name)[1][:80]}", real, real, "rw"
+                    )
                     break

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from agentuser.context import Context
-from agentuser.git import config_changes, git_settings, gitconfig
-from agentuser.git.gitconfig import Settings
+from agentuser.git import config_changes, config_format, setting_rules
+from agentuser.git.config_format import Settings
 from agentuser.linux import descriptors, files, opening, walker
 from agentuser.linux.walker import Folder
 from agentuser.model.records import Agent
@@ -65,7 +65,7 @@ class PrivateCopies:
         given = real | {change.name: change.new for change in pending if change.agent == self._agent.uid}
         raw = self._read(own, name, config_changes.MAX_CONFIG)
         base: Settings = self._bases.get(name, {})
-        found = gitconfig.parse(os.fsdecode(raw)) if raw and base else base
+        found = config_format.parse(os.fsdecode(raw)) if raw and base else base
         changed = {
             key: found.get(key, [])
             for key in base | found
@@ -75,7 +75,7 @@ class PrivateCopies:
         going = [
             key
             for key, new in changed.items()
-            if git_settings.may_go_back(key, new) or git_settings.moves_a_submodule(path, key, new)
+            if setting_rules.may_go_back(key, new) or setting_rules.moves_a_submodule(path, key, new)
         ][:room]
         agent = self._agent
         news = [
@@ -87,7 +87,7 @@ class PrivateCopies:
             stored.delete(self._ctx.store, (change for change in news if change.old == change.new))
         self._bases[name] = _without_unset(given | {key: changed[key] for key in going})
         if (merged := _without_unset(given | changed)) != found or not (raw and base):
-            self._give(own, name, os.fsencode(gitconfig.render(merged)), 0o644)
+            self._give(own, name, os.fsencode(config_format.render(merged)), 0o644)
 
     def hooks(self, path: str, is_closed: Callable[[str], bool]) -> bool:
         """Copy those that the owner has changed since the last time. False if they cannot all be."""

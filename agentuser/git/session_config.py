@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 
 from agentuser import layout
-from agentuser.git import git_settings, gitconfig
-from agentuser.git.gitconfig import Settings
+from agentuser.git import config_format, setting_rules
+from agentuser.git.config_format import Settings
 from agentuser.model import guards, names, view
 from agentuser.model.records import Guard
 from agentuser.model.view import COVER, Mount
@@ -19,13 +19,13 @@ def configure(files: SessionFiles, owners: Mapping[str, str]) -> dict[str, str]:
         "safe.directory": ["*"],  # every repository in view is the owner's or the agent's own
         "core.trustctime": ["false"],  # a new ACL moves a file's ctime, in the middle of a rebase too
     }
-    for setting, (name, _) in git_settings.FILES.items():
+    for setting, (name, _) in setting_rules.FILES.items():
         if name in owners or name == "gitignore":
             files.write_part(name, "owner", owners.get(name, "") + "\n" * (name != "gitmessage"), first=True)
             last[setting] = [f"{files.inside}/{name}"]
     # For programs that clear the environment, as tox does, and for libgit2.
     files.overlay(layout.GITCONFIG, "gitconfig", b"")
-    text = gitconfig.render(first) + owners.get("gitconfig", "") + gitconfig.render(last)
+    text = config_format.render(first) + owners.get("gitconfig", "") + config_format.render(last)
     files.write_part("gitconfig", "session", text)
     return {"GIT_CONFIG_SYSTEM": f"{files.inside}/gitconfig"}
 
@@ -33,7 +33,7 @@ def configure(files: SessionFiles, owners: Mapping[str, str]) -> dict[str, str]:
 def sign_commits(files: SessionFiles) -> None:
     """`agentuser` takes gpg's place, whatever kind of key the owner has."""
     settings: Settings = {"commit.gpgsign": ["true"], "gpg.program": [layout.LAUNCHER]}
-    files.write_part("gitconfig", "signing", gitconfig.render(settings))
+    files.write_part("gitconfig", "signing", config_format.render(settings))
 
 
 def ignore(files: SessionFiles, mounts: dict[str, Mount], found: list[Guard]) -> None:
@@ -62,9 +62,9 @@ def keep_unchanged(files: SessionFiles, tracked: Mapping[str, Sequence[str]]) ->
             settings["filter.agentuser-closed.clean"] = ["git cat-file blob :%f"]
             lines = (f"{_pattern(path)} filter=agentuser-closed\n" for path in paths if "\n" not in path)
             files.write(f"{name}.attributes", os.fsencode(files.text_of("gitattributes") + "".join(lines)))
-        files.write(name, os.fsencode(gitconfig.render(settings)))
+        files.write(name, os.fsencode(config_format.render(settings)))
         sections[f"includeif.gitdir:{_literal(folder)}.path"] = [f"{files.inside}/{name}"]
-    files.write_part("gitconfig", "tracked", gitconfig.render(sections))
+    files.write_part("gitconfig", "tracked", config_format.render(sections))
 
 
 def _literal(path: str) -> str:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from agentuser.context import Context
-from agentuser.git import config_changes, gitconfig
+from agentuser.git import config_changes, config_format
 from agentuser.git.private_copies import PrivateCopies
 from agentuser.git.repository import CONFIGS, Repository
 from agentuser.linux import opening
@@ -148,7 +148,7 @@ class StandInMaker:
         if name == "config" and not repository.writable and opening.lstat(f"{repository.folder}/lfs"):
             settings["lfs.storage"] = [f"{self._agent.home}/.cache/lfs"]  # even `git status` writes there
         if settings or name == "config":
-            self._files.write(f"git/{repository.key}-{name}", os.fsencode(gitconfig.render(settings)))
+            self._files.write(f"git/{repository.key}-{name}", os.fsencode(config_format.render(settings)))
 
     def _make_tracked_secrets(self) -> None:
         """Show git's version in the place of each closed file that git tracks."""

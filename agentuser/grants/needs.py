@@ -11,7 +11,7 @@ from agentuser.grants import granting, validity
 from agentuser.grants.trees import closed_ancestors
 from agentuser.model import names, rights, rules, view
 from agentuser.model.records import Agent, Grant, SessionRecord
-from agentuser.model.toolchains import Need
+from agentuser.model.toolchains import NeededPath
 from agentuser.quoting import quote
 from agentuser.store import grants
 
@@ -59,9 +59,9 @@ def _grant(ctx: Context, agent: Agent, record: SessionRecord, path: str, letters
         ctx.record(agent.name, "grant", {"path": path, "rights": rights.show(draft.rights)})
 
 
-def advice(agent: Agent, unmet: list[Need], here: bool) -> list[tuple[str, str]]:
+def advice(agent: Agent, unmet: list[NeededPath], here: bool) -> list[tuple[str, str]]:
     """A message and a hint for each program or git folder that the session lacks."""
-    by_what: dict[str, list[Need]] = {}
+    by_what: dict[str, list[NeededPath]] = {}
     for need in unmet:
         by_what.setdefault(need.what, []).append(need)
     lines, suggested = [], set[str]()

@@ -26,7 +26,7 @@ def stale_notice(agent: str, path: str) -> tuple[str, str]:
 def _drafts(ctx: Context, agent: Agent, session: int | None, held: list[Grant]) -> dict[str, str]:
     """Each project, and the folder of its copy. A session that began before a draft never sees it."""
     return {
-        row.root: f"{ctx.places.shelf(row.shelf)}/{DRAFT_BOX}/{DRAFT_TREE}"
+        row.root: f"{ctx.places.snapshot_store(row.shelf)}/{DRAFT_BOX}/{DRAFT_TREE}"
         for row in copies.drafts_of(ctx.store, agent.name)
         if session and 0 < row.first_session <= session
         if (around := rules.nearest(held, row.root)) is None or around.rights

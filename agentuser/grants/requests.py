@@ -10,7 +10,7 @@ from agentuser.grants import checks, granting, needs, pending, validity
 from agentuser.grants.plan import stale_notice
 from agentuser.grants.trees import closed_ancestors, inherits
 from agentuser.linux import opening
-from agentuser.model import display, guards, names, rights, rules, view
+from agentuser.model import guards, names, rights, rules, units, view
 from agentuser.model.records import Agent, Grant
 from agentuser.model.rights import W, X
 from agentuser.protocol import requests, results
@@ -55,7 +55,7 @@ def grant(ctx: Context, request: requests.GrantPath) -> results.GrantResult:
         "path": target.path,
         "rights": rights.show(wanted),
         "changed": changed,
-        "expires": display.timestamp(now.expires),
+        "expires": units.timestamp(now.expires),
         "traversed": passed,
         "opened": result.opened,
         "written": result.written,
@@ -223,7 +223,7 @@ def _passable(ctx: Context, path: str) -> list[str]:
 
 def _advise(ctx: Context, agent: str, grant: Grant, result: WalkResult, passed: list[str]) -> None:
     if grant.rights & W and not grant.rights & X and result.executables:
-        count = display.count(result.executables, "executable file")
+        count = units.count(result.executables, "executable file")
         ctx.notice(f"{count} will not run for the agent with rw; rwx would let them run")
     needs.name_git_folders(ctx, agent, grant)
     if inherits(grant, ctx.owner) and os.path.isdir(grant.path):

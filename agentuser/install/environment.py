@@ -18,7 +18,7 @@ from agentuser import layout
 from agentuser.errors import Error
 from agentuser.install import compatibility, packages, running_sessions
 from agentuser.install.packages import Files
-from agentuser.linux.rename import exchange
+from agentuser.linux.files import exchange
 from agentuser.monitor.programs import run
 from agentuser.quoting import quote
 

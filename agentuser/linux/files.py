@@ -1,9 +1,9 @@
-"""Opening paths without following symlinks."""
+"""Opening paths without following symlinks, and swapping two."""
 
 import ctypes
 import os
 
-from agentuser.linux.libc import AT_FDCWD, U64, syscall
+from agentuser.linux.libc import AT_FDCWD, U64, check, libc, syscall
 
 RESOLVE_NO_XDEV, RESOLVE_NO_SYMLINKS = 0x01, 0x04
 SYS_OPENAT2 = 437
@@ -37,3 +37,11 @@ def _open_long(raw: bytes, cut: int, flags: int, dir_fd: int, resolve: int) -> i
         return open_exact(os.fsdecode(raw), flags, dir_fd=fd, resolve=resolve)
     finally:
         os.close(fd)
+
+
+_RENAME_EXCHANGE = 2
+
+
+def exchange(first: str, second: str, folder: int = AT_FDCWD) -> None:
+    """Swap two paths in one step."""
+    check(libc.renameat2(folder, os.fsencode(first), folder, os.fsencode(second), _RENAME_EXCHANGE), second)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from agentuser.errors import Error, printable
-from agentuser.model import allow, display, hosts, issuers, names, rights, secrets, tomlfile, units
+from agentuser.model import allow, hosts, issuers, names, rights, secrets, tomlfile, units
 
 Table = dict[str, Any]
 Shown = Mapping[str, Any]  # a result or a part of one, read by the names in this module's tables
@@ -103,7 +103,7 @@ def _settings(table: Table, types: dict[str, type], where: str) -> Settings:
         for key, kind in types.items()
     }
     if "ttl" in table:
-        found["ttl"] = display.show_duration(units.parse_duration(found["ttl"]))
+        found["ttl"] = units.show_duration(units.parse_duration(found["ttl"]))
     return _given(found)
 
 
@@ -223,7 +223,7 @@ def plan_of(shown: Shown) -> AgentPlan:
 
     def settings(item: Shown, keys: Sequence[str]) -> Settings:
         found = {key: item[key] for key in keys}
-        return _given(found | {"ttl": found.get("ttl") and display.show_duration(found["ttl"])})
+        return _given(found | {"ttl": found.get("ttl") and units.show_duration(found["ttl"])})
 
     entries = {
         kind: {item[key]: settings(item, keys) for item in shown[field] if not item.get("session")}

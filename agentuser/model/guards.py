@@ -30,7 +30,7 @@ NAMED = "named"  # a git setting or a protected symlink points here, whether or 
 DISARMED = "disarmed"
 INNER = "inner"  # a grant or deny inside another: when the owner replaces it, its mount must be made anew
 
-CHECKED_BY_CONTENT = JUDGED = frozenset({WATCHED, REWRITABLE})
+CHECKED_BY_CONTENT = frozenset({WATCHED, REWRITABLE})
 UNSEEN = CHECKED_BY_CONTENT | {
     WITHHELD,
     SEARCHED,

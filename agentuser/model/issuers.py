@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from agentuser.errors import usage
-from agentuser.model import display, tomlfile, units
+from agentuser.model import tomlfile, units
 
 
 class Kind(NamedTuple):
@@ -80,9 +80,9 @@ def _check(key: str, text: str) -> str:
         seconds = units.parse_duration(text)
         if key == "timeout" and seconds > _MAX_TIMEOUT:
             raise usage(
-                f"an issuer gets at most {display.show_duration(_MAX_TIMEOUT)}", "use a shorter --timeout"
+                f"an issuer gets at most {units.show_duration(_MAX_TIMEOUT)}", "use a shorter --timeout"
             )
-        return display.show_duration(seconds)
+        return units.show_duration(seconds)
     if key.endswith("_url"):
         return _check_url(key, text)
     if key not in _FORMS:

@@ -1,7 +1,7 @@
 """How long an agent, grant, net grant or token lasts under host policy."""
 
 from agentuser.errors import Error
-from agentuser.model import display, units
+from agentuser.model import units
 from agentuser.model.policy import Policy
 
 
@@ -9,6 +9,6 @@ def allowed(policy: Policy, kind: str, ttl: int | None) -> int | None:
     """As asked, or the longest that is allowed."""
     longest: int = getattr(policy, f"max_{kind}_ttl")
     if ttl is not None and not 0 < ttl <= (longest or units.LONGEST):
-        limit = display.show_duration(longest or units.LONGEST)
+        limit = units.show_duration(longest or units.LONGEST)
         raise Error(f"host policy allows a lifetime of at most {limit} here", f"use --ttl {limit} or less")
     return ttl or longest or None

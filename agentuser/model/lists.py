@@ -5,13 +5,12 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from agentuser.errors import Error
-from agentuser.model import credentials, tomlfile
+from agentuser.model import tomlfile
 
 KEYS = (
     *("secret", "secret_folders", "secret_with_token", "not_secret", "home_secret"),
     *("protected", "git", "build", "vendored"),
 )
-MAX_SEARCHED = 128 << 10  # bytes of a file that may hold a token
 
 
 class Patterns:
@@ -70,21 +69,6 @@ class Lists:
         if name in self._literals or name.startswith(self._starts) or name.endswith(self._ends):
             return True
         return name.endswith(self._after_middles) and any(middle in name for middle in self._middles)
-
-    def may_hold_token(self, path: str) -> bool:
-        """Whether the file's content decides if it is a secret."""
-        return self.secret_with_token.match(path) and not self.not_secret.match(path)
-
-    def holds_token(self, path: str, content: bytes) -> bool:
-        """Give it up to MAX_SEARCHED + 1 bytes. A file that is too large to search counts as a secret."""
-        return self.may_hold_token(path) and (
-            len(content) > MAX_SEARCHED or credentials.found_in(content.decode("latin-1"))
-        )
-
-    def is_secret(self, path: str, is_folder: bool) -> bool:
-        return (self.secret_folders if is_folder else self.secret).match(path) and not self.not_secret.match(
-            path
-        )
 
 
 def parse(sources: Iterable[tuple[str, bytes]]) -> Lists:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from agentuser.model import credentials, names
-from agentuser.model.toolchains import Want
+from agentuser.model.toolchains import NeededAccess
 
 Table = dict[str, Any]
 
@@ -23,10 +23,10 @@ _REGISTRIES = {"npx": "registry.npmjs.org", "bunx": "registry.npmjs.org", "uvx":
 _MAX_SERVERS = 100
 
 
-def without_keys(servers: object, reference: str) -> tuple[Table, list[Want]]:
+def without_keys(servers: object, reference: str) -> tuple[Table, list[NeededAccess]]:
     """`reference` is how the program names a variable, with VAR in it. Without one, it has Codex's fields."""
     kept: Table = {}
-    wants: list[Want] = []
+    wants: list[NeededAccess] = []
     for name, given in list(servers.items() if isinstance(servers, dict) else ())[:_MAX_SERVERS]:
         server = {key: given[key] for key in _KEPT if key in given} if isinstance(given, dict) else {}
         url, command = server.get("url") or server.get("httpUrl"), server.get("command")
@@ -34,13 +34,13 @@ def without_keys(servers: object, reference: str) -> tuple[Table, list[Want]]:
             continue
         what, text = f"the MCP server {name[:60]}", json.dumps(server, default=str)
         if credentials.found_in(text) or re.search(f"{_KEY_AS_ARGUMENT}|{_KEY_IN_URL}", text):
-            wants.append(Want(f"{what} is left out, since its URL or arguments may hold a key"))
+            wants.append(NeededAccess(f"{what} is left out, since its URL or arguments may hold a key"))
             continue
         program = str(command[0] if isinstance(command, list) else command).rpartition("/")[2]
         host = str(url).partition("://")[2].partition("/")[0] if url else _REGISTRIES.get(program, "")
-        wants += [Want(what, host)] * bool(host)
-        wants += [Want(what, "", variable) for variable in _variables(given, server, reference)]
-        wants += [Want(what, host, *pair) for pair in _headers(name, given, server, reference) if url]
+        wants += [NeededAccess(what, host)] * bool(host)
+        wants += [NeededAccess(what, "", variable) for variable in _variables(given, server, reference)]
+        wants += [NeededAccess(what, host, *pair) for pair in _headers(name, given, server, reference) if url]
         kept[name] = server
     return kept, wants
 

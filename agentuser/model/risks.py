@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from agentuser.model import display
+from agentuser.model import units
 
 # kind: what one is called, and what many are
 KINDS = {
@@ -16,4 +16,4 @@ KINDS = {
 
 
 def summary(counts: Mapping[str, int]) -> str:
-    return ", ".join(display.count(counts[kind], *names) for kind, names in KINDS.items() if counts.get(kind))
+    return ", ".join(units.count(counts[kind], *names) for kind, names in KINDS.items() if counts.get(kind))

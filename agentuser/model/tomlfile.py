@@ -1,4 +1,4 @@
-"""TOML as people save it, and checks whose errors name the key."""
+"""Reading TOML as people save it, with checks whose errors name the key, and writing it."""
 
 from collections.abc import Collection
 from typing import Any, TypeVar
@@ -63,3 +63,9 @@ def strings(table: dict[str, Any], key: str, where: str) -> list[str]:
     if not isinstance(items, list) or not all(isinstance(item, str) and "\0" not in item for item in items):
         raise Error(f"{where}: '{key}' must be a list of strings", f'for example: {key} = ["a", "b"]')
     return items
+
+
+def render(table: dict[str, Any]) -> str:
+    import tomli_w  # most launches write none
+
+    return tomli_w.dumps(table)

@@ -5,7 +5,7 @@ from typing import Any
 
 from agentuser.errors import Error
 from agentuser.model import credentials
-from agentuser.model.toolchains import LeftOut
+from agentuser.model.toolchains import LeftOutCredential
 
 NPMRC, NETRC = ".npmrc", ".netrc"
 
@@ -30,12 +30,12 @@ _CONDA_TOKEN = r"://[^/\s]+/t/[\w-]+/"
 _ASSIGNMENT = r"""[ \t]*(?:-[ \t]+)?["']?((?:[^\s="']*[^\s=:"'])?)["']?[ \t]*[=: \t][ \t]*(.*)"""
 
 
-class Cleaner:
+class SettingsCleaner:
     """Gathers, over all that it cleans, the credentials left out and the authorities named."""
 
     def __init__(self, home: str) -> None:
         self._home = home
-        self.left_out: list[LeftOut] = []
+        self.left_out: list[LeftOutCredential] = []
         self.authorities: list[str] = []  # each a path, or PEM
 
     def value(self, source: str, text: str, for_npm: bool = False) -> str:
@@ -49,7 +49,7 @@ class Cleaner:
                 else:
                     host = place.partition("/")[0]
                     line = f"machine {re.sub(r':[0-9]+$', '', host)} login token password {{}}"
-                    self.left_out.append(LeftOut(source, host, "basic", NETRC, line))
+                    self.left_out.append(LeftOutCredential(source, host, "basic", NETRC, line))
         return cleaned
 
     def lines(self, source: str, text: str, for_npm: bool = False) -> str:
@@ -76,15 +76,15 @@ class Cleaner:
     def toml(self, source: str, text: str, only: tuple[str, ...] = ()) -> str:
         """Most files have nothing to take out, and are then not parsed."""
         plain = "".join(f"{line}\n" for line in text.splitlines() if line.strip()[:1] not in ("", "#"))
-        if not only and "{" not in plain and Cleaner(self._home).lines(source, text) == plain:
+        if not only and "{" not in plain and SettingsCleaner(self._home).lines(source, text) == plain:
             return plain
-        from agentuser.model import tomlfile, tomltext
+        from agentuser.model import tomlfile
 
         try:
             table = tomlfile.parse(text.encode(errors="replace"), source)
         except Error:
             return ""
-        return tomltext.render(
+        return tomlfile.render(
             self._cleaned(source, {k: v for k, v in table.items() if k in only or not only})
         )
 
@@ -119,7 +119,7 @@ class Cleaner:
     def _npm_login(self, source: str, place: str, header: str) -> None:
         """The gateway sends the secret in its own header, however the token came."""
         host = place.removeprefix("//").partition("/")[0]
-        self.left_out.append(LeftOut(source, host, header, NPMRC, f"{place}:_authToken={{}}"))
+        self.left_out.append(LeftOutCredential(source, host, header, NPMRC, f"{place}:_authToken={{}}"))
 
 
 def certificates(text: str) -> list[str]:
@@ -151,3 +151,16 @@ def _npm_registry(text: str) -> str:
 
 def _holds_one(line: str) -> bool:
     return credentials.found_in(line) or ("/t/" in line and bool(re.search(_CONDA_TOKEN, line)))
+
+
+# Where systems keep the certificates that they trust.
+
+
+# Debian and Arch, Fedora, SUSE, Alpine.
+CA_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)

@@ -9,7 +9,7 @@ COMMAND, PROJECT, REMOTE, TOOL = "command", "project", "remote", "tool"
 _MIXED = (".local", ".local/share", ".local/state", ".config", ".cache")  # many programs' data, and logins
 
 
-class Need(NamedTuple):
+class NeededPath(NamedTuple):
     kind: str  # of the command itself, of the project, of its remote, or of a program that a profile lists
     what: str  # for a message
     path: str  # a real place, or a symlink in one
@@ -17,7 +17,7 @@ class Need(NamedTuple):
     rights: str = "rx"
 
 
-class LeftOut(NamedTuple):
+class LeftOutCredential(NamedTuple):
     """A credential, and the line with which a token for its host would take its place."""
 
     source: str
@@ -27,7 +27,7 @@ class LeftOut(NamedTuple):
     line: str = ""  # with {} for the token
 
 
-class Want(NamedTuple):
+class NeededAccess(NamedTuple):
     """A host, or a secret in a variable, that part of an agent's program needs. With neither, a message."""
 
     what: str

@@ -1,6 +1,7 @@
-"""Durations and sizes, as people type them."""
+"""Durations, sizes, times and counts, as people type and read them."""
 
 import re
+import time
 
 from agentuser.errors import usage
 
@@ -28,3 +29,29 @@ def parse_size(text: str) -> int:
     if not 0 < size < 1 << 60:
         raise usage(f"'{text[:60]}' is not a size", "write it like 512M or 4G")
     return size
+
+
+def show_size(size: float) -> str:
+    unit = "B"
+    for prefix in PREFIXES:
+        if size < 1024:
+            break
+        size, unit = size / 1024, prefix + "iB"
+    return f"{size:.1f}".removesuffix(".0") + " " + unit
+
+
+def show_duration(seconds: float) -> str:
+    left, text = max(round(seconds), 0), ""
+    for unit in "dhms":
+        count, left = divmod(left, SECONDS[unit])
+        text += f"{count}{unit}" if count else ""
+    return text or "0s"
+
+
+def timestamp(moment: float | None) -> str | None:
+    """The form that times have in JSON: RFC 3339, in UTC."""
+    return None if moment is None else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -4,7 +4,7 @@ import sqlite3
 from collections import Counter
 
 from agentuser.errors import Error
-from agentuser.model import display, hosts, names, traffic
+from agentuser.model import hosts, names, traffic, units
 from agentuser.model.hosts import Rule
 from agentuser.model.traffic import TrafficEvent
 from agentuser.protocol.gateway import TrafficReport
@@ -79,7 +79,7 @@ class Recorder:
         if len(events) > _NAMED:
             least = "at least " if len(self._troubles) >= _REMEMBERED else ""
             denied = " --denied" if events[-1].denied else ""
-            more = display.count(len(events) - _NAMED, "more host")
+            more = units.count(len(events) - _NAMED, "more host")
             ctx.notice(f"and {least}{more}; see: agentuser log{denied}{'' if agent.throwaway else option}")
 
     def _remember(self, event: TrafficEvent) -> None:

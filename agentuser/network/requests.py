@@ -8,7 +8,7 @@ from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.linux import sockets
-from agentuser.model import addresses, display, hosts, lifetimes, names, secrets
+from agentuser.model import addresses, hosts, lifetimes, names, secrets, units
 from agentuser.model.hosts import Rule
 from agentuser.model.records import Agent
 from agentuser.model.traffic import FORBIDDEN, NEEDS_LOCAL, NOT_GRANTED
@@ -212,7 +212,7 @@ def _shown(grant: NetGrant) -> results.NetGrantInfo:
         "host": grant.rule.text,
         "local": grant.rule.local,
         "ttl": grant.ttl,
-        "expires": display.timestamp(grant.expires),
+        "expires": units.timestamp(grant.expires),
         "session": grant.session,
     }
 
@@ -226,7 +226,7 @@ def _last_attempt(ctx: Context, agent: str, host: str, port: int) -> results.Att
     last = traffic.last_attempt(
         ctx.store, agent, host, hosts.WEB_PORTS if port in hosts.WEB_PORTS else [port]
     )
-    return {"time": display.timestamp(last[0]), "result": last[1]} if last else None
+    return {"time": units.timestamp(last[0]), "result": last[1]} if last else None
 
 
 def _check_room(wanted: int, most: int, what: str, hint: str) -> None:

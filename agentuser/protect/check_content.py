@@ -8,7 +8,7 @@ import os
 import time
 from typing import NamedTuple
 
-from agentuser.git import gitconfig, repository
+from agentuser.git import config_format, repository
 from agentuser.linux import inodes, leases, walker
 from agentuser.model import acl, guards, names, rules, targets
 from agentuser.model.acl import Acl, Entries
@@ -18,7 +18,7 @@ from agentuser.protect import known_versions, set_aside
 from agentuser.protect.protection import Protection
 from agentuser.protocol.operations import InodeChange
 from agentuser.store import versions
-from agentuser.store.versions import Kept, Stuck
+from agentuser.store.versions import KeptFile, PendingDisarm
 from agentuser.tree import acls, decide
 from agentuser.tree.acls import Node
 from agentuser.tree.apply import leads_inside
@@ -162,13 +162,15 @@ class ContentCheck:
         fd = os.open(node.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent.fd)
         try:
             if case.is_gits:  # noted, so that it does not pass for the owner's under another name
-                self.noted.kept.append(Kept(node.path, inodes.identity(fd), False, baseline.mode, content))
+                self.noted.kept.append(
+                    KeptFile(node.path, inodes.identity(fd), False, baseline.mode, content)
+                )
                 if (
                     node.name != "config" and not parent.inherited.in_agents_repository
                 ):  # a mount would stop git's next change
                     self.protection.note_made(fd)
             elif not parent.inherited.in_agents_repository and self.protection.versions.is_tracked(node.path):
-                self.noted.kept.append(Kept(node.path, inodes.identity(fd), True, baseline.mode, content))
+                self.noted.kept.append(KeptFile(node.path, inodes.identity(fd), True, baseline.mode, content))
         finally:
             os.close(fd)
         parent.pending.append(node.name)
@@ -220,7 +222,7 @@ class ContentCheck:
             self._note_armed(case)
         self.result.guard(Guard(agent, node.path, guards.WITHHELD, "") for agent in case.suspects)
         if not case.is_live:
-            self.noted.stuck.append(Stuck(node.path, min(case.suspects), inodes.identity(node.fd)))
+            self.noted.stuck.append(PendingDisarm(node.path, min(case.suspects), inodes.identity(node.fd)))
 
     def _note_armed(self, case: Case) -> None:
         self.noted.armed += [(agent, case.node.path) for agent in case.suspects]
@@ -260,7 +262,7 @@ class ContentCheck:
             if content is None or len(content) > known_versions.MAX_SIZE
             else content.decode(errors="replace")
         )
-        return gitconfig.harmless(text, lambda path: self._within(case, path))
+        return config_format.harmless(text, lambda path: self._within(case, path))
 
     def _within(self, case: Case, relative: str) -> bool:
         grant = rules.nearest(

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.git import gitconfig, repository
+from agentuser.git import config_format, repository
 from agentuser.linux import descriptors, inodes, opening, walker
 from agentuser.model import acl, guards, names
 from agentuser.protect import known_versions, set_aside
 from agentuser.store import reviews, versions
-from agentuser.store.versions import Stuck
+from agentuser.store.versions import PendingDisarm
 from agentuser.tree import acls
 from agentuser.tree.acls import Node
 
@@ -62,7 +62,7 @@ def finish_stuck(ctx: Context) -> None:
             versions.forget_stuck(ctx.store, row.path)
 
 
-def _finish(ctx: Context, row: Stuck) -> None:
+def _finish(ctx: Context, row: PendingDisarm) -> None:
     with ExitStack() as opened:
         folder, node = _open(opened, row.path)
         if inodes.identity(node.fd) != row.identity:
@@ -74,7 +74,7 @@ def _finish(ctx: Context, row: Stuck) -> None:
             names.parent(row.path).split("/")[-1], repository.entries_of(folder)
         ):
             raw = acls.content(node, ctx.monitor, known_versions.MAX_SIZE) or b""
-            text = gitconfig.harmless(raw.decode(errors="replace") + "\n\0", lambda _: False) or ""
+            text = config_format.harmless(raw.decode(errors="replace") + "\n\0", lambda _: False) or ""
             replacement = text.encode(), acl.inherit(None, ctx.owner.umask, 0o666)
         mode = 0o600
         if node.is_file:

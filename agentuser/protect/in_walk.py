@@ -3,7 +3,7 @@
 import os
 from functools import cached_property
 
-from agentuser.git import gitconfig
+from agentuser.git import config_format
 from agentuser.linux import inodes, opening
 from agentuser.model import budget, guards, targets, tomlfile
 from agentuser.model.records import Guard
@@ -11,7 +11,7 @@ from agentuser.model.rights import W
 from agentuser.protect import known_versions, set_aside
 from agentuser.protect.check_content import Case, ContentCheck
 from agentuser.protect.protection import INERT, ProtectConfig, Protection, ProtectResult
-from agentuser.store.versions import Kept
+from agentuser.store.versions import KeptFile
 from agentuser.tree import acls, decide
 from agentuser.tree.acls import Node
 from agentuser.tree.apply import leads_inside
@@ -72,7 +72,7 @@ class WalkProtection(Protection):
             if is_watched:
                 self._room -= len(content)
                 is_own, kept = not parent.inherited.in_agents_repository, content if self._room > 0 else None
-                noted.kept.append(Kept(node.path, inodes.identity(node.fd), is_own, mode, kept))
+                noted.kept.append(KeptFile(node.path, inodes.identity(node.fd), is_own, mode, kept))
 
     def _named_by(self, node: Node, parent: DirState) -> list[str]:
         """The paths in the tree that a protected symlink or a git config of the owner's points at."""
@@ -83,10 +83,14 @@ class WalkProtection(Protection):
         if node.is_file and is_config:
             content = acls.content(node, self.config.ctx.monitor, tomlfile.MAX_SIZE) or b""
             text = content.decode(errors="replace")
-            trees = [os.path.join(parent.path, path) for path in gitconfig.values(text, "core", "worktree")]
+            trees = [
+                os.path.join(parent.path, path) for path in config_format.values(text, "core", "worktree")
+            ]
             top = trees[-1] if trees else parent.path.removesuffix("/.git")
-            hooks = gitconfig.values(text, "core", "hookspath") or self._global_hooks
-            includes = gitconfig.values(text, "include", "path") + gitconfig.values(text, "includeif", "path")
+            hooks = config_format.values(text, "core", "hookspath") or self._global_hooks
+            includes = config_format.values(text, "include", "path") + config_format.values(
+                text, "includeif", "path"
+            )
             pointed += [os.path.join(top, self._expand(path)) for path in hooks]
             pointed += [os.path.join(parent.path, self._expand(path)) for path in includes]
         real = (os.path.realpath(path) for path in pointed if leads_inside(path, self.config.root))
@@ -103,5 +107,5 @@ class WalkProtection(Protection):
                 text = (opening.read_small(self._expand(path)) or b"").decode(errors="replace")
             except OSError:
                 continue
-            found += gitconfig.values(text, "core", "hookspath")
+            found += config_format.values(text, "core", "hookspath")
         return found

@@ -16,7 +16,7 @@ from agentuser.model.rights import W
 from agentuser.protect import known_versions, set_aside
 from agentuser.protect.known_versions import KnownVersions
 from agentuser.store import versions
-from agentuser.store.versions import Kept, Stuck
+from agentuser.store.versions import KeptFile, PendingDisarm
 from agentuser.tree import acls, decide
 from agentuser.tree.acls import Node
 from agentuser.tree.facts import Inode, Treatment
@@ -36,8 +36,8 @@ class ProtectResult:
 
     def __init__(self) -> None:
         self.versions: list[tuple[str, str]] = []  # the paths and digests of the owner's own
-        self.kept: list[Kept] = []
-        self.stuck: list[Stuck] = []
+        self.kept: list[KeptFile] = []
+        self.stuck: list[PendingDisarm] = []
         self.again: set[str] = set()  # paths that need another look at once
         self.shut: dict[
             str, int

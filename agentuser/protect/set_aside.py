@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agentuser.context import Context
-from agentuser.linux import descriptors, rename
+from agentuser.linux import descriptors, files
 from agentuser.model import acl, targets
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.owner import Owner
@@ -84,10 +84,10 @@ def replace_inode(
     try:
         if not is_in_place(node, folder):
             return False
-        rename.exchange(name, node.name, folder)
+        files.exchange(name, node.name, folder)
         if is_in_place(node, folder, name) and is_unchanged():
             return True
-        rename.exchange(name, node.name, folder)  # the agent has just replaced it again
+        files.exchange(name, node.name, folder)  # the agent has just replaced it again
         return False
     finally:
         with suppress(FileNotFoundError):
@@ -102,7 +102,7 @@ def disarm(node: Node, folder: int, replacement: tuple[bytes, Acl] | None) -> st
         return name
     _create(folder, name, *replacement)
     try:
-        rename.exchange(name, node.name, folder)
+        files.exchange(name, node.name, folder)
     except OSError:
         os.unlink(name, dir_fd=folder)
         raise

@@ -6,7 +6,7 @@ from agentuser.protocol.results import Changed, Noted
 from agentuser.protocol.wire import AnyText, Message
 
 # The server's socket among the session's files, and the variable that holds its path.
-SOCKET_NAME, SOCKET_VARIABLE = "desk", "AGENTUSER_DESK"
+SOCKET_NAME, SOCKET_VARIABLE = "ask", "AGENTUSER_ASK"
 MAX_MESSAGE = 1 << 20
 
 

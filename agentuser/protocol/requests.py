@@ -6,7 +6,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from agentuser.model.toolchains import LeftOut, Need, Want
+from agentuser.model.toolchains import LeftOutCredential, NeededAccess, NeededPath
 from agentuser.protocol import asking, copies, results
 from agentuser.protocol.wire import AnyText, Message
 
@@ -212,16 +212,16 @@ class Run(Request[results.RunResult], tag="Run"):
     login_ports: Mapping[str, int] = {}
     login_keys: Sequence[str] = ()
     toolchains: Sequence[str] = ()  # granted rx, for as long as the agent lasts
-    needs: Sequence[Need] = ()  # only ever lead to a message
+    needs: Sequence[NeededPath] = ()  # only ever lead to a message
     env: Mapping[str, str] = {}
     path: Sequence[str] = ()
     git: Mapping[str, str] = {}  # the text of the owner's settings, and of the files that they name
     proxy: Mapping[str, str] = {}
     home_files: Mapping[str, str] = {}  # written into the agent's home where they are missing
     settings: Mapping[str, AnyText] = {}  # the same, and kept current
-    left_out: Sequence[LeftOut] = ()  # of those settings
+    left_out: Sequence[LeftOutCredential] = ()  # of those settings
     instructions: Sequence[str] = ()  # those of them that get a note about the session
-    wants: Sequence[Want] = ()  # only ever lead to a message
+    wants: Sequence[NeededAccess] = ()  # only ever lead to a message
     own_hosts: Sequence[str] = ()  # refusals that the summary leaves out
     authorities: str = ""  # certificates that the owner trusts and the system does not
     links: Sequence[str] = ()  # symlinks to folders, to be there in the session too

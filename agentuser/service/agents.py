@@ -6,7 +6,7 @@ from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import pending
-from agentuser.model import display, lifetimes, names
+from agentuser.model import lifetimes, names, units
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import EmptyHome
 from agentuser.running import control
@@ -54,9 +54,9 @@ def _drafts_that_go(ctx: Context, name: str, verb: str, force: bool, keep: bool 
     rows = copies.drafts_of(ctx.store, name)
     if force or not rows:
         return rows
-    from agentuser.copies.drafts import drafts  # most agents have none
+    from agentuser.copies.drafts import lifecycle  # most agents have none
 
-    holding = [row for row in rows if drafts.has_work(ctx, row)]
+    holding = [row for row in rows if lifecycle.has_work(ctx, row)]
     if holding and not keep:
         raise Error(
             f"the draft that {name} has of {holding[0].root} holds work that was not accepted, so both stay",
@@ -67,9 +67,9 @@ def _drafts_that_go(ctx: Context, name: str, verb: str, force: bool, keep: bool 
 
 def _delete_drafts(ctx: Context, rows: list[Draft]) -> None:
     for row in rows:
-        from agentuser.copies.drafts import drafts
+        from agentuser.copies.drafts import lifecycle
 
-        drafts.delete(ctx, row)
+        lifecycle.delete(ctx, row)
 
 
 def reset(ctx: Context, request: requests.Reset) -> results.ResetResult:
@@ -104,14 +104,14 @@ def stop(ctx: Context, request: requests.Stop) -> results.StopResult:
 
 
 def gc(ctx: Context, request: requests.Gc) -> results.GcResult:
-    from agentuser.copies.drafts import drafts
+    from agentuser.copies.drafts import lifecycle
     from agentuser.copies.undo import expiry
 
     done = recover_all(ctx, request.wait)
     if expired := [row for row in expiry.expire(ctx) if row.changes]:
-        done.append(f"freed {display.count(len(expired), 'old checkpoint')}")
+        done.append(f"freed {units.count(len(expired), 'old checkpoint')}")
     expiry.sweep_all(ctx)
-    done += drafts.expire(ctx)
+    done += lifecycle.expire(ctx)
     return {
         "changed": bool(done),
         "done": [{"owner": ctx.owner.name, "action": line} for line in done],
@@ -130,13 +130,15 @@ def purge(ctx: Context, request: requests.Purge) -> results.PurgeResult:
         ctx.record(agent.name, "destroy", {"reason": "setup --remove"})
         destroyed.append({"owner": ctx.owner.name, "name": agent.name})
     tokens.erase_all(ctx.store)
-    from agentuser.copies.drafts import drafts
+    from agentuser.copies.drafts import lifecycle
     from agentuser.copies.undo import expiry
 
     expiry.expire(ctx, everything=True)
     for row in copies.drafts(ctx.store):
-        if row.dropped or not drafts.has_work(ctx, row):
-            drafts.delete(ctx, row)
+        if row.dropped or not lifecycle.has_work(ctx, row):
+            lifecycle.delete(ctx, row)
         else:
-            ctx.notice(f"kept the draft that {row.name} has of {row.root}, in {ctx.places.shelf(row.shelf)}")
+            ctx.notice(
+                f"kept the draft that {row.name} has of {row.root}, in {ctx.places.snapshot_store(row.shelf)}"
+            )
     return {"changed": bool(destroyed), "destroyed": destroyed}

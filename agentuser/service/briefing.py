@@ -6,7 +6,7 @@ from agentuser.errors import Error, printable
 from agentuser.model import hosts, names, rights
 from agentuser.model.hosts import Rule
 from agentuser.model.records import Grant
-from agentuser.model.toolchains import Want
+from agentuser.model.toolchains import NeededAccess
 from agentuser.quoting import quote
 from agentuser.running.live import LiveSession
 from agentuser.store import notices_shown, tokens, traffic
@@ -43,7 +43,7 @@ def note(session: LiveSession, grants: Sequence[Grant]) -> str:
     )
 
 
-def name_wants(session: LiveSession, wants: Sequence[Want], environment: Mapping[str, str]) -> None:
+def name_wants(session: LiveSession, wants: Sequence[NeededAccess], environment: Mapping[str, str]) -> None:
     """Tell the owner what a profile's program lacks: once for each agent, and once for all throwaway ones."""
     ctx, agent = session.ctx, session.agent
     for want in wants[:_MAX_WANTS]:
@@ -52,7 +52,7 @@ def name_wants(session: LiveSession, wants: Sequence[Want], environment: Mapping
             ctx.notice(lacks, hint)
 
 
-def _lacking(session: LiveSession, want: Want, environment: Mapping[str, str]) -> tuple[str, str]:
+def _lacking(session: LiveSession, want: NeededAccess, environment: Mapping[str, str]) -> tuple[str, str]:
     agent = session.agent
     try:
         rule = hosts.parse(want.host) if want.host else None

@@ -13,7 +13,7 @@ from agentuser.errors import Error
 from agentuser.grants import pending, validity
 from agentuser.linux import process
 from agentuser.linux.fsuid import AsService
-from agentuser.model import display, health, names
+from agentuser.model import health, names, units
 from agentuser.model.health import SETUP, Caution
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import CheckHost, CountUids
@@ -109,7 +109,7 @@ def _state(ctx: Context) -> str:
             fix = f"sudo chown {uid or 'root'} {path} && sudo chmod go-{letters} {path}"
             raise Error(f"{path} is open to others than {'its service' if uid else 'root'}", fix)
     room = os.statvfs(layout.STATE_DIR)
-    free = display.show_size(room.f_bavail * room.f_frsize)
+    free = units.show_size(room.f_bavail * room.f_frsize)
     if room.f_bavail * room.f_frsize < 256 << 20:
         raise Caution(f"{layout.STATE_DIR}, which holds agents' homes, has {free} free", "make room there")
     if room.f_flag & os.ST_NOEXEC:

@@ -8,7 +8,7 @@ from agentuser.context import Context
 from agentuser.copies.for_run import RunCopies
 from agentuser.git import session_config
 from agentuser.grants import needs
-from agentuser.model import display, names, rights, rules, view
+from agentuser.model import names, rights, rules, units, view
 from agentuser.model.records import Agent, SessionRecord
 from agentuser.model.toolchains import COMMAND, PROJECT, REMOTE, TOOL
 from agentuser.network import requests as network
@@ -130,7 +130,7 @@ class Launch:
         elif supervisor.cannot_run:
             self.ctx.notice(*self._why_not_run(supervisor.cannot_run))
         elif code and self.limits.tmp_is_full:
-            size = display.show_size(self.ctx.policy.tmp_size)
+            size = units.show_size(self.ctx.policy.tmp_size)
             self.ctx.notice(
                 f"the session's /tmp is full, at its limit of {size}",
                 f"set TMPDIR to a folder in its home, or have an admin raise tmp_size in {layout.CONFIG}",

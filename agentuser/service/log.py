@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from agentuser.context import Context
-from agentuser.model import display, names
+from agentuser.model import names, units
 from agentuser.protocol import requests
 from agentuser.protocol.news import Partial
 from agentuser.protocol.operations import UNFINISHED, AuditLine, OpenAuditLog
@@ -92,7 +92,7 @@ def _backwards(fd: int, start: int, end: int) -> Iterator[AuditLine]:
 
 
 def _shown(item: AuditLine | TrafficRow, owner: str) -> LogRecord:
-    moment = display.timestamp(item.time)
+    moment = units.timestamp(item.time)
     if isinstance(item, AuditLine):
         return {
             "id": item.id,

@@ -4,7 +4,7 @@ import time
 
 from agentuser.context import Context
 from agentuser.grants import pending, validity
-from agentuser.model import display, rights
+from agentuser.model import rights, units
 from agentuser.model.records import Agent, Grant
 from agentuser.network import requests as network
 from agentuser.protocol import requests, results
@@ -31,9 +31,9 @@ def describe(ctx: Context, agent: Agent) -> results.AgentInfo:
         "gid": agent.uid,
         "home": agent.home,
         "owner": ctx.owner.name,
-        "created": display.timestamp(agent.created),
+        "created": units.timestamp(agent.created),
         "ttl": agent.ttl,
-        "expires": display.timestamp(agent.expires),
+        "expires": units.timestamp(agent.expires),
         "throwaway": bool(agent.throwaway),
         "profiles": agent.profiles.split(),
         "grants": [_grant(grant, grant.id in stale) for grant in held if grant.rights],
@@ -78,7 +78,7 @@ def _sessions(ctx: Context, agent: Agent) -> list[results.SessionInfo]:
         {
             "id": session.id,
             "pid": session.pid,
-            "started": display.timestamp(session.started),
+            "started": units.timestamp(session.started),
             "command": session.command,
             "bare": bool(session.bare),
             "nested": bool(session.nested),
@@ -92,7 +92,7 @@ def _grant(grant: Grant, stale: bool) -> results.GrantInfo:
         "path": grant.path,
         "rights": rights.show(grant.rights),
         "ttl": grant.ttl,
-        "expires": display.timestamp(grant.expires),
+        "expires": units.timestamp(grant.expires),
         "include_private": bool(grant.include_private),
         "unprotect": grant.unprotect.split("\0") if grant.unprotect else [],
         "traverse": bool(grant.traverse),

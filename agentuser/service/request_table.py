@@ -184,7 +184,7 @@ TABLE: dict[type, RequestTraits] = {
     requests.ListRequests: RequestTraits("agentuser.asking.requests:waiting", "none"),
     # What a session did. These lock a tree's snapshot store, and hold no agent's lock while they copy.
     requests.Diff: RequestTraits("agentuser.copies.diff:diff", "none"),
-    requests.Undo: RequestTraits("agentuser.copies.undo.undo:undo", "none", audit="undo"),
+    requests.Undo: RequestTraits("agentuser.copies.undo.take_back:undo", "none", audit="undo"),
     requests.Accept: RequestTraits("agentuser.copies.drafts.accept:accept", "none", audit="accept"),
     requests.Review: RequestTraits("agentuser.copies.review:review", "none"),
     requests.Checkpoints: RequestTraits("agentuser.copies.diff:list_checkpoints", "none"),

@@ -15,7 +15,7 @@ from agentuser.errors import Error
 from agentuser.grants import validity
 from agentuser.linux import descriptors, loop, opening, walker
 from agentuser.linux.interception import UTIME_NOW, UTIME_OMIT
-from agentuser.model import acl, guards, modes, names, rules, targets, view
+from agentuser.model import acl, guards, names, rules, targets, view
 from agentuser.model.acl import Acl
 from agentuser.model.records import Grant, SessionRecord
 from agentuser.model.rights import R, W, X
@@ -127,7 +127,7 @@ class _ChmodServer:
             rules.nearest(rules.merge(r for r in rows if r.agent == uid), path)
             for uid in {r.agent for r in rows}
         )
-        baseline = modes.allowed(inode.baseline, asked, grant.umask, is_folder)
+        baseline = targets.allowed_by_chmod(inode.baseline, asked, grant.umask, is_folder)
         return inode.set(baseline, [one for one in over if one])
 
     def _is_copy_of_hooks(self, path: str, given: int) -> bool:
@@ -192,12 +192,12 @@ class _Inode:
             return (
                 None
                 if request.mode is None
-                else modes.asked_by_chmod(self.baseline, self._current, request.mode)
+                else targets.asked_by_chmod(self.baseline, self._current, request.mode)
             )
         written = acl.decode(bytes.fromhex(request.acl))
         if (copied := self._derive(written)) != written:  # from another file in a grant
             return copied
-        return modes.asked_by_chmod(self.baseline, self._current, written.mode)
+        return targets.asked_by_chmod(self.baseline, self._current, written.mode)
 
     def set(self, baseline: Acl, over: list[Grant]) -> bool:
         """Each agent to which it was open keeps its grant's rights, and no other gains any."""

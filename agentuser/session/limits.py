@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from agentuser.errors import Error
 from agentuser.linux import descriptors
-from agentuser.model import display
+from agentuser.model import units
 from agentuser.model.policy import Policy
 from agentuser.protocol.requests import Run
 from agentuser.running.live import KILLED, TIMED_OUT, LiveSession
@@ -129,9 +129,9 @@ class Limits:
         self.session.end(KILLED, reason, "raise it with --max-procs")
 
     def _over_memory(self) -> None:
-        reason = f"it went over its memory limit of {display.show_size(self.memory)}"
+        reason = f"it went over its memory limit of {units.show_size(self.memory)}"
         self.session.end(KILLED, reason, "raise it with --memory")
 
     def _time_is_up(self) -> None:
-        reason = f"it reached its time limit of {display.show_duration(self.timeout)}"
+        reason = f"it reached its time limit of {units.show_duration(self.timeout)}"
         self.session.end(TIMED_OUT, reason, "raise it with --timeout")

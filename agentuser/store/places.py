@@ -10,7 +10,7 @@ class Places:
         self.state = f"{layout.OWNERS_DIR}/{owner}/state.db"
         self.run = f"{layout.OWNERS_RUN_DIR}/{owner}"
 
-    def shelf(self, name: str) -> str:
+    def snapshot_store(self, name: str) -> str:
         """The folder of one snapshot store. See `copies/store/snapshot_store.py`."""
         return f"{self.state.rpartition('/')[0]}/{name}"
 

@@ -21,7 +21,7 @@ class RepositoryRow(NamedTuple):
     exposed: bool  # an agent could write it since
 
 
-class Kept(NamedTuple):
+class KeptFile(NamedTuple):
     """The owner's version of a protected file, to put back when an agent's version is set aside."""
 
     path: str
@@ -31,7 +31,7 @@ class Kept(NamedTuple):
     content: bytes | None
 
 
-class Stuck(NamedTuple):
+class PendingDisarm(NamedTuple):
     """An agent's version of a protected file that could not be set aside yet, as on a full disk."""
 
     path: str
@@ -102,9 +102,9 @@ def _made_key(identity: str) -> tuple[int, str]:
     return inode_key(int(identity.partition(":")[0])), identity
 
 
-def kept_files(store: Store) -> list[Kept]:
+def kept_files(store: Store) -> list[KeptFile]:
     """Without their content."""
-    return [Kept(*row) for row in store.rows("SELECT path, identity, is_own, mode, NULL FROM kept")]
+    return [KeptFile(*row) for row in store.rows("SELECT path, identity, is_own, mode, NULL FROM kept")]
 
 
 def is_in_a_clone(store: Store, path: str) -> bool:
@@ -116,7 +116,7 @@ def kept_content(store: Store, path: str) -> tuple[bytes, int] | None:
     return (rows[0][0], rows[0][1]) if rows else None
 
 
-def keep(store: Store, files: Iterable[Kept]) -> None:
+def keep(store: Store, files: Iterable[KeptFile]) -> None:
     room = _MAX_KEPT - store.value("SELECT total(length(content)) FROM kept")
     for file in files:
         room -= len(file.content or b"")
@@ -138,11 +138,11 @@ def forget_ungranted(store: Store) -> None:
     )
 
 
-def stuck(store: Store) -> list[Stuck]:
-    return [Stuck(*row) for row in store.rows("SELECT * FROM stuck")]
+def stuck(store: Store) -> list[PendingDisarm]:
+    return [PendingDisarm(*row) for row in store.rows("SELECT * FROM stuck")]
 
 
-def add_stuck(store: Store, rows: Iterable[Stuck]) -> None:
+def add_stuck(store: Store, rows: Iterable[PendingDisarm]) -> None:
     store.change_many("INSERT OR REPLACE INTO stuck VALUES (?, ?, ?)", rows)
 
 

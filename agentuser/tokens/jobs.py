@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from agentuser.errors import Error
 from agentuser.linux import loop
-from agentuser.model import display
+from agentuser.model import units
 from agentuser.protocol.child import Child
 from agentuser.protocol.wire import Channel, Message, failure
 
@@ -38,7 +38,7 @@ class BackgroundJob(Generic[A]):
 
     def late(self) -> Error:
         return Error(
-            f"no answer within {display.show_duration(self.timeout)}",
+            f"no answer within {units.show_duration(self.timeout)}",
             "try again, or add the secret again with a longer --timeout",
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error, usage
-from agentuser.model import display, issuers, lifetimes, names
+from agentuser.model import issuers, lifetimes, names, units
 from agentuser.model import secrets as model
 from agentuser.model.records import Agent
 from agentuser.model.secrets import Secret, Token
@@ -272,6 +272,6 @@ def _shown(agent: str, token: Token, secret: Secret) -> results.TokenInfo:
         "allow": token.allow.splitlines(),
         "reveal": bool(token.reveal),
         "ttl": None if token.session else token.ttl,
-        "expires": display.timestamp(token.expires),
+        "expires": units.timestamp(token.expires),
         "session": token.session,
     }

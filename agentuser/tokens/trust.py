@@ -4,8 +4,8 @@ import os
 
 from agentuser.model import secrets
 from agentuser.model.hosts import LOCALHOST
-from agentuser.model.roots import CA_BUNDLES
 from agentuser.model.secrets import Secret, Token
+from agentuser.model.tool_settings import CA_BUNDLES
 from agentuser.running.files import SessionFiles
 
 # For clients that bring their own roots: curl, uv and Go; requests and pip; the rest as named.

@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from agentuser.model.tool_settings import Cleaner
+from agentuser.model.tool_settings import SettingsCleaner
 from support.programs import NVM, path_of
 from support.users import PATH
 
@@ -28,13 +28,13 @@ LINES = {
 
 @pytest.mark.parametrize("text", LINES)
 def test_what_is_kept_of_a_file(text):
-    assert Cleaner("/home/me").lines("file", text) == LINES[text]
+    assert SettingsCleaner("/home/me").lines("file", text) == LINES[text]
 
 
 def test_toml_stays_valid_when_something_is_taken_out():
     text = """cache-dir = "/home/me/c"\nregistry.token = '''\nx'''\nnet = {retry = 2, password = "x"}
         [[index]]\nurl = "https://me:x@a.org/s" # hunter2\ndefault = true\n[target.x86]\nlinker = "cc"\n"""
-    assert tomllib.loads(Cleaner("/home/me").toml("file", text)) == {
+    assert tomllib.loads(SettingsCleaner("/home/me").toml("file", text)) == {
         "net": {"retry": 2},
         "index": [{"url": "https://a.org/s", "default": True}],
         "target": {"x86": {"linker": "cc"}},

@@ -159,7 +159,7 @@ def test_on_a_full_disk_run_goes_on_unless_a_checkpoint_is_asked_for(alice, proj
 def test_a_checkpoint_that_a_power_cut_has_cut_short_restores_nothing_wrong(alice, project):
     alice.run("rm README.md", "--rm", cwd=project)
     for suffix in ("pack", "list"):
-        for path in Path(Places(alice.uid).shelf("checkpoints")).glob(f"*/*.{suffix}"):
+        for path in Path(Places(alice.uid).snapshot_store("checkpoints")).glob(f"*/*.{suffix}"):
             os.truncate(path, path.stat().st_size // 2)
         assert "damaged" in refusal(alice.au("undo", cwd=project, check=False))
     alice.run("rm -r src", "--rm", cwd=project)

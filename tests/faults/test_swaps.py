@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from agentuser.linux.rename import exchange
+from agentuser.linux.files import exchange
 from support import snapshot, world
 from support.remote import Shell
 

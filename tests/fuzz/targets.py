@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from agentuser.errors import Error
 from agentuser.gateway import hello
-from agentuser.git import gitconfig
+from agentuser.git import config_format
 from agentuser.git.index import Index
 from agentuser.model import acl, traffic
 from agentuser.protocol import gateway, operations, session, wire
@@ -15,12 +15,12 @@ from agentuser.protocol import gateway, operations, session, wire
 
 def git_config(data):
     text = os.fsdecode(data)
-    settings = gitconfig.parse(text)
-    assert gitconfig.parse(gitconfig.render(settings)) == settings
-    safe = gitconfig.harmless(text, lambda _: False)
-    left = settings if safe is None else gitconfig.parse(safe)
-    assert all(gitconfig.is_harmless(*item) for item in left.items())
-    assert safe is None or gitconfig.harmless(safe, lambda _: False) is None
+    settings = config_format.parse(text)
+    assert config_format.parse(config_format.render(settings)) == settings
+    safe = config_format.harmless(text, lambda _: False)
+    left = settings if safe is None else config_format.parse(safe)
+    assert all(config_format.is_harmless(*item) for item in left.items())
+    assert safe is None or config_format.harmless(safe, lambda _: False) is None
 
 
 def git_index(data):

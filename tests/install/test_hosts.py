@@ -8,7 +8,7 @@ import pytest
 
 from agentuser import layout
 from agentuser.model import filesystems
-from agentuser.model.roots import CA_BUNDLES
+from agentuser.model.tool_settings import CA_BUNDLES
 from support import CHECKOUT
 
 # As uv's and conda's Pythons are.

@@ -7,7 +7,7 @@ from pathlib import Path
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from agentuser.git import gitconfig
+from agentuser.git import config_format
 
 HEADERS = ["[core]", "[CORE]", "[user]", '[remote "origin"]', '[branch "a/b"]', "[include]", '[filter "x"]']
 HEADERS += ["[alias]", "[core.x]", '[remote "a\\"]"]', '[core "]"]', "[user", '[includeIf "gitdir:/"]']
@@ -44,14 +44,14 @@ def test_what_is_kept_makes_git_run_nothing(text):
     def allowed(path):
         return ".." not in path
 
-    rewritten = gitconfig.harmless(text, allowed)
+    rewritten = config_format.harmless(text, allowed)
     kept = text if rewritten is None else rewritten
     found = as_git_reads(kept)
     assert found is not None or rewritten is None
     for name, value in found or ():
         assert name in SAFE and "::" not in value and not value.startswith("-")
         assert name != "core.worktree" or allowed(value)
-    assert gitconfig.harmless(kept, allowed) is None
+    assert config_format.harmless(kept, allowed) is None
 
 
 def test_what_git_writes_for_ordinary_work_is_left_alone(tmp_path):
@@ -61,15 +61,17 @@ def test_what_git_writes_for_ordinary_work_is_left_alone(tmp_path):
     subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True)
     for name in "ab":
         text = (tmp_path / name / ".git/config").read_text()
-        assert gitconfig.harmless(text, bool) is None
-        assert as_git_reads(gitconfig.harmless(text + "[core]\nfsmonitor = x\n", bool)) == as_git_reads(text)
+        assert config_format.harmless(text, bool) is None
+        assert as_git_reads(config_format.harmless(text + "[core]\nfsmonitor = x\n", bool)) == as_git_reads(
+            text
+        )
 
 
 @given(st.text(' ab/.~#;"\\\t[]é', min_size=1, max_size=8))
 def test_a_hooks_path_that_git_wrote_is_found(path):
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["git", "config", "--file", "config", "core.hooksPath", path], cwd=folder, check=True)
-        assert gitconfig.values(Path(folder, "config").read_text(), "core", "hookspath") == [path]
+        assert config_format.values(Path(folder, "config").read_text(), "core", "hookspath") == [path]
 
 
 @settings(max_examples=300)
@@ -80,7 +82,7 @@ def test_a_hooks_path_that_was_typed_is_found(start, value):
     text = f"{start}hooksPath = x{value.replace(chr(0), '')}\n"
     wanted = [value for name, value in as_git_reads(text) or () if name == "core.hookspath"]
     # Releases of git differ on which blanks inside a value become spaces.
-    found = [value.split() for value in gitconfig.values(text, "core", "hookspath")]
+    found = [value.split() for value in config_format.values(text, "core", "hookspath")]
     assert all(value.split() in found for value in wanted)
 
 
@@ -92,9 +94,9 @@ def test_a_file_is_read_and_written_as_git_reads_it(text):
         return sorted((name, value.split()) for name, value in pairs if name[0] != ".")
 
     if "\0" not in text and (wanted := as_git_reads(text)) is not None:
-        assert words(as_git_reads(gitconfig.render(gitconfig.parse(text)))) == words(wanted)
+        assert words(as_git_reads(config_format.render(config_format.parse(text)))) == words(wanted)
         hooks = [value.split() for name, value in wanted if name == "core.hookspath" and value]
-        assert [value.split() for value in gitconfig.values(text, "core", "hookspath")] == hooks
+        assert [value.split() for value in config_format.values(text, "core", "hookspath")] == hooks
 
 
 @settings(max_examples=300)
@@ -109,6 +111,6 @@ def test_an_edit_changes_one_setting_and_no_other(text, name, values):
         and as_git_reads(text) is not None
         and not text.endswith(("\\\n", "\\\r\n"))
     ):
-        wanted = {key: given for key, given in (gitconfig.parse(text) | {name: values}).items() if given}
-        edited = gitconfig.edit(text, {name: values})
-        assert gitconfig.parse(edited) == wanted and as_git_reads(edited) is not None
+        wanted = {key: given for key, given in (config_format.parse(text) | {name: values}).items() if given}
+        edited = config_format.edit(text, {name: values})
+        assert config_format.parse(edited) == wanted and as_git_reads(edited) is not None

@@ -4,7 +4,7 @@ import tomllib
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from agentuser.model import tomltext
+from agentuser.model import tomlfile
 
 SCALARS = st.one_of(
     st.text(),
@@ -24,8 +24,8 @@ VALUES = st.recursive(
 @given(st.dictionaries(st.text(), VALUES, max_size=4))
 @example({"\x7f": "\x7f", "most": math.inf, "least": [-math.inf], "empty": {}, "text": "a\r\nb"})
 def test_what_is_written_reads_back_the_same(table):
-    assert tomllib.loads(tomltext.render(table)) == table
+    assert tomllib.loads(tomlfile.render(table)) == table
 
 
 def test_nan_reads_back_as_nan():
-    assert math.isnan(tomllib.loads(tomltext.render({"a": math.nan}))["a"])
+    assert math.isnan(tomllib.loads(tomlfile.render({"a": math.nan}))["a"])

@@ -3,14 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentuser.errors import Error
-from agentuser.model import display, units
+from agentuser.model import units
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 @given(st.integers(1, units.LONGEST))
 def test_a_duration_that_is_shown_can_be_typed_back(seconds):
-    assert units.parse_duration(display.show_duration(seconds)) == seconds
+    assert units.parse_duration(units.show_duration(seconds)) == seconds
 
 
 @given(st.dictionaries(st.sampled_from("smhdw"), st.integers(1, 400), min_size=1), st.sampled_from(["", " "]))
@@ -27,7 +27,7 @@ def test_sizes_are_powers_of_1024(count, power, suffix):
 
 @given(st.integers(1, 1 << 59))
 def test_a_size_that_is_shown_can_be_typed_back(size):
-    assert units.parse_size(display.show_size(size)) == pytest.approx(size, rel=0.05)
+    assert units.parse_size(units.show_size(size)) == pytest.approx(size, rel=0.05)
 
 
 @pytest.mark.parametrize(

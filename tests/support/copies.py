@@ -24,7 +24,7 @@ def contents(tree, skip=()):
 def stored(user, kind="checkpoints"):
     """All the bytes on the user's shelves."""
     return b"".join(
-        data for _, data in contents(Places(user.uid).shelf(kind)).values() if type(data) is bytes
+        data for _, data in contents(Places(user.uid).snapshot_store(kind)).values() if type(data) is bytes
     )
 
 

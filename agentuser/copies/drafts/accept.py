@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.copies import checkpoints
-from agentuser.copies.drafts import commits, drafts, waiting
+from agentuser.copies.drafts import commits, lifecycle, waiting
 from agentuser.copies.drafts.accept_rules import AcceptRules
-from agentuser.copies.drafts.drafts import OpenDraft
+from agentuser.copies.drafts.lifecycle import OpenDraft
 from agentuser.copies.drafts.merge import Merge
 from agentuser.copies.store import compare
 from agentuser.copies.store.closed import AgentAccess
@@ -50,7 +50,7 @@ def accept(ctx: Context, request: requests.Accept) -> AcceptResult:
     row = None if paths and not rest else _choose(ctx, request, every, rest)
     if row:
         result["session"], result["agent"], result["draft"] = row.session, row.name, True
-        with drafts.opened(ctx, row) as draft:
+        with lifecycle.opened(ctx, row) as draft:
             _accept(draft, rest, request, result)
     elif rest or not (took_some or result["held"] or result["remotes"]):
         whose = f" of {request.agent}" if request.agent else ""

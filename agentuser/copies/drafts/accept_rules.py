@@ -17,7 +17,7 @@ from agentuser.store.copies import Draft
 from agentuser.tree import name_lists
 from agentuser.tree.classify import Has
 
-_RUN_AS_OWNER = (guards.PROTECTED, *guards.JUDGED, guards.NAMED)
+_RUN_AS_OWNER = (guards.PROTECTED, *guards.CHECKED_BY_CONTENT, guards.NAMED)
 
 
 class Obstacle(Enum):

@@ -25,7 +25,7 @@ from agentuser.copies.store.snapshot_store import SMALL, Pack, SnapshotStore
 from agentuser.copies.store.snapshots import OWN, FileEntry, FolderRecord, Snapshot
 from agentuser.copies.store.tree_paths import absolute, join
 from agentuser.errors import Error
-from agentuser.git import config_changes, git_settings, gitconfig, repository
+from agentuser.git import config_changes, config_format, repository, setting_rules
 from agentuser.linux import process, walker
 from agentuser.linux.walker import Folder
 from agentuser.protocol.child import Child
@@ -243,8 +243,10 @@ class Copier:
         """Write a file's content. Returns its entry if that went into the pack too."""
         data = None
         if folder.is_git and name in repository.CONFIGS:  # as any session sees it: without credentials
-            settings = gitconfig.parse(os.fsdecode(os.read(fd, config_changes.MAX_CONFIG)))
-            snapshot_store.write_all(made, os.fsencode(gitconfig.render(git_settings.for_agent(settings))), 0)
+            settings = config_format.parse(os.fsdecode(os.read(fd, config_changes.MAX_CONFIG)))
+            snapshot_store.write_all(
+                made, os.fsencode(config_format.render(setting_rules.for_agent(settings))), 0
+            )
         elif folder.is_packed and found.st_size <= SMALL:
             data = os.read(fd, found.st_size)
             if os.write(made, data) + os.write(self._pack, data) != 2 * len(data):

@@ -5,9 +5,9 @@ import stat
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agentuser.copies.drafts import drafts
+from agentuser.copies.drafts import lifecycle
 from agentuser.copies.drafts.accept_rules import AcceptRules, Obstacle
-from agentuser.copies.drafts.drafts import OpenDraft
+from agentuser.copies.drafts.lifecycle import OpenDraft
 from agentuser.copies.store import compare, snapshots
 from agentuser.copies.store.compare import PathChange
 from agentuser.copies.store.scan import Scanner, ScanOptions
@@ -98,7 +98,7 @@ class Merge:
         new = change.new
         if obstacle := self.accept_rules.obstacle(change.path):
             return obstacle.value + _BY_NAME * (obstacle is Obstacle.PROTECTED)
-        if drafts.is_build_dir(new):
+        if lifecycle.is_build_dir(new):
             return snapshots.BUILD_DIR + _BY_NAME
         if new and new.left_out and not (change.is_folder and new.mode):
             return f"it cannot be copied: {new.left_out}"

@@ -5,12 +5,12 @@ import os
 from collections.abc import Sequence
 
 from agentuser.context import Context
-from agentuser.copies.drafts.drafts import OpenDraft
+from agentuser.copies.drafts.lifecycle import OpenDraft
 from agentuser.copies.store.snapshots import Snapshot
 from agentuser.copies.store.tree_paths import overlap
 from agentuser.copies.store.writer import reapply_grants
-from agentuser.git import config_changes, git_settings, gitconfig
-from agentuser.git.gitconfig import Settings
+from agentuser.git import config_changes, config_format, setting_rules
+from agentuser.git.config_format import Settings
 from agentuser.linux import opening
 from agentuser.model import guards, names
 from agentuser.protect import disarmed
@@ -67,7 +67,7 @@ def accept_from_draft(
         for name, given in now.items()
         if not name.startswith("branch.")
         and given not in (start.get(name), real.get(name))
-        and git_settings.may_go_back(name, given)
+        and setting_rules.may_go_back(name, given)
     ]
     _take_settings(draft.ctx, changes[:_MAX_CHANGES] if real else [], request, paths, result)
 
@@ -82,7 +82,7 @@ def _take_settings(
     """Apply the changes that `--remote NAME` or the path of their config names. The rest are held."""
     named = []
     for change in changes:
-        section, name, _ = gitconfig.split(change.name)
+        section, name, _ = config_format.split(change.name)
         if change.config in paths or (section != "branch" and name in request.remotes):
             named.append(change)
             result["remotes"] += [name] * (section != "branch" and name not in result["remotes"])
@@ -97,6 +97,6 @@ def _take_settings(
 
 
 def _settings(snapshot: Snapshot) -> Settings:
-    return gitconfig.parse(
+    return config_format.parse(
         os.fsdecode(snapshot.read(snapshot.get(_CONFIG), config_changes.MAX_CONFIG) or b"")
     )

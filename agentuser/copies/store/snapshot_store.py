@@ -34,7 +34,7 @@ class SnapshotStore:
     """`with` locks it, so that nobody else adds to it or deletes from it."""
 
     def __init__(self, places: Places, name: str) -> None:
-        self.path = places.shelf(name)
+        self.path = places.snapshot_store(name)
         self._opened: list[int] = []
         self.fd = -1
 
@@ -170,6 +170,6 @@ def every(places: Places, kind: str) -> list[str]:
     """The names of the stores on disk for "checkpoints" or for "drafts"."""
     try:
         with AsService():
-            return [f"{kind}/{name}" for name in os.listdir(places.shelf(kind))]
+            return [f"{kind}/{name}" for name in os.listdir(places.snapshot_store(kind))]
     except FileNotFoundError:
         return []

@@ -78,10 +78,10 @@ def of_session(
             count += 1
             deleted += change.new is None and not change.is_folder
     found: Summary = {}
-    judged = [
+    known_risks = [
         one for one in findings if one[1] not in FOUND_BY_COMPARING and not _in_build_dir(top, after, one)
     ]
-    if risks := judged + (_risks(ctx, top, before, after) if count else []):
+    if risks := known_risks + (_risks(ctx, top, before, after) if count else []):
         sizes = itertools.accumulate(
             len(path) + len(detail) for path, _, detail in sorted(risks, key=_length)
         )

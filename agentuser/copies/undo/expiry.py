@@ -50,6 +50,6 @@ def sweep_all(ctx: Context) -> None:
 def _size(ctx: Context, row: Checkpoint, name: str) -> int:
     try:
         with AsService():
-            return os.stat(f"{ctx.places.shelf(snapshot_store.name_for(row.root))}/{name}").st_size
+            return os.stat(f"{ctx.places.snapshot_store(snapshot_store.name_for(row.root))}/{name}").st_size
     except FileNotFoundError:
         return 0

@@ -4,8 +4,8 @@ import os
 import posixpath
 import re
 
-from agentuser.git import gitconfig
-from agentuser.git.gitconfig import Settings, Values
+from agentuser.git import config_format
+from agentuser.git.config_format import Settings, Values
 from agentuser.model import credentials
 
 # What holds a credential or leads to one, and what needs the owner's keys or network.
@@ -43,7 +43,7 @@ def counts_from_repository(name: str) -> bool:
 
 def works_in_session(name: str, value: str) -> bool:
     """Whether one of the owner's global settings is of use where their files and keys are out of sight."""
-    section, subsection, _ = gitconfig.split(name)
+    section, subsection, _ = config_format.split(name)
     if section in _OUTSIDE_ONLY or name in (*FILES, "core.fsmonitor") or _is_remotes_url(name):
         return False
     if section == "url":  # the agent has tokens for HTTPS, and no key for ssh
@@ -66,7 +66,7 @@ def for_agent(settings: Settings) -> Settings:
     """Without credentials, and without signing, for which the agent has no key."""
     kept: Settings = {}
     for name, given in settings.items():
-        section, _, key = gitconfig.split(name)
+        section, _, key = config_format.split(name)
         if section in _PRIVATE_SECTIONS or key in _PRIVATE_KEYS or key.endswith(_PRIVATE_ENDS):
             continue
         if name == "core.excludesfile" and (given[-1] or "").startswith(("~", "/")):
@@ -90,22 +90,25 @@ def may_go_back(name: str, given: Values) -> bool:
     """Whether it can be accepted: tracking, a remote, a submodule or a sparse checkout, with no program."""
     if name in _SPARSE:
         return given in ([], ["true"], ["false"])
-    section, subsection, key = gitconfig.split(name)
+    section, subsection, key = config_format.split(name)
     text = name + "".join(map(str, given))
     if not subsection or len(text) > _MAX_TEXT or not text.isprintable():
         return False
     if section == "branch" and key == "merge":
         return all(re.fullmatch(_REF, value or "") for value in given)
     if section == "branch":
-        return key in _TRACKING and gitconfig.is_harmless(f"branch.{key}", given)
-    return section in ("remote", "submodule") and gitconfig.is_harmless(name, given)
+        return key in _TRACKING and config_format.is_harmless(f"branch.{key}", given)
+    return section in ("remote", "submodule") and config_format.is_harmless(name, given)
 
 
 def moves_a_submodule(config: str, name: str, given: Values) -> bool:
     """Whether it moves a submodule within its project, as `git mv` does. `config` is the file's path."""
     project, is_submodule, _ = config.partition("/.git/modules/")
     if not (
-        is_submodule and name == "core.worktree" and len(given) == 1 and gitconfig.is_harmless(name, given)
+        is_submodule
+        and name == "core.worktree"
+        and len(given) == 1
+        and config_format.is_harmless(name, given)
     ):
         return False
     place = posixpath.normpath(posixpath.join(posixpath.dirname(config), given[0] or ""))
@@ -117,11 +120,13 @@ def needs_no_approval(real: Settings, changes: Settings) -> Settings:
 
     git would take the name of a remote that does not exist for a URL.
     """
-    remotes = {gitconfig.split(name)[1] for name in real if gitconfig.split(name)[::2] == ("remote", "url")}
+    remotes = {
+        config_format.split(name)[1] for name in real if config_format.split(name)[::2] == ("remote", "url")
+    }
     remotes.add(".")
     result = {}
     for name, given in changes.items():
-        section, branch, _ = gitconfig.split(name)
+        section, branch, _ = config_format.split(name)
         named = (changes.get(f"branch.{branch}.{key}", []) for key in ("remote", "pushremote"))
         if section == "branch" and all(remotes.issuperset(some) for some in named):
             result[name] = given

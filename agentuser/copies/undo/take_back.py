@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.copies import checkpoints, choose, snapshot_pairs
-from agentuser.copies.drafts import drafts
+from agentuser.copies.drafts import lifecycle
 from agentuser.copies.store import scan, snapshots, summary
 from agentuser.copies.store.closed import AgentAccess
 from agentuser.copies.store.reading import ProgressMeter
@@ -117,7 +117,7 @@ def _undo_in_draft(
 ) -> None:
     """Take back some of a draft's paths, or drop it whole. A dropped one is kept as long as a checkpoint."""
     with ctx.agent_lock(row.name):
-        if running := drafts.running_in(ctx, row):
+        if running := lifecycle.running_in(ctx, row):
             raise _still_running(running[0], row.name, row.root)
         if row.dropped and request.session == row.dropped:
             if any(overlap(one.root, row.root) for one in copies.drafts_of(ctx.store, row.name)):
@@ -135,7 +135,7 @@ def _undo_in_draft(
                 result["undo"] = copies.next_number(ctx.store)
                 copies.set_dropped(ctx.store, row, result["undo"], time.time())
             return
-    with drafts.opened(ctx, row) as draft:
+    with lifecycle.opened(ctx, row) as draft:
         draft.look()
         before, after = draft.base, draft.now
         if pair := draft.notes["undos"].get(str(request.session)):
