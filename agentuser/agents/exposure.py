@@ -11,7 +11,7 @@ from agentuser.errors import Error
 from agentuser.model import names, rights, secrets, units
 from agentuser.model.records import Agent, Grant, SessionRecord
 from agentuser.protocol import requests, results
-from agentuser.store import agents, grants, sessions, tokens, traffic
+from agentuser.store import agents, grants, opened_files, sessions, tokens, traffic
 from agentuser.store import exposure as exposed
 from agentuser.store.database import Store
 
@@ -20,8 +20,23 @@ _SOCKET = "socket "  # before its path; those bytes are not counted either
 
 
 def exposure(ctx: Context, request: requests.Exposure) -> results.ExposureResult:
-    agent = request.agent
-    found = ctx.existing(agent)
+    found = ctx.existing(request.agent)
+    result = _exposure(ctx, request.agent, found)
+    if request.files:
+        result["files"] = _opened(ctx, found) if found else {"paths": [], "complete": True, "gaps": []}
+    return result
+
+
+def _opened(ctx: Context, agent: Agent) -> results.OpenedFiles:
+    paths, gaps = opened_files.read(ctx.places, agent.uid)
+    if not opened_files.exists(ctx.places, agent.uid) and exposed.paths(ctx.store, agent.uid):
+        gaps.append("earlier")
+    if any(grant.traverse for grant in _grants(ctx.store, agent)):  # it can read there without a session
+        gaps.append("unchecked")
+    return {"paths": paths, "complete": not gaps, "gaps": sorted(set(gaps))}
+
+
+def _exposure(ctx: Context, agent: str, found: Agent | None) -> results.ExposureResult:
     if found is None:
         return {
             "agent": agent,
@@ -117,6 +132,7 @@ def has_read(ctx: Context, agent: Agent, path: str) -> bool:
 
 def clear(ctx: Context, agent: Agent) -> None:
     """Start the agent's record afresh. Call it once its processes are gone and its home is empty."""
+    opened_files.forget(ctx.places, agent.uid)
     with ctx.store:
         exposed.forget(ctx.store, agent.uid)
         traffic.forget_outlets(ctx.store, agent.uid)

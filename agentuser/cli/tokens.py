@@ -264,9 +264,36 @@ def _report(
     output.emit(result, as_json, lambda _: output.line(text))
 
 
-def exposure(agent: AgentName = names.DEFAULT_AGENT, owner: OwnerName = None, as_json: Json = False) -> None:
+def exposure(
+    files: Annotated[
+        bool, typer.Option("--files", help="List the granted files that it really opened.")
+    ] = False,
+    agent: AgentName = names.DEFAULT_AGENT,
+    owner: OwnerName = None,
+    as_json: Json = False,
+) -> None:
     """Show all that an agent could read, and everywhere it could send, since its last reset."""
-    output.emit(output.client(owner).exposure(agent=agent), as_json, _show_exposure)
+    output.emit(
+        output.client(owner).exposure(agent=agent, files=files),
+        as_json,
+        _show_opened if files else _show_exposure,
+    )
+
+
+_GAPS = {
+    "unchecked": "not all were checked: under --bare, --nested, --traverse or read-all, or without fanotify",
+    "earlier": "it had sessions of which there is no record",
+    "full": "the record reached its limit of 8 MiB, or its disk was full",
+}
+
+
+def _show_opened(result: results.ExposureResult) -> None:
+    opened = result["files"]
+    output.line(f"{result['agent']} opened these granted files since its last reset:")
+    empty = "none" if opened["complete"] else "none on record"
+    output.table((), [(path,) for path in opened["paths"]], empty, "  ")
+    for gap in opened["gaps"]:
+        output.line(f"It may have opened others, since {_GAPS[gap]}.")
 
 
 def _show_exposure(result: results.ExposureResult) -> None:

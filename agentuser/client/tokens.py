@@ -97,9 +97,12 @@ class TokenMethods(ProfileMethods):
         """End the agent's tokens for a secret, in running sessions too. Returns `changed`."""
         return self._ask(requests.TokenRevoke(agent=agent, secret=secret, dry_run=dry_run))
 
-    def exposure(self, *, agent: str = "default") -> results.ExposureResult:
-        """Since the agent's last reset: its `reads`, `revealed` secrets, `outlets` and `shared` paths."""
-        found = self._ask(requests.Exposure(agent=agent))
+    def exposure(self, *, agent: str = "default", files: bool = False) -> results.ExposureResult:
+        """Since the agent's last reset: its `reads`, `revealed` secrets, `outlets` and `shared` paths.
+
+        With `files`, also the granted files that it really opened.
+        """
+        found = self._ask(requests.Exposure(agent, files))
         outlets = {(outlet["kind"], outlet["name"]): outlet for outlet in found["outlets"]}
         for kind, name in ((item["kind"], item["name"]) for item in self._from_profiles(found["profiles"])):
             if kind != "token":  # which it has only while the owner has the key

@@ -15,6 +15,7 @@ from agentuser.linux import files, inodes, opening, walker
 from agentuser.linux.fsuid import AsService
 from agentuser.model import names, rules, view
 from agentuser.model.view import COVER, READ_ONLY, WRITABLE, Mount
+from agentuser.protocol.operations import Step
 from agentuser.running.mounts import Mounts
 
 _AT_ONCE = 200  # mounts that are removed one by one, to learn whether a path is in use
@@ -123,9 +124,8 @@ class Mounter:
             if source is None:
                 self.mounts.cover(place, mount.stand_in)
             else:
-                self.mounts.step(
-                    "map" if mount.draft else "bind", source, place, read_only=mount.kind == READ_ONLY
-                )
+                step: Step = "map" if mount.draft else "bind"
+                self.mounts.step(step, source, place, read_only=mount.kind == READ_ONLY, check_opens=True)
             self.present[mount.path] = mount
             insort(self._paths, mount.path)
             self._put_back(opened, inner)

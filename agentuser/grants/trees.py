@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from agentuser.context import Context
 from agentuser.grants import validity
 from agentuser.linux import inodes, opening
+from agentuser.linux.fsuid import AsService
 from agentuser.model import guards, names, rules
 from agentuser.model.owner import Owner
 from agentuser.model.records import Grant, Guard
@@ -26,6 +27,7 @@ from agentuser.tree.survey import Focus
 
 if TYPE_CHECKING:
     from agentuser.tree.classify import Classifier
+    from agentuser.tree.renames import RenameLog
     from agentuser.tree.state import WalkConfig, WalkResult
 
 # A change to one of these moves no folder's ctime, and may yet change what it needs.
@@ -246,16 +248,31 @@ class Trees:
             for guard in self._guards(former)
             if self._holds(root, names.parent(guard.path) if guard.kind == guards.MOUNT else guard.path)
         ]
+        renames = self._renames()
         parties = Parties(
             owner=self.owner,
             service=os.getuid(),
             agents=frozenset(agents.uids_ever(self.store) | {row.agent for row in former}),
             running=self.running,
             inheriting=frozenset(grant.id for grant in in_force if inherits(grant, self.owner)),
+            have_renamed=renames is not None,
         )
         here = [grant for grant in in_force if self._holds(root, grant.path)]
         classifier = self.classifier(repositories.named_paths(known))
-        return WalkConfig(self.ctx, parties, classifier, root, here, former, traverse, known)
+        return WalkConfig(self.ctx, parties, classifier, root, here, former, traverse, known, renames)
+
+    def _renames(self) -> "RenameLog | None":
+        """None unless a session that is not handed back yet has renamed something."""
+        from agentuser.tree.renames import RenameLog
+
+        if not (started := reviews.unfinished(self.store)):
+            return None
+        try:
+            with AsService():
+                log = RenameLog(os.open(self.ctx.places.renames, os.O_RDONLY), min(started.values()))
+        except FileNotFoundError:
+            return None
+        return log if log.has_any() else None
 
     def repositories(self, config: "WalkConfig") -> frozenset[str]:
         """The git folders whose branches count. A worktree's may lie in another of the same agents' trees."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from agentuser.linux.libc import check, libc, prctl
 
-CAP_DAC_READ_SEARCH = 2
+CAP_DAC_READ_SEARCH, CAP_LEASE = 2, 28
 _PR_SET_DUMPABLE, _PR_SET_KEEPCAPS, _PR_CAPBSET_READ, _PR_CAPBSET_DROP = 4, 8, 23, 24
 _PR_SET_NO_NEW_PRIVS, _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 38, 47, 2
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522

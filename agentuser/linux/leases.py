@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import os
 import signal
+from contextlib import suppress
 
 from agentuser.linux.libc import S16, S32, S64
 
@@ -28,6 +29,15 @@ def take(fd: int) -> bool:
         return False
     except OSError:
         pass  # a filesystem without leases
+    return True
+
+
+def has_no_writer(fd: int) -> bool:
+    """Asks without keeping a lease."""
+    if not take(fd):
+        return False
+    with suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     return True
 
 

@@ -106,7 +106,7 @@ def id_map(uid: int, gid: int, seen_as: int) -> int:
         os.waitpid(pid, 0)
 
 
-def attempt(work: Callable[[], None]) -> int:
+def attempt(work: Callable[[], object]) -> int:
     """Try something in a child; the errno with which it fails, or 0."""
 
     def child() -> int:

@@ -6,7 +6,8 @@ SECRET = "secret"  # by name or location
 SOCKET = "socket"  # or a FIFO, or a device
 MOUNT = "mount"  # a bind mount of the grant would show what lies beneath it
 CROWDED = "crowded"  # a folder that would need more guards than the limit
-COVERED = frozenset({PRIVATE, SECRET, SOCKET, MOUNT, CROWDED})
+RENAMED = "renamed"  # by a session, before any walk had checked its name
+COVERED = frozenset({PRIVATE, SECRET, RENAMED, SOCKET, MOUNT, CROWDED})
 
 # Read-only in a session:
 PROTECTED = "protected"  # runs as the owner
@@ -31,17 +32,13 @@ DISARMED = "disarmed"
 INNER = "inner"  # a grant or deny inside another: when the owner replaces it, its mount must be made anew
 
 CHECKED_BY_CONTENT = frozenset({WATCHED, REWRITABLE})
-UNSEEN = CHECKED_BY_CONTENT | {
-    WITHHELD,
-    SEARCHED,
-    MADE,
-    BUILD,
-    DISARMED,
-}  # no session's view depends on these
+# No session's view depends on these:
+UNSEEN = CHECKED_BY_CONTENT | {WITHHELD, SEARCHED, BUILD, DISARMED}
 
 WHY_CLOSED = {
     PRIVATE: "only its owner may read it",
     SECRET: "it holds secrets, by its name or place",
+    RENAMED: "an agent renamed it as soon as you had made it, so it may be a secret",
     SOCKET: "it is a socket, FIFO or device",
     MOUNT: "it is another mount",
     CROWDED: "it holds more secrets and protected files than can be guarded one by one",

@@ -24,6 +24,7 @@ class Facts(NamedTuple):
 
     owner_only: bool = False
     secret: bool = False
+    renamed: bool = False  # by a session, before it had an entry
     protected: bool = False
     special: bool = False
     replaceable: bool = False  # though protected, so it gets no mount
@@ -48,6 +49,8 @@ def decide(scope: Scope, path: str, facts: Facts) -> tuple[Scope, str]:
         return Scope(grant, 0, guards.SOCKET), guards.SOCKET
     if closable and facts.secret:
         return Scope(grant, 0, guards.SECRET), guards.SECRET
+    if closable and facts.renamed and grant.rights & W:
+        return Scope(grant, 0, guards.RENAMED), guards.RENAMED
     # An owner-only inode that the agent can already read is one that it made. chmod 600 ends that.
     if closable and facts.owner_only and not grant.private_tree and grant.agent not in facts.readers:
         # cargo leaves owner-only locks behind. A cover would only keep them from being removed.

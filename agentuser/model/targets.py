@@ -7,19 +7,22 @@ from agentuser.model.acl import Acl, Entries
 from agentuser.model.rights import RWX, R, W, X
 
 
-def entries(baseline: Acl, wants: Entries, is_folder: bool) -> dict[int, int]:
-    """`wants` has rights for each agent with any business here; 0 shuts that agent out."""
+def entries(baseline: Acl, wants: Entries, is_folder: bool, movable: bool = False) -> dict[int, int]:
+    """`wants` has rights for each agent with any business here; 0 shuts that agent out.
+
+    `movable` is for a file that the agents cannot write, but can rename.
+    """
     result = {}
     for uid, rights in wants:
         right = (rights | X if is_folder and rights else rights) & baseline.user
         # The entry also marks each file that the agent could rename; see protect/protection.py.
-        if right != baseline.other or (is_folder and right) or rights & W:
+        if right != baseline.other or ((is_folder or movable) and right) or rights & W:
             result[uid] = right
     return result
 
 
-def access(baseline: Acl, wants: Entries, is_folder: bool) -> Acl:
-    return acl.add(baseline, entries(baseline, wants, is_folder))
+def access(baseline: Acl, wants: Entries, is_folder: bool, movable: bool = False) -> Acl:
+    return acl.add(baseline, entries(baseline, wants, is_folder, movable))
 
 
 def default(baseline: Acl | None, wants: Entries, owner: int, umask: int) -> Acl | None:

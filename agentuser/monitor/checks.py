@@ -8,14 +8,21 @@ from agentuser.errors import Error
 from agentuser.linux import mounts, process
 from agentuser.monitor import pam_holder, programs, seccomp
 from agentuser.monitor.call import Call
+from agentuser.monitor.open_checks import OpenChecks
 from agentuser.protocol import operations as op
 
 _SETUP = "sudo agentuser setup"
 
 
 def check(call: Call, asked: op.CheckHost) -> op.Text:
-    """Replies with nothing where the file to check is missing."""
-    checks = {"sudoers": _sudoers, "pam": _pam, "namespaces": _namespaces, "seccomp": _seccomp}
+    """Replies with nothing where the thing to check is missing."""
+    checks = {
+        "sudoers": _sudoers,
+        "pam": _pam,
+        "namespaces": _namespaces,
+        "seccomp": _seccomp,
+        "opens": _opens,
+    }
     return op.Text(checks[asked.check](call))
 
 
@@ -55,6 +62,10 @@ def _namespaces(_: Call) -> str:
     if code := process.attempt(attempt):
         raise pam_holder.no_namespaces(OSError(code, os.strerror(code)))
     return "mount, PID, network and IPC namespaces can be made"
+
+
+def _opens(_: Call) -> str:
+    return "" if process.attempt(OpenChecks) else "each open in a session is checked, through fanotify"
 
 
 def _seccomp(_: Call) -> str:

@@ -30,7 +30,7 @@ class Caller(NamedTuple):
 def service(caller: Caller, front: Channel, monitor: Channel) -> None:
     owner = caller.caller_info.owner
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # its memory holds secrets
-    _preload_unless_readable(caller, owner.uid, owner.gid, owner.groups)
+    preload_unless_readable(caller, owner.uid, owner.gid, owner.groups)
     credentials.become(owner.uid, owner.gid, owner.groups, real=caller.service_uid)
     importlib.import_module("agentuser.service.main").main(caller.caller_info, front, monitor)
 
@@ -44,7 +44,7 @@ def gateway(caller: Caller, uid: int, channel: Channel, network: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (_GATEWAY_FILES, _GATEWAY_FILES))
     except (OSError, ValueError):
         pass  # it has the hard limit already
-    _preload_unless_readable(caller, uid, uid, ())
+    preload_unless_readable(caller, uid, uid, ())
     threading.stack_size(_GATEWAY_STACK)
     credentials.forbid_gains()  # this holds for each thread alone, so it comes before the next one starts
     jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -63,7 +63,7 @@ def gateway(caller: Caller, uid: int, channel: Channel, network: int) -> None:
     importlib.import_module("agentuser.gateway.main").main(channel, jobs.put)
 
 
-def _preload_unless_readable(caller: Caller, uid: int, gid: int, groups: Sequence[int]) -> None:
+def preload_unless_readable(caller: Caller, uid: int, gid: int, groups: Sequence[int]) -> None:
     """Root may run a copy from a closed folder. Members run the installed one, which all can read."""
     if not caller.caller_info.by_root or __file__.startswith(layout.INSTALL + "/"):
         return

@@ -45,6 +45,7 @@ def serve(caller: Caller, service: Child) -> None:
         op.GiveFile: inodes.give_file,
         op.PrepareSession: session.prepare,
         op.StartSession: session.start,
+        op.ReachOpenChecker: session.reach_open_checker,
         op.AwaitSession: session.await_view,
         op.ChangeMounts: session.change_mounts,
         op.SetRedirects: session.set_redirects,

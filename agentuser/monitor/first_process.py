@@ -10,7 +10,7 @@ from typing import NamedTuple
 from agentuser import layout
 from agentuser.errors import Error
 from agentuser.linux import credentials, descriptors, process
-from agentuser.monitor import cgroup, view
+from agentuser.monitor import cgroup, open_checks, view
 from agentuser.monitor.children import Caller
 from agentuser.protocol import wire
 from agentuser.protocol.stages import Built, SessionStart
@@ -24,10 +24,15 @@ class Setting(NamedTuple):
     start: SessionStart
     from_pam: dict[str, str]
     syscalls: bytes
+    checkers_syscalls: bytes
 
 
-def main(setting: Setting, monitor: Channel, to_service: int, network: list[int]) -> int:
+def main(setting: Setting, monitor: Channel, to_service: int, others: list[int]) -> int:
+    """`others` are the network's namespace and then the open checker's descriptors, if there are any."""
     start, holder = setting.start, os.getppid()
+    network, for_checker = others[:1], others[1:]
+    if for_checker:
+        open_checks.start_checker(setting.caller, setting.checkers_syscalls, for_checker)
     process.close_other_fds([monitor.fileno(), to_service, *network])
     process.set_name("agentuser-init")
     os.setsid()

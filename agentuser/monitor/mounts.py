@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from agentuser.linux import descriptors, mounts, process
 from agentuser.monitor.call import Call, require
+from agentuser.monitor.open_checks import OpenChecks
 from agentuser.protocol import operations as op
 
 _SAFE = mounts.NO_SUID | mounts.NO_DEV
 
 
 class MountSteps:
-    def __init__(self, agent: int, namespace: int, root: int, hidden: int) -> None:
+    def __init__(self, agent: int, namespace: int, root: int, hidden: int, checks: OpenChecks | None) -> None:
+        self._open_checks = checks
         self._host = os.open("/proc/self/ns/mnt", os.O_RDONLY), os.open("/", os.O_PATH)
         self._agent, self._namespace, self._root, self._hidden = agent, namespace, root, hidden
         self._own_devices = {os.stat(path, dir_fd=root).st_dev for path in (".", "dev/shm")}
@@ -42,6 +44,8 @@ class MountSteps:
         try:
             if step.clone_source:  # only the host's namespace can clone the host's mounts
                 self._source_tree = self._closed_later(step.clone_source(self, call, asked))
+                if asked.check_opens and self._open_checks:
+                    self._open_checks.mark(self._source_tree, call.owner.uid)
             process.setns(self._namespace, process.CLONE_NEWNS)
             try:
                 if step.on_own_mount and descriptors.mount_id(call.fds[0], asked.name) not in self._made:

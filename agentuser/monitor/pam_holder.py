@@ -42,7 +42,7 @@ def hold(caller: Caller, monitor: Channel) -> None:
                 resource.setrlimit(limit, values)
             environment = agents.open_session()
         try:
-            _run(first_process.Setting(caller, start, environment, syscalls), monitor)
+            _run(first_process.Setting(caller, start, environment, syscalls, seccomp.for_checker()), monitor)
         finally:
             agents.close_session()
             agents.end()
@@ -66,10 +66,11 @@ def _refusal_explained(user: str) -> Iterator[None]:
 
 def _run(setting: first_process.Setting, monitor: Channel) -> None:
     """Start the first process, and hold the session's lock until the last one is gone."""
-    lock, to_service, *network = monitor.take_fds()
+    lock, to_service, *others = monitor.take_fds()
     bare = setting.start.bare
-    pid = _fork(bare, lambda: first_process.main(setting, monitor, to_service, network))
-    os.close(to_service)
+    pid = _fork(bare, lambda: first_process.main(setting, monitor, to_service, others))
+    for fd in (to_service, *others):
+        os.close(fd)
     _wait(monitor, pid, bare)
     os.close(lock)
     monitor.tell(Ended())

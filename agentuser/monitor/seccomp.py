@@ -7,7 +7,7 @@ import termios
 
 from agentuser import layout
 from agentuser.errors import Error
-from agentuser.linux import process
+from agentuser.linux import fanotify, process
 
 _DENIED = """
     acct add_key bpf delete_module fanotify_init finit_module init_module ioperm iopl kexec_file_load
@@ -19,22 +19,31 @@ _NESTING = (
 )
 # Callers fall back to older calls on ENOSYS. No filter can see the arguments of these.
 _ABSENT = "io_uring_enter io_uring_register io_uring_setup"
+_NOT_FOR_CHECKER = "clone connect execve execveat fork pidfd_getfd ptrace sendmmsg sendmsg vfork"
+_CHECKERS_MARK_FLAGS = {fanotify.FAN_MARK_ADD, fanotify.FAN_MARK_IGNORED_MASK, fanotify.FAN_MARK_EVICTABLE}
 _LAST_FAMILY, _SOCK_TYPE_MASK = 63, 0xF
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so the filter must too
 
 
-def program(nested: bool, read_all: bool) -> bytes:
+def program(nested: bool, read_all: bool, is_checker: bool = False) -> bytes:
     source = os.stat(__file__)
-    path = f"{layout.RUN_DIR}/seccomp-{source.st_ino}-{source.st_ctime_ns}-{nested:d}{read_all:d}"
+    path = (
+        f"{layout.RUN_DIR}/seccomp-{source.st_ino}-{source.st_ctime_ns}-{nested:d}{read_all:d}{is_checker:d}"
+    )
     if not os.path.exists(path):
         draft = f"{path}.{os.getpid()}"
-        _compile(draft, nested, read_all)
+        _compile(draft, nested, read_all, is_checker)
         os.rename(draft, path)
     with open(path, "rb") as file:
         return file.read()
 
 
-def _compile(path: str, nested: bool, read_all: bool) -> None:
+def for_checker() -> bytes:
+    """The session's filter and more; `open_checks.py` says why."""
+    return program(False, False, is_checker=True)
+
+
+def _compile(path: str, nested: bool, read_all: bool, is_checker: bool) -> None:
     try:
         import pyseccomp  # 24 ms, which only the first launch after a boot pays
     except (ImportError, OSError, RuntimeError):
@@ -67,5 +76,10 @@ def _compile(path: str, nested: bool, read_all: bool) -> None:
         refuse(errno.ENOSYS, "clone3")
         for flag in process.NAMESPACES:
             refuse(errno.EPERM, "clone unshare", (0, flag, flag))
+    if is_checker:
+        refuse(errno.EPERM, _NOT_FOR_CHECKER)
+        refuse(errno.EPERM, "fanotify_mark", (1, fanotify.FAN_MARK_IGNORED_MASK, 0))
+        for flag in {1 << bit for bit in range(32)} - _CHECKERS_MARK_FLAGS:
+            refuse(errno.EPERM, "fanotify_mark", (1, flag, flag))
     with open(path, "wb") as file:
         rules.export_bpf(file)

@@ -18,6 +18,7 @@ from agentuser.monitor.call import Call, require
 from agentuser.monitor.children import Caller
 from agentuser.monitor.mounts import MountSteps
 from agentuser.monitor.network import Namespace
+from agentuser.monitor.open_checks import OpenChecks
 from agentuser.protocol import operations as op
 from agentuser.protocol import wire
 from agentuser.protocol.child import Child
@@ -42,6 +43,7 @@ _STARTED = (Phase.STARTING, Phase.RUNNING, Phase.ENDING, Phase.ENDED)
 ORDER: dict[type, tuple[Phase, ...]] = {
     op.PrepareSession: (Phase.NONE,),
     op.StartSession: (Phase.PREPARED,),
+    op.ReachOpenChecker: (Phase.STARTING,),
     op.AwaitSession: (Phase.STARTING,),
     op.ChangeMounts: (Phase.RUNNING, Phase.ENDING),
     op.SetRedirects: _STARTED,
@@ -61,6 +63,8 @@ class Session:
         self._cgroup = ""
         self._network: Namespace | None = None  # a bare session has neither of these two
         self._mounts: MountSteps | None = None
+        self._open_checks: OpenChecks | None = None
+        self._to_checker: list[int] = []  # until the service has fetched them
         self._gateway: Child | None = None
         self._niceness = os.getpriority(os.PRIO_PROCESS, 0)
         self._may_have_processes = False
@@ -91,8 +95,11 @@ class Session:
         services_end, inits_end = Channel.pair()
         start = SessionStart(asked.agent, user, asked.bare, asked.nested, asked.read_all, self._cgroup)
         network = [self._network.fd] if self._network else []
-        self._holder.tell(start, [lock, inits_end.fileno(), *network])
+        for_checker = [] if asked.bare or asked.read_all else self._prepare_open_checks()
+        self._holder.tell(start, [lock, inits_end.fileno(), *network, *for_checker])
         inits_end.close()
+        if for_checker:
+            os.close(for_checker[0])
 
         call.given.append(services_end.sock.detach())
         if self._network:
@@ -100,6 +107,21 @@ class Session:
         with contextlib.suppress(OSError):  # on a full disk the session does without
             call.given.append(_private_git_folder(call, user))
         return op.Text(self._cgroup)
+
+    def _prepare_open_checks(self) -> list[int]:
+        """The checker's end of its channel, and the two groups. Nothing where the kernel cannot check."""
+        try:
+            self._open_checks = checks = OpenChecks()
+        except OSError:
+            return []
+        services_end, checkers_end = Channel.pair()
+        self._to_checker = [services_end.sock.detach(), os.dup(checks.renames)]
+        return [checkers_end.sock.detach(), checks.opens, checks.renames]
+
+    def reach_open_checker(self, call: Call, _: op.ReachOpenChecker) -> Done:
+        call.given += self._to_checker
+        self._to_checker = []
+        return Done()
 
     def _check_services_file(self, call: Call, fd: int, kind: int) -> None:
         """It must be one that the service made in its own folder in /run."""
@@ -116,7 +138,7 @@ class Session:
         call.given.append(first_process)
         if view:
             namespace, root, hidden = view
-            self._mounts = MountSteps(self._agent, namespace, root, hidden)
+            self._mounts = MountSteps(self._agent, namespace, root, hidden, self._open_checks)
             call.given.append(os.dup(root))
         process.make_urgent(0)
         process.make_urgent(self._service)

@@ -233,7 +233,7 @@ class ContentCheck:
     def _target(self, case: Case, baseline: Acl) -> Acl:
         """Writable for the owner, or its entries would mark it as one that an agent could have moved."""
         wants = tuple((uid, rights & ~W) for uid, rights in case.wants)
-        return targets.access(baseline._replace(user=baseline.user | W), wants, False)
+        return targets.access(baseline._replace(user=baseline.user | W), wants, False, movable=True)
 
     def _read(self, node: Node) -> bytes | None:
         return acls.content(node, self.monitor, known_versions.MAX_SIZE) if node.is_file else None

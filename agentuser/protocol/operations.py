@@ -146,6 +146,10 @@ class StartSession(Operation[Text], tag="StartSession"):
     cpu_percent: int = 0
 
 
+class ReachOpenChecker(Operation[Done], tag="ReachOpenChecker"):
+    """Replies, once, with a channel to it and its group of renames. With nothing if the session has none."""
+
+
 class AwaitSession(Operation[Number], tag="AwaitSession"):
     """Replies with the first process's pid (as it sees it) and pidfd and, unless bare, its view's root."""
 
@@ -157,6 +161,7 @@ class ChangeMounts(Operation[Number], tag="ChangeMounts"):
     step: Step
     read_only: bool = False
     name: str = ""  # of an entry in a folder that is passed
+    check_opens: bool = False  # through the mount that `bind` or `map` makes
 
 
 class SetRedirects(Operation[Done], tag="SetRedirects"):
@@ -215,7 +220,7 @@ class OpenAuditLog(Operation[Done], tag="OpenAuditLog"):
 class CheckHost(Operation[Text], tag="CheckHost"):
     """For `doctor`. Changes nothing, and replies with what it found."""
 
-    check: Literal["sudoers", "pam", "namespaces", "seccomp"]
+    check: Literal["sudoers", "pam", "namespaces", "seccomp", "opens"]
 
 
 class Connect(Operation[Done], tag="Connect"):

@@ -331,6 +331,7 @@ class TokenList(Request[results.TokenListResult], tag="TokenList"):
 
 class Exposure(Request[results.ExposureResult], tag="Exposure"):
     agent: str
+    files: bool = False
 
 
 class Inspect(Request[results.InspectResult], tag="Inspect"):

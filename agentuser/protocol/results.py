@@ -282,6 +282,12 @@ class SharedPath(TypedDict):
     writers: list[str]
 
 
+class OpenedFiles(TypedDict):
+    paths: list[str]
+    complete: bool  # if not, a file may have been opened though it is not listed
+    gaps: list[str]  # why: "unchecked", "earlier" or "full"
+
+
 class ExposureResult(Noted):
     agent: str
     sensitive: bool
@@ -290,6 +296,7 @@ class ExposureResult(Noted):
     outlets: list[Outlet]
     shared: list[SharedPath]
     profiles: list[str]  # the agent's; the client counts their outlets
+    files: NotRequired[OpenedFiles]
 
 
 # Sessions, the log and the host

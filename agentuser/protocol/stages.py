@@ -4,7 +4,10 @@ from agentuser.protocol.wire import Message
 
 
 class SessionStart(Message, tag="Start"):
-    """To the PAM holder, with the lock, the service's channel and, unless bare, the network."""
+    """To the PAM holder, with the lock and the service's channel.
+
+    Unless it is bare, the network follows, and then what the open checker needs, if there is to be one.
+    """
 
     agent: int
     user: str

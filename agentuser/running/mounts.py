@@ -17,8 +17,10 @@ class Mounts:
         self.open_stand_in: Callable[[str], tuple[int, bool]] | None = None  # also whether it is read-only
         self._own_devices = {os.stat(path, dir_fd=root).st_dev for path in (".", "dev/shm")}
 
-    def step(self, step: Step, *fds: int, read_only: bool = False, name: str = "") -> list[int]:
-        code, given = self._monitor.ask_for_fds(ChangeMounts(step, read_only, name), *fds)
+    def step(
+        self, step: Step, *fds: int, read_only: bool = False, name: str = "", check_opens: bool = False
+    ) -> list[int]:
+        code, given = self._monitor.ask_for_fds(ChangeMounts(step, read_only, name, check_opens), *fds)
         if code.value:
             raise OSError(code.value, os.strerror(code.value))
         return given

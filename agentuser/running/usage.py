@@ -63,7 +63,7 @@ class Usage:
         with reading(self.monitor, self.agent, self.root):
             deadline = time.monotonic() + _SLICE
             try:
-                if self.root is not None and (count := len(psutil.pids()) - 1) > self.task_limit:
+                if self.root is not None and (count := len(psutil.pids()) - 2) > self.task_limit:
                     return count, 0
                 self._round = self._round or self._measure_in_steps()
                 while (result := next(self._round)) is None:
@@ -95,6 +95,8 @@ class Usage:
         for pid in pids:
             try:
                 member = living_thread(psutil.Process(pid))
+                if pid == 2 and self.root is not None and member.uids().real != self.agent:
+                    continue  # the open checker
                 resident[member] = member.memory_info()
                 busy += member.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
                 tasks += member.num_threads()

@@ -18,15 +18,20 @@ from agentuser.model.health import SETUP, Caution
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import CheckHost, CountUids
 from agentuser.quoting import quote
+from agentuser.session.open_checker import UNAVAILABLE
 from agentuser.store import agents, grants
 
 _FEW_UIDS = 200
 
 
 def inspect(ctx: Context, request: requests.Inspect) -> results.InspectResult:
-    def by_root(check: Literal["sudoers", "pam", "namespaces", "seccomp"], missing: str = "") -> str:
+    def by_root(
+        check: Literal["sudoers", "pam", "namespaces", "seccomp", "opens"],
+        missing: str = "",
+        fix: str = SETUP,
+    ) -> str:
         if not (found := ctx.monitor.ask(CheckHost(check)).value):
-            raise Caution(missing, SETUP)
+            raise Caution(missing, fix)
         return found
 
     of_host: dict[str, health.Check] = {
@@ -37,6 +42,7 @@ def inspect(ctx: Context, request: requests.Inspect) -> results.InspectResult:
         "namespaces": lambda: by_root("namespaces"),
         "nested": lambda: _nested(ctx),
         "seccomp": lambda: by_root("seccomp"),
+        "opens": lambda: by_root("opens", *UNAVAILABLE),
         "python": lambda: _python(ctx),
         "uids": lambda: _uids(ctx),
         "state": lambda: _state(ctx),

@@ -79,6 +79,7 @@ class Launch:
         self.supervisor = Supervisor(
             self.session, ctx.channel, handle, self.limits, self.view, self._start_chmod_server
         )
+        self.view.opens.is_over = lambda: self.supervisor.code is not None
 
     def run(self, run_keys: tokens.RunKeys) -> RunResult:
         session, supervisor, handle = self.session, self.supervisor, self.handle
@@ -166,6 +167,7 @@ class Launch:
         try:
             self.view.close()
             self.handle.finish()
+            self.view.opens.close()
             for part in self.session.parts:
                 part.close()
             self.view.close()  # answers those who were waiting for git's part

@@ -11,7 +11,7 @@ from agentuser.grants import granting
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import EmptyHome, RemoveAccount
 from agentuser.running import control
-from agentuser.store import agents, database, grants, reviews, sessions, traffic
+from agentuser.store import agents, database, grants, opened_files, reviews, sessions, traffic
 from agentuser.store import tokens as stored_tokens
 from agentuser.tokens import requests as tokens
 
@@ -32,6 +32,7 @@ def remove(ctx: Context, agent: Agent, reason: str, unasked: bool = False) -> li
     for session in sessions.every(store):
         if session.agent == agent.uid:
             control.clear_session(ctx, session.id)
+    opened_files.forget(ctx.places, agent.uid)
     with store:
         reviews.finish(store, agent.uid, time.time())
         agents.delete(store, agent.uid)

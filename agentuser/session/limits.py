@@ -85,7 +85,7 @@ class Limits:
             try:
                 room = os.statvfs(f"{descriptors.link_to(mounts.root)}/dev/shm")  # one filesystem with /tmp
                 self.tmp_is_full = not (room.f_bavail and room.f_favail)
-                crowded = sum(map(str.isdigit, os.listdir(f"{descriptors.link_to(mounts.root)}/proc"))) > 2
+                crowded = sum(map(str.isdigit, os.listdir(f"{descriptors.link_to(mounts.root)}/proc"))) > 3
             except OSError:
                 pass
         if crowded or self.handle.cgroup:

@@ -7,7 +7,7 @@ from collections.abc import Generator
 
 from agentuser.agents import exposure
 from agentuser.errors import Error
-from agentuser.git import session_config
+from agentuser.git import session_config, stand_ins
 from agentuser.grants.mounter import Mounter
 from agentuser.grants.plan import MountPlan, stale_notice
 from agentuser.linux.loop import Callback
@@ -17,6 +17,7 @@ from agentuser.running.live import KILLED, LiveSession
 from agentuser.running.mounts import Mounts
 from agentuser.session import package_store
 from agentuser.session.git_view import GitView
+from agentuser.session.open_checker import OpenCheckerLink
 from agentuser.store import reviews
 
 _SLICE = 0.01  # seconds of mounting, between which the supervisor does its other work
@@ -28,6 +29,7 @@ class LiveMounts:
         self.session = session
         self._private, self._store = private, os.path.realpath(store) if store and private >= 0 else ""
         self.git = GitView(session, private, self._plan_again)
+        self.opens = OpenCheckerLink(session, read_all)
         self.read_all = read_all
         self._mounter: Mounter | None = None
         self._steps: Generator[None, None, None] | None = None
@@ -145,4 +147,5 @@ class LiveMounts:
         self._unrecorded = writable | (self._unrecorded or set())
         self.record()
         session_config.ignore(session.files, plan.mounts, plan.guards)
+        self.opens.follow(plan, (one.folder for one in stand_ins.repositories(plan) if one.configs))
         return self.git.with_stand_ins(package_store.added(plan, self._store) if self._store else plan)

@@ -9,6 +9,10 @@ class Places:
     def __init__(self, owner: int) -> None:
         self.state = f"{layout.OWNERS_DIR}/{owner}/state.db"
         self.run = f"{layout.OWNERS_RUN_DIR}/{owner}"
+        self.renames = f"{self.run}/renames"  # see `tree/renames.py`
+
+    def opened_files(self, agent: int) -> str:
+        return f"{self.state.rpartition('/')[0]}/opened-{agent}"
 
     def snapshot_store(self, name: str) -> str:
         """The folder of one snapshot store. See `copies/store/snapshot_store.py`."""

@@ -49,6 +49,7 @@ class Applier:
         self._count(node, decision)
         self._execute(node, decision)
         folder = DirState(node.fd, node.path, node.stat, inner, parent.depth + 1)
+        folder.renamed_at = self.inspector.renamed_at(node, parent)
         if decision.handback and not self.config.dry_run:
             folder.handback = decision.handback
             if known.history.is_agents_repository and not known.too_deep:

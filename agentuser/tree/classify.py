@@ -26,6 +26,7 @@ class PathKind(NamedTuple):
     protected: bool = False  # it runs as the owner, or lies in a folder that does
     on_the_way: bool = False  # a folder whose name begins a protected path, such as .vscode
     git_folder: bool = False
+    git_config: bool = False  # a git folder's file of settings, or the lock file that is to replace it
     in_git: bool = False  # a git folder that is also named as one, or anything beneath it
     dependency: bool = False  # node_modules or the like, or anything beneath it
     build: bool = False  # a file that runs when the owner builds, tests or pushes
@@ -44,23 +45,19 @@ def on_disk(folder: str) -> Has:
 
 
 class Classifier:
-    """`named` are the paths that are protected because a git setting or a protected symlink points there."""
+    """`secret_places` are secrets whatever their names.
 
-    def __init__(self, lists: Lists, home: str, named: Collection[str] = ()) -> None:
-        self.lists = lists
-        self.home = home
-        self.named = frozenset(named)
+    `named` are the paths that are protected because a git setting or a protected symlink points there.
+    """
+
+    def __init__(self, lists: Lists, secret_places: Collection[str], named: Collection[str] = ()) -> None:
+        self.lists, self.secret_places, self.named = lists, frozenset(secret_places), frozenset(named)
         self._leading_to_named = {above for path in named for above in names.ancestors(path)}
-        present = (f"{home}/{path}" for path in lists.home_secret)
-        # Where the owner's keys really are, wherever symlinks have put them.
-        self.secret_places = frozenset(
-            os.path.realpath(path) for path in present if os.access(path, os.F_OK, effective_ids=True)
-        )
         self.special_paths = self.secret_places | self.named | self._leading_to_named
         self._special_names = {path.rpartition("/")[2] for path in self.special_paths}
 
     def with_named(self, named: Collection[str]) -> "Classifier":
-        return self if self.named == frozenset(named) else Classifier(self.lists, self.home, named)
+        return self if self.named == frozenset(named) else Classifier(self.lists, self.secret_places, named)
 
     def may_matter(self, parent: PathKind, name: str) -> bool:
         """A quick test that rules out nearly every file: where it is false, the file is ordinary."""
@@ -96,6 +93,9 @@ class Classifier:
             protected,
             is_folder and on_the_way,
             git_folder,
+            not is_folder
+            and (parent.git_folder or parent.in_git)
+            and name.removesuffix(".lock") in repository.CONFIGS,
             # An agent can make any folder look like git's, so the name must say so too.
             parent.in_git or (git_folder and name.endswith(".git")),
             parent.dependency or (is_folder and name in lists.vendored),

@@ -48,7 +48,7 @@ def file(parties: Parties, parent: Inherited, inode: Inode, known: Particulars) 
     shared = wants if known.shared is None else known.shared
 
     if taking:
-        handback = _take(parties, inode, baseline, gid, shared)
+        handback = _take(parties, inode, known, baseline, gid, shared)
         return decision._replace(writes=(handback,), needs_all_names=True)
     if is_busy:
         return decision._replace(skipped="busy")
@@ -136,7 +136,9 @@ def folder(parties: Parties, parent: Inherited, inode: Inode, known: Particulars
         writes=writes,
         has_acl=bool(inode.access or inode.default or writes),
         inherited=inherited._replace(default_after=target),
-        handback=_take(parties, inode, baseline, new_files.gid, wants, new_files.setgid) if taking else None,
+        handback=_take(parties, inode, known, baseline, new_files.gid, wants, new_files.setgid)
+        if taking
+        else None,
     )
 
 
@@ -171,7 +173,7 @@ def _set_access(
     parties: Parties, inode: Inode, known: Particulars, baseline: Acl, wants: Entries, exactly: bool = False
 ) -> tuple[Write, ...]:
     """For an inode of the owner's. Unless `exactly`, an ACL that gives the same rights is left alone."""
-    current, target = inode.acl, targets.access(baseline, wants, stat.S_ISDIR(inode.mode))
+    current, target = inode.acl, _access(inode, known, baseline, wants)
     if target == current or (not exactly and targets.fits(current, target, wants, parties.agents)):
         return ()
     journalled = known.history.journalled or derive(parties, target) != baseline
@@ -193,7 +195,13 @@ def lend(parties: Parties, inode: Inode, wants: Entries) -> tuple[Write, ...]:
 
 
 def _take(
-    parties: Parties, inode: Inode, baseline: Acl, gid: int, wants: Entries, setgid: bool = False
+    parties: Parties,
+    inode: Inode,
+    known: Particulars,
+    baseline: Acl,
+    gid: int,
+    wants: Entries,
+    setgid: bool = False,
 ) -> Write:
     """Make an agent's inode the owner's."""
     owner = parties.owner
@@ -203,11 +211,17 @@ def _take(
     if stat.S_ISLNK(inode.mode):
         only_owner = Write(None, None, b"", by_root=InodeChange(group=gid))
         return only_owner._replace(fallback=only_owner)
-    target = targets.access(baseline, wants, stat.S_ISDIR(inode.mode))
+    target = _access(inode, known, baseline, wants)
     # An ACL sets all of the mode but the special bits.
     mode = baseline.mode | stat.S_ISGID * setgid if setgid or inode.mode & _SPECIAL_BITS else None
     write = _write(target, baseline, True, derive(parties, target) != baseline, mode=mode, group=gid)
     return write._replace(fallback=write.fallback or write._replace(journalled=False))
+
+
+def _access(inode: Inode, known: Particulars, baseline: Acl, wants: Entries) -> Acl:
+    # On a protected file that its owner cannot write, an entry would pass for an agent's doing.
+    movable = known.kind.protected and known.treatment != "mounted" and bool(baseline.user & W)
+    return targets.access(baseline, wants, stat.S_ISDIR(inode.mode), movable)
 
 
 def _set_default(
@@ -309,9 +323,12 @@ def _scopes(
         needed += [(agent, guards.SEARCHED) for agent, scope in before.items() if scope.rights]
     readers = targets.holders(inode.acl, parties.agents, R) - parent.distrusted
     readers -= {grant.agent for grant in known.at.leaving}
+    # In a folder that an agent can write, each inode of the owner's gets an entry once a walk has seen it.
+    is_unchecked = inode.uid == parties.owner.uid and bool(parent.writers) and not readers & parent.writers
     facts = facts._replace(
         owner_only=not baseline.mode & 0o077,
         secret=known.kind.secret,
+        renamed=known.history.is_closed_as_renamed or (known.was_renamed and is_unchecked),
         readers=readers,
         makers=known.history.makers & readers | {inode.uid},
     )

@@ -25,6 +25,7 @@ class Parties(NamedTuple):
     agents: frozenset[int]  # every uid that the owner's agents ever had
     running: frozenset[int]  # those that have a session
     inheriting: frozenset[int]  # the ids of the grants whose folders get default ACLs
+    have_renamed: bool = False  # whether any session that is not handed back yet has renamed anything
 
 
 class Inode(NamedTuple):
@@ -87,6 +88,7 @@ class History(NamedTuple):
     original: Original | None = None  # of the file that had this name
     makers: frozenset[int] = frozenset()  # agents that made it, though it has been handed back
     is_agents_repository: bool = False
+    is_closed_as_renamed: bool = False
 
 
 class Particulars(NamedTuple):
@@ -100,6 +102,7 @@ class Particulars(NamedTuple):
     is_lock: bool = False  # an empty file that is named as one
     is_git_lock: bool = False
     is_new: bool = False  # made since the last walk
+    was_renamed: bool = False  # by a session, or a folder above it was, since it was made
     is_busy: bool = False  # made just now, and its maker may chmod it next
     must_stay: bool = False  # an agent's file that cannot be handed back while the agent runs
     shared: Entries | None = None  # for a file with several names, the rights that all of them allow

@@ -28,6 +28,7 @@ class Inspector:
         self.mounts = frozenset(path for path in inodes.mount_table() if names.inside(path, root)) - {root}
         self._at = _what_grants_say(config)
         self._made = {guard for guard in config.known if guard.kind == guards.MADE}
+        self._renamed = {(g.path, g.identity) for g in config.known if g.kind == guards.RENAMED}
         scanned = (grant.scanned for grant in config.former if grant.rights & W and grant.scanned)
         self._last_walk = min(scanned, default=math.inf)
         marked = {*self.mounts, *self._at, *config.classifier.special_paths}
@@ -45,6 +46,7 @@ class Inspector:
         decisions = Decisions(config.parties, Inherited(classify.above(config.root), new_files), [])
         fd = opening.open_path(folder or "/")
         above = DirState(fd, folder, os.fstat(fd), decisions, 0)
+        above.renamed_at = config.renames.known_since() if config.renames else 0.0
         above.pending.append(name)
         return above
 
@@ -83,6 +85,7 @@ class Inspector:
             history._replace(is_agents_repository=True) if is_repository else history,
             self._protected.treatment(node, parent) if known.kind.protected else "mounted",
             too_deep,
+            was_renamed=self._was_renamed(node, parent),
         )
 
     def file(self, node: Node, parent: DirState, inode: Inode, known: Particulars) -> Particulars:
@@ -100,9 +103,18 @@ class Inspector:
             is_lock=node.is_file and not node.stat.st_size and node.name.endswith("lock"),
             is_git_lock=_is_git_lock(parent, node.name),
             is_new=born >= self._last_walk,
+            was_renamed=node.is_file and node.stat.st_nlink == 1 and self._was_renamed(node, parent),
             is_busy=0 < until < node.stat.st_ctime and born > until - _BUSY_TIME,
             must_stay=node.stat.st_nlink != 1 or node.name == ".git",
         )
+
+    def renamed_at(self, node: Node, parent: DirState) -> float:
+        renames = self.config.renames
+        return max(parent.renamed_at, renames.renamed_at(node.fd, node.stat.st_ctime) if renames else 0.0)
+
+    def _was_renamed(self, node: Node, parent: DirState) -> bool:
+        moment = self.renamed_at(node, parent) if node.stat.st_uid == self.config.parties.owner.uid else 0.0
+        return bool(moment) and inodes.born(node.fd)[1] / 1e9 <= moment
 
     def notable_in(self, folder: DirState) -> Callable[[str], bool]:
         """Says whether an entry's name alone can give it particulars. That is false for nearly all."""
@@ -121,6 +133,8 @@ class Inspector:
 
     def _history(self, node: Node, inode: Inode, known: Particulars) -> History:
         history = self.journalled(node, inode)
+        if self._renamed and (node.path, inodes.identity(node.fd)) in self._renamed:
+            history = history._replace(is_closed_as_renamed=True)
         if self._made and (known.kind.secret or not (node.is_file or node.is_folder or node.is_link)):
             made = Guard(0, node.path, guards.MADE, inodes.identity(node.fd))
             makers = (uid for uid, _ in inode.acl.users if made._replace(agent=uid) in self._made)

@@ -34,7 +34,7 @@ class Decisions:
         return decision, alike or Decisions(self.parties, decision.inherited, self.family)
 
     def _routine(self, mode: int, uid: int, gid: int, access: bytes) -> Decision | None:
-        """For a file with no particulars, if its writes are all there is to do, whatever its age."""
+        """For a file with no particulars, if its writes are all there is to do, whatever its past."""
         inode = Inode(mode, uid, gid, access)
         decision = self._file(inode, Particulars())
         is_reported = any(write.hands_back for write in decision.writes) and is_new_program(
@@ -43,7 +43,8 @@ class Decisions:
         has_more = decision.guards or decision.skipped or decision.original or is_reported
         if has_more or not stat.S_ISREG(mode) or any(write.journalled for write in decision.writes):
             return None
-        return decision if decision == self._file(inode, Particulars(is_new=True)) else None
+        recent = Particulars(is_new=True, was_renamed=self.parties.have_renamed)
+        return decision if decision == self._file(inode, recent) else None
 
 
 def is_new_program(parent: Inherited, mode: int) -> bool:

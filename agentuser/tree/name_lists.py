@@ -5,6 +5,7 @@ last version that could be read is kept with the state, and stands in for it.
 """
 
 import functools
+import os
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -23,29 +24,42 @@ if TYPE_CHECKING:
 def classifier(ctx: Context, named: Collection[str] = ()) -> "Classifier":
     from agentuser.tree.classify import Classifier  # most launches classify nothing
 
-    return Classifier(load(ctx), ctx.owner.home, named)
+    lists = load(ctx)
+    in_home = (f"{ctx.owner.home}/{path}" for path in lists.home_secret)
+    # Where the owner's keys really are, wherever symlinks have put them.
+    places = {os.path.realpath(path) for path in in_home if os.access(path, os.F_OK, effective_ids=True)}
+    return Classifier(lists, places, named)
 
 
 def load(ctx: Context) -> "Lists":
+    return _parse(sources(ctx))
+
+
+def sources(ctx: Context) -> list[tuple[str, bytes]]:
+    """The name and the content of each file of lists."""
     try:
         check(ctx)
     except Error as error:
         ctx.notice_once(f"{error.message}; its last good version is used", error.hint)
-    return _parse(ctx, grants.owners_lists(ctx.store))
+    return _with_others(ctx, grants.owners_lists(ctx.store))
 
 
 def check(ctx: Context) -> None:
     """Before access is given."""
     if (own := _list_files(ctx.owner)) != grants.owners_lists(ctx.store):
-        _parse(ctx, own)
+        _parse(_with_others(ctx, own))
         grants.set_owners_lists(ctx.store, own)
 
 
-def _parse(ctx: Context, own: list[tuple[str, bytes]]) -> "Lists":
+def _with_others(ctx: Context, own: list[tuple[str, bytes]]) -> list[tuple[str, bytes]]:
+    hosts = [] if ctx.host_lists is None else [(f"{layout.CONFIG_DIR}/paths.toml", ctx.host_lists)]
+    return [packaged_lists(), *hosts, *own]
+
+
+def _parse(files: list[tuple[str, bytes]]) -> "Lists":
     from agentuser.model import lists  # most launches walk nothing
 
-    hosts = [] if ctx.host_lists is None else [(f"{layout.CONFIG_DIR}/paths.toml", ctx.host_lists)]
-    return lists.parse([packaged_lists(), *hosts, *own])
+    return lists.parse(files)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from agentuser.tree.classify import Classifier
 from agentuser.tree.facts import Decision, Inode, Original, Particulars, Parties, Treatment, Write
 from agentuser.tree.index import Stamps
 from agentuser.tree.memo import Decisions
+from agentuser.tree.renames import RenameLog
 from agentuser.tree.survey import Focus
 
 MAX_FINDINGS = 500  # of each kind
@@ -29,6 +30,7 @@ class WalkConfig(NamedTuple):
     former: list[Grant]  # every row under the root, also those on their way out
     traverse: Mapping[str, set[int]]  # a folder, and the agents that may pass through it
     known: list[Guard]  # as earlier walks found them
+    renames: RenameLog | None = None
     focus: Focus | None = None
     subject: Grant | None = None  # the grant that the counts are about; a full disk then aborts the walk
     dry_run: bool = False
@@ -39,6 +41,7 @@ class DirState(Folder):
 
     deep = True  # all that lies beneath is walked
     listed = False  # its entries are walked, not just the way to the focus
+    renamed_at = 0.0  # when a session last renamed it, or a folder above it
     originals: Mapping[str, Original] = {}
     handback: Write | None = None  # for an agent's folder that is handed back once its contents are
 

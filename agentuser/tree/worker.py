@@ -57,6 +57,7 @@ class Worker:
             return False
         kept = DirState(os.dup(folder.fd), folder.path, folder.stat, folder.decisions, folder.depth)
         kept.originals, kept.deep, kept.listed = folder.originals, folder.deep, True
+        kept.renamed_at = folder.renamed_at
         self._gathered.append((kept, names))
         self._names += len(names)
         if len(self._gathered) == _FOLDERS or self._names >= _NAMES:

@@ -120,7 +120,7 @@ def test_requests_are_limited(alice, shell):
     script = """python3 -c 'import json, os, socket
 for n in range(60):
     sock = socket.socket(socket.AF_UNIX)
-    sock.connect(os.environ["AGENTUSER_DESK"])
+    sock.connect(os.environ["AGENTUSER_ASK"])
     body = json.dumps({"type": "WantsHost", "host": f"h{n}.example.test", "reason": "x" * 9999}).encode()
     sock.sendall(len(body).to_bytes(4, "big") + body if n % 10 else b"\\xff" * 9)'"""
     shell(script)

@@ -39,6 +39,7 @@ CASES = {
     "copy": Case("test $(find [0-9]* -type f | wc -l) = 3000", ("--draft",), MANY_FILES, cores=2),
 }
 SWEPT_ELSEWHERE = {"monitor", "service", "watcher", "pam_holder", "gateway", "first process"}
+SWEPT_ELSEWHERE |= {"open"}  # it changes nothing, so it has no steps; tests/opens kills it
 
 
 def test_every_kind_of_process_is_in_a_sweep():

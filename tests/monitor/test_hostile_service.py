@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import select
 import shutil
 import subprocess
@@ -15,8 +16,9 @@ import pytest
 from agentuser import layout
 from agentuser.api import Client
 from agentuser.errors import Error
+from agentuser.linux import credentials, fanotify, process
 from agentuser.model import acl
-from agentuser.monitor import audit, ledger
+from agentuser.monitor import audit, ledger, seccomp
 from agentuser.protocol import operations as op
 from agentuser.protocol import wire
 from agentuser.protocol.monitor import Monitor
@@ -38,9 +40,9 @@ def party(host, name):
     for path in (folder / "agents", Path(shown["home"], "kept")):
         path.write_text("agents\n")
         os.chown(path, uid, uid)
-    process = subprocess.Popen(["sleep", "600"], user=uid, group=uid, extra_groups=[])
+    sleeper = subprocess.Popen(["sleep", "600"], user=uid, group=uid, extra_groups=[])
     service = ledger.read().owners[str(user.uid)].service
-    return SimpleNamespace(user=user, agent=uid, folder=folder, process=process, service=service)
+    return SimpleNamespace(user=user, agent=uid, folder=folder, process=sleeper, service=service)
 
 
 @pytest.fixture(scope="module")
@@ -352,6 +354,47 @@ def test_mounts_show_only_what_the_owner_could_grant_and_only_in_its_session(mon
     assert step("detach", root, entry="shown") == []
     assert step("bind", own, *step("folder", root, entry="shown")) == []
     assert os.path.sameopenfile(inside("shown"), own)
+
+
+def test_a_service_never_gets_the_group_that_reads_what_others_open(monitor, refused, mine):
+    refused(op.ReachOpenChecker())
+    monitor.ask(op.PrepareSession())
+    asked = op.StartSession(mine.agent, False, False, False)
+    given = [*monitor.open(asked, *session_files(monitor, mine)), *monitor.open(op.ReachOpenChecker())]
+    assert monitor.open(op.ReachOpenChecker()) == []
+    given += monitor.ask_for_fds(op.AwaitSession())[1]
+    groups = [fd for fd in map(monitor.keep, given) if "fanotify" in os.readlink(f"/proc/self/fd/{fd}")]
+    flags = [re.search(r"fanotify flags:(\w+)", Path(f"/proc/self/fdinfo/{fd}").read_text()) for fd in groups]
+    # Such a group reports handles, and so no descriptors, and cannot have permission events.
+    wanted = fanotify.FAN_REPORT_FID | fanotify.FAN_CLASS_CONTENT
+    assert [int(found[1], 16) & wanted for found in flags] == [fanotify.FAN_REPORT_FID]
+    refused(op.ReachOpenChecker())
+
+
+@pytest.mark.parametrize("filtered", [True, False])
+def test_a_checker_that_is_taken_over_can_only_ask_for_fewer_events(installed, filtered):
+    group, (left, _) = fanotify.group(fanotify.FAN_CLASS_CONTENT), Channel.pair()
+    syscalls, target = seccomp.for_checker(), "/etc/hosts"
+
+    def attempt(act):
+        def as_checker():
+            credentials.become(60000, 60000)
+            if filtered:
+                process.load_seccomp(syscalls)
+            act()
+
+        return process.attempt(as_checker)
+
+    def mark(flags, events=fanotify.FAN_OPEN_PERM):
+        return attempt(lambda: fanotify.mark(group, flags, events, target))
+
+    try:
+        assert mark(fanotify.FAN_MARK_IGNORED_MASK) == 0
+        for flags in (0, fanotify.FAN_MARK_IGNORED_MASK | 0x40):  # a mark that outlasts writes, too
+            assert mark(flags, 0x1) == (errno.EPERM if filtered else 0)
+        assert attempt(lambda: left.send(wire.Done(), [group])) == (errno.EPERM if filtered else 0)
+    finally:
+        os.close(group)
 
 
 def test_the_audit_log_is_the_owners_own_and_cannot_be_forged_for_another(monitor, refused, mine, theirs):

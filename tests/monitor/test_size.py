@@ -9,6 +9,7 @@ import grimp
 import psutil
 
 from agentuser import layout
+from agentuser.linux import credentials
 from agentuser.protocol.operations import Operation
 from agentuser.store.places import Places
 from support import CHECKOUT, wait_for
@@ -30,8 +31,8 @@ if sys.orig_argv[-1].endswith("/agentuser-helper"):
 # A new one needs its checks, a row in docs/security.md and a case in test_hostile_service.py.
 OPERATIONS = """
     AddAccount AwaitSession ChangeInodes ChangeMounts CheckHost Connect CountUids EmptyHome EndProcesses
-    EndSession GiveFile OpenAuditLog OpenFile OpenMemoryMap PrepareSession Record RemoveAccount ReserveUid
-    SetRedirects StartGateway StartSession StopGateway ViewProcesses
+    EndSession GiveFile OpenAuditLog OpenFile OpenMemoryMap PrepareSession ReachOpenChecker Record
+    RemoveAccount ReserveUid SetRedirects StartGateway StartSession StopGateway ViewProcesses
 """
 
 
@@ -66,11 +67,12 @@ def test_the_manual_names_all_that_root_imports():
         return {name for name in found if not graph.find_children(name)}
 
     assert with_imports(graph.find_children("agentuser.monitor")) == monitors_modules()
-    # These four are named in strings, so the graph does not have them. Two are imported only without root.
+    # These five are named in strings, so the graph does not have them. Three are imported only without root.
     sources = "".join(path.read_text() for path in (CHECKOUT / "agentuser/monitor").glob("*.py"))
     by_name = set(re.findall(r'"(agentuser\.\w+\.\w+)"', sources)) - {
         "agentuser.service.main",
         "agentuser.gateway.main",
+        "agentuser.opens.main",
     }
     assert by_name == {"agentuser.session.init", "agentuser.service.preload"}
     early = by_name | with_imports({"agentuser.session.init"}) - monitors_modules()
@@ -116,7 +118,9 @@ def test_two_processes_of_a_session_hold_root_and_neither_is_in_the_project(alic
                 int(found[f"Cap{kind}"], 16) for kind in ("Prm", "Eff", "Amb")
             ):
                 privileged.add(name)
-    assert privileged - {"sudo"} == {"agentuser-root", "agentuser-pam"}
+    assert privileged - {"sudo"} == {"agentuser-root", "agentuser-pam", "agentuser-open"}
+    checker = status(processes["agentuser-open"].pid)
+    assert "0" not in checker["Uid"].split() and int(checker["CapPrm"], 16) == 1 << credentials.CAP_LEASE
 
     def held(name):
         return " ".join(os.path.realpath(fd) for fd in Path(f"/proc/{processes[name].pid}/fd").iterdir())
