@@ -143,12 +143,15 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         include_private: bool = False,
         unprotect: Sequence[str] = (),
         traverse: bool = False,
+        inherit: bool = False,
         no_inherit: bool = False,
         sensitive: bool = False,
         accept_exposure: bool = False,
         dry_run: bool = False,
     ) -> results.GrantResult:
         """Give an agent r, rx, rw or rwx on a path, in place of any grant or deny that it had there."""
+        if inherit and no_inherit:
+            raise usage("--inherit and --no-inherit contradict each other", "leave one out")
         return self._ask(
             requests.GrantPath(
                 agent=agent,
@@ -158,7 +161,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
                 include_private=include_private,
                 unprotect=list(unprotect),
                 traverse=traverse,
-                no_inherit=no_inherit,
+                inherit=inherit,
                 sensitive=sensitive,
                 accept_exposure=accept_exposure,
                 dry_run=dry_run,

@@ -46,9 +46,12 @@ def grant(
         bool,
         typer.Option("--traverse", help="Let it through closed folders above, for use outside a session."),
     ] = False,
-    no_inherit: Annotated[
+    inherit: Annotated[
         bool,
-        typer.Option("--no-inherit", help="Put no default ACL on your folders: they override your umask."),
+        typer.Option("--inherit", help="Give your folders default ACLs, which override your umask."),
+    ] = False,
+    no_inherit: Annotated[
+        bool, typer.Option("--no-inherit", help="Give them none. This is the default.")
     ] = False,
     sensitive: Annotated[
         bool, typer.Option("--sensitive", help="Mark it: a way to send data out then needs consent.")
@@ -67,6 +70,7 @@ def grant(
         include_private=include_private,
         unprotect=unprotect or (),
         traverse=traverse,
+        inherit=inherit,
         no_inherit=no_inherit,
         sensitive=sensitive,
         accept_exposure=accept_exposure,

@@ -104,7 +104,7 @@ def _path_remarks(grant: results.GrantInfo) -> str:
     flags = {
         "include-private": grant["include_private"],
         "traverse": grant["traverse"],
-        "no-inherit": grant["no_inherit"],
+        "inherit": grant["inherit"],
         "sensitive": grant["sensitive"],
     }
     options = [flag for flag, is_set in flags.items() if is_set]

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from agentuser import layout
 from agentuser.api import Client
 from agentuser.cli import options, output
 from agentuser.errors import Error, usage
@@ -51,6 +52,8 @@ def setup(
         report = host.remove(_destroy_agents, dry_run)
     else:
         report = host.install(users or caller.split(), dry_run, end_sessions)
+        if report.changes and not dry_run:
+            report.notes += _finish_upgrade()
     notes = [{"message": note, "hint": ""} for note in report.notes]
     result = {"changed": bool(report.changes), "changes": report.changes, "notes": notes}
 
@@ -63,6 +66,16 @@ def setup(
     output.emit(result, as_json, for_people)
     for note in report.notes:
         output.say(note)
+
+
+def _finish_upgrade() -> list[str]:
+    """Each owner's service brings its state and its granted trees in line. Returns what went wrong."""
+    try:
+        if os.path.exists(layout.LEDGER):
+            Client(on_notice=output.say).gc()
+    except Error as error:
+        return [f"not all grants are upgraded yet: {error.message}; run `sudo agentuser gc` to try again"]
+    return []
 
 
 def _destroy_agents(dry_run: bool) -> list[str]:

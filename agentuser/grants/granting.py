@@ -162,6 +162,17 @@ def drop(
     return lost, replies
 
 
+def finish_upgrade(ctx: Context) -> list[str]:
+    """Walk the trees of grants from an earlier version, and return their roots. One that fails stays due."""
+    if not (due := [row for row in grants.every(ctx.store) if row.walk_due and row.rights]):
+        return []
+    found = trees(ctx)
+    roots = [root for root in found.roots(due) if _clean(ctx, found, root)]
+    grants.clear_walk_due(ctx.store, [row for row in due if found.root_of(row.path) in roots])
+    remount(ctx, found.remount)
+    return roots
+
+
 def remount(ctx: Context, uids: set[int]) -> None:
     for agent in agents.every(ctx.store) if uids else ():
         if agent.uid in uids:

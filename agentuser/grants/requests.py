@@ -8,7 +8,7 @@ from agentuser.context import Context
 from agentuser.errors import Error, Refused, usage
 from agentuser.grants import checks, granting, needs, pending, validity
 from agentuser.grants.plan import stale_notice
-from agentuser.grants.trees import closed_ancestors, inherits
+from agentuser.grants.trees import closed_ancestors
 from agentuser.linux import opening
 from agentuser.model import guards, names, rights, rules, units, view
 from agentuser.model.records import Agent, Grant
@@ -32,7 +32,7 @@ def grant(ctx: Context, request: requests.GrantPath) -> results.GrantResult:
         include_private=request.include_private,
         unprotect="\0".join(sorted({_relative(part, target.path) for part in request.unprotect})),
         traverse=request.traverse,
-        no_inherit=request.no_inherit,
+        inherit=request.inherit,
         sensitive=request.sensitive,
     )
     passed = _passable(ctx, target.path) if request.traverse else []
@@ -161,7 +161,15 @@ def _put(ctx: Context, name: str, new: Grant, dry_run: bool) -> tuple[bool, Walk
     old = _lasting(ctx, found, new.path)
     if (
         old
-        and old._replace(id=0, state=new.state, expires=new.expires, scanned=0.0, checked=0.0, disk=new.disk)
+        and old._replace(
+            id=0,
+            walk_due=False,
+            state=new.state,
+            expires=new.expires,
+            scanned=0.0,
+            checked=0.0,
+            disk=new.disk,
+        )
         == new
     ):
         result = granting.walk(ctx, old, dry_run)
@@ -226,11 +234,10 @@ def _advise(ctx: Context, agent: str, grant: Grant, result: WalkResult, passed: 
         count = units.count(result.executables, "executable file")
         ctx.notice(f"{count} will not run for the agent with rw; rwx would let them run")
     needs.name_git_folders(ctx, agent, grant)
-    if inherits(grant, ctx.owner) and os.path.isdir(grant.path):
+    if grant.inherit and os.path.isdir(grant.path):
         ctx.notice(
-            f"{agent} can get there without a session, so the folders have default ACLs: "
-            "it gets your new files at once, whatever your umask",
-            "to keep your umask's meaning, grant it again with --no-inherit",
+            f"the folders have default ACLs, so {agent} gets your new files at once, whatever your umask",
+            "give a secret there mode 600 before you write it",
         )
     if passed:
         ctx.notice(

@@ -16,7 +16,6 @@ from agentuser.grants import validity
 from agentuser.linux import inodes, opening
 from agentuser.linux.fsuid import AsService
 from agentuser.model import guards, names, rules
-from agentuser.model.owner import Owner
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
 from agentuser.protect import repositories
@@ -254,7 +253,7 @@ class Trees:
             service=os.getuid(),
             agents=frozenset(agents.uids_ever(self.store) | {row.agent for row in former}),
             running=self.running,
-            inheriting=frozenset(grant.id for grant in in_force if inherits(grant, self.owner)),
+            inheriting=frozenset(grant.id for grant in in_force if grant.inherit),
             have_renamed=renames is not None,
         )
         here = [grant for grant in in_force if self._holds(root, grant.path)]
@@ -313,15 +312,6 @@ def closed_ancestors(path: str) -> list[str]:
         for above in names.ancestors(path)
         if (found := opening.lstat(above)) and not found.st_mode & os.X_OK
     ]
-
-
-def inherits(grant: Grant, owner: Owner) -> bool:
-    """Whether its folders get default ACLs. Those override the umask, so only use outside a session does."""
-    if grant.no_inherit or not grant.rights or grant.socket_user is not None:
-        return False
-    if grant.traverse or grant.session is not None:
-        return bool(grant.traverse)
-    return not names.inside(grant.path, os.path.realpath(owner.home)) and not closed_ancestors(grant.path)
 
 
 def _repositories(found: Iterable[Guard]) -> frozenset[str]:

@@ -109,7 +109,7 @@ class _Why:
         grant = self.grant if self.grant and self.grant.path == path else None
         options = [
             f"--{n.replace('_', '-')}"
-            for n in ("include_private", "traverse", "no_inherit", "sensitive")
+            for n in ("include_private", "traverse", "inherit", "sensitive")
             if getattr(grant, n, 0)
         ]
         options += [

@@ -23,7 +23,7 @@ _ENTRIES: dict[str, tuple[str, dict[str, type]]] = {
     PATH: (
         "rights",
         {"ttl": str, "unprotect": list}
-        | dict.fromkeys(("include_private", "traverse", "no_inherit", "sensitive"), bool),
+        | dict.fromkeys(("include_private", "traverse", "inherit", "no_inherit", "sensitive"), bool),
     ),
     NET: ("host", {"ttl": str, "local": bool}),
     TOKEN: ("secret", {"ttl": str, "allow": list, "reveal": bool}),
@@ -228,7 +228,7 @@ def plan_of(shown: Shown) -> AgentPlan:
     entries = {
         kind: {item[key]: settings(item, keys) for item in shown[field] if not item.get("session")}
         for kind, field, key, keys in (
-            (PATH, "grants", "path", ["rights", *_ENTRIES[PATH][1]]),
+            (PATH, "grants", "path", ["rights", *(key for key in _ENTRIES[PATH][1] if key != "no_inherit")]),
             (DENY, "denies", "path", []),
             (NET, "net", "host", [*_ENTRIES[NET][1]]),
             (PUBLISH, "published", "port", []),

@@ -46,8 +46,9 @@ class Grant(NamedTuple):
     scanned: float  # every name that was in the tree at this time has been looked at
     checked: float  # and every change of mode made before this time
     disk: str = ""  # the mount that it was on, to tell a missing disk from a deleted folder
-    no_inherit: bool = False  # no default ACLs, even where its agent can get there without a session
+    inherit: bool = False  # its folders get default ACLs
     socket_user: int | None = None  # for a socket, whose it is
+    walk_due: bool = False  # it was made by an earlier version, whose rules were different
 
 
 class Guard(NamedTuple):

@@ -11,7 +11,8 @@ class GrantInfo(TypedDict):
     include_private: bool
     unprotect: list[str]
     traverse: bool
-    no_inherit: bool
+    inherit: bool
+    no_inherit: bool  # its opposite
     sensitive: bool
     session: int | None
     stale: bool

@@ -71,6 +71,7 @@ def _recover_all(ctx: Context, wait: bool) -> list[str]:
             finally:
                 ctx.lock.release()
         pending.note_disks(ctx)
+        done += [f"brought {root} in line with this version" for root in granting.finish_upgrade(ctx)]
     for row in pending.orphans(ctx):
         with _or_later(ctx):
             done += _drop(ctx, pending.name_of(ctx, row), pending.worth_trying(ctx, [row]))

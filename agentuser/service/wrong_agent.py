@@ -14,7 +14,7 @@ def warn(ctx: Context, request: object, traits: RequestTraits) -> None:
     command, *arguments = traits.command
     words = [quote(str(fields.pop(name))) for name in arguments]
     for name, value in fields.items():
-        option = "--no-inherit" if name == "inherit" else "--" + name.replace("_", "-")
+        option = "--" + name.replace("_", "-")
         if name == "ttl" and value:
             words += [option, f"{value}s" if value % 60 else f"{value // 60}m"]
         elif isinstance(value, list):

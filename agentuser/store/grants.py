@@ -44,6 +44,10 @@ def mark_scanned(store: Store, grants: Iterable[Grant], moment: float, checked: 
     store.change_many("UPDATE grants SET scanned = ?, checked = ? WHERE id = ?", changes)
 
 
+def clear_walk_due(store: Store, grants: Iterable[Grant]) -> None:
+    store.change_many("UPDATE grants SET walk_due = 0 WHERE id = ?", ((grant.id,) for grant in grants))
+
+
 def set_identity(store: Store, grant: Grant, identity: str) -> None:
     store.change("UPDATE grants SET identity = ? WHERE id = ?", identity, grant.id)
 

@@ -50,26 +50,28 @@ def public(alice, root):
     shutil.rmtree(f"/tmp/{alice.name}.d")
 
 
-def test_default_acls_are_for_git_and_for_what_needs_no_session(alice, project, public):
-    assert "default ACLs" not in alice.au("grant", "proj", "rw").stderr
-    assert with_defaults(project) == {".git"}
-    for tree, options in ((project, ["--traverse"]), (public, [])):
-        assert "--no-inherit" in alice.au("grant", tree, "rw", *options).stderr
-        assert with_defaults(tree) == {".", ".git", "src"}
-        assert "default ACLs" not in alice.au("grant", tree, "rw", "--no-inherit", *options).stderr
+def test_default_acls_are_for_git_and_for_grants_that_ask(alice, project, public):
+    for tree, options in ((project, []), (project, ["--traverse"]), (public, []), (public, ["--no-inherit"])):
+        assert "default ACLs" not in alice.au("grant", tree, "rw", *options).stderr
         assert with_defaults(tree) == {".git"}
-    assert [grant["no_inherit"] for grant in alice.json("show")["grants"]] == [True, True]
+    alice.sh("umask 077; ssh-keygen -qN '' -t ed25519 -f key", cwd=public)
+    assert (public / "key").stat().st_mode & 0o777 == 0o600
+    assert "whatever your umask" in alice.au("grant", public, "rw", "--inherit").stderr
+    assert with_defaults(public) == {".", ".git", "src"}
+    shown = {grant["path"]: (grant["inherit"], grant["no_inherit"]) for grant in alice.json("show")["grants"]}
+    assert shown == {str(project): (False, True), str(public): (True, False)}
+    assert alice.au("grant", public, "rw", "--inherit", "--no-inherit", check=False).returncode == 2
 
 
-def test_a_grant_of_the_release_loses_its_default_acls_at_the_next_launch(alice, project, snapshot):
-    """The release left default ACLs everywhere, and no index."""
-    before = snapshot(project)
-    alice.au("grant", "proj", "rw", "--traverse")
+def test_a_grant_of_an_earlier_version_loses_its_default_acls_at_the_next_command(alice, public, snapshot):
+    before = snapshot(public)
+    alice.au("grant", public, "rw", "--inherit")
     with world.state_of(alice) as state:
-        state.executescript("UPDATE grants SET traverse = 0; DELETE FROM folders")
-    assert can(alice, "echo >> README.md") and with_defaults(project) == {".git"}
-    alice.au("revoke", "proj")
-    assert snapshot(project) == before
+        state.executescript("UPDATE grants SET inherit = 0, walk_due = 1")
+    alice.au("list")
+    assert with_defaults(public) == {".git"} and not alice.json("gc")["changed"]
+    alice.au("revoke", public)
+    assert snapshot(public) == before
 
 
 def test_a_large_read_only_tree_is_walked_once_for_all_agents(alice, snapshot):

@@ -32,10 +32,14 @@ options:
       - Let the agent's account pass through closed ancestors, for use outside a session (C(become_user)).
     type: bool
     default: false
-  no_inherit:
+  inherit:
     description:
-      - Put no default ACLs on the folders, where the agent's account can reach them without a session.
+      - Give the folders default ACLs, so that the agent gets new files at once, also without a session.
       - They override the owner's umask. Without them, new files get their entries at the next session or run.
+    type: bool
+    default: false
+  no_inherit:
+    description: Give the folders no default ACLs. This is the default, and contradicts I(inherit).
     type: bool
     default: false
   sensitive:
@@ -93,7 +97,7 @@ import os
 
 from ansible_collections.agentuser.core.plugins.module_utils.command import ACCESS, Agentuser, find
 
-FLAGS = ("include_private", "traverse", "no_inherit", "sensitive")
+FLAGS = ("include_private", "traverse", "inherit", "sensitive")
 
 
 def main() -> None:
@@ -102,7 +106,7 @@ def main() -> None:
             "path": {"required": True},
             "rights": {},
             "unprotect": {"type": "list", "elements": "str"},
-            **{flag: {"type": "bool", "default": False} for flag in (*FLAGS, "keep_running")},
+            **{flag: {"type": "bool", "default": False} for flag in (*FLAGS, "no_inherit", "keep_running")},
             **ACCESS,
         },
         required_if=[("state", "present", ["rights"])],
@@ -110,7 +114,7 @@ def main() -> None:
     path, rights = task.params["path"], task.params["rights"]
     path = path.replace("~", task.home, 1) if path.split("/")[0] == "~" else path
     path = os.path.join(task.home, os.path.expanduser(path))
-    options = task.options("ttl", "unprotect", "accept_exposure", *FLAGS)
+    options = task.options("ttl", "unprotect", "accept_exposure", "no_inherit", *FLAGS)
     if rights == "deny" and any(options.values()):
         task.module.fail_json(msg="rights=deny takes none of: " + ", ".join(options))
     held = task.held()
