@@ -32,7 +32,7 @@ CASES = {
     "chmod": Case("chmod +x README.md; test -x README.md; chmod -x README.md"),
     "ask": Case("agentuser ask example.test", ("--net", "example.test")),
     "git": Case("mktemp new.XXXXXX; git add 'new.*'; git diff --quiet", setup=TRACKED_SECRET),
-    "proc": Case("true", ("--memory", "1G")),  # looks at the agent's processes where /proc hides them
+    "proc": Case("true", ("--bare", "--memory", "1G")),  # shows the processes that hidepid hides
     "renew": MINTED,
     "issue": MINTED,
     "worker": Case("test $(find [0-9]* -type f -writable | wc -l) = 3000", setup=MANY_FILES, cores=2),
