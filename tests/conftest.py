@@ -1,6 +1,7 @@
 import os
 import pwd
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -166,6 +167,23 @@ def host_policy(make_user):
         path.unlink(missing_ok=True)
     else:
         path.write_bytes(before)
+
+
+@pytest.fixture
+def new_git(installed):
+    """For this test, the host's git is one that has reftable, for sessions and the service too."""
+    if not support.NEW_GIT.exists():
+        pytest.skip("needs git 2.45, or micromamba to fetch it")
+    git, kept, copy = Path("/usr/bin/git"), Path("/usr/bin/git.old"), Path("/usr/local/lib/new-git")
+    if support.NEW_GIT.samefile(git):
+        yield
+        return
+    if not copy.exists():  # sessions do not see the test cache
+        shutil.copytree(support.NEW_GIT.parent.parent, copy)
+    git.rename(kept)
+    git.symlink_to(copy / "bin/git")
+    yield
+    kept.replace(git)
 
 
 @pytest.fixture

@@ -5,10 +5,12 @@ import re
 import stat
 from collections.abc import Callable, Iterable, Mapping
 
+from agentuser.git import reftable
 from agentuser.linux import walker
 from agentuser.linux.walker import Folder
 
-MAX_BYTES = 16 << 20  # of packed-refs, and of all that a fingerprint covers
+STASH = "refs/stash"
+MAX_BYTES = 16 << 20  # of packed-refs or a reftable, and of all that a fingerprint covers
 
 _MAX_LOOSE = 1024  # bytes of a file that holds one ref
 _COST_OF_A_FILE = 1000  # in bytes, so that empty files count against the limit too
@@ -16,18 +18,37 @@ _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY
 
 
 def read(loose: Iterable[str], text_of: Callable[[str, int], str]) -> dict[str, str]:
-    """Branches, tags, the stash and HEAD, with their commits. HEAD may have a ref's name as its value.
+    """Of those that `read_all` finds: branches, tags, the latest stash and HEAD."""
+    try:
+        found = read_all(loose, text_of)
+    except ValueError:
+        return {}
+    wanted = ("refs/heads/", "refs/tags/")
+    return {
+        name: value for name, value in found.items() if name.startswith(wanted) or name in (STASH, "HEAD")
+    }
 
-    `loose` are the paths of the files beneath refs/. `text_of` gives a file of at most so many bytes.
+
+def read_all(loose: Iterable[str], text_of: Callable[[str, int], str]) -> dict[str, str]:
+    """Each ref with its object, and earlier stashes as `refs/stash@{N}`. HEAD may have a ref's name instead.
+
+    `loose` are the paths of the files beneath refs/. `text_of` gives a file of at most so many bytes, decoded
+    as UTF-8 with surrogate escapes, or nothing if it is missing. Raises ValueError for a damaged reftable.
     """
-    found = {}
-    for line in text_of("packed-refs", MAX_BYTES).splitlines():
-        value, _, name = line.partition(" ")
-        found[name] = value
-    found |= {name: text_of(name, _MAX_LOOSE).strip() for name in loose}
-    wanted = ("refs/heads/", "refs/tags/", "refs/stash")
-    found = {name: value for name, value in found.items() if name.startswith(wanted) and is_object(value)}
-    head = text_of("HEAD", _MAX_LOOSE).strip().removeprefix("ref: ")
+    if tables := text_of("reftable/tables.list", MAX_BYTES).split():
+        raw = (text_of(f"reftable/{name}", MAX_BYTES).encode(errors="surrogateescape") for name in tables)
+        found, stashes = reftable.read(raw, STASH)
+    else:
+        packed = (line.partition(" ") for line in text_of("packed-refs", MAX_BYTES).split("\n"))
+        found = {name: value for value, _, name in packed}
+        found |= {name: text_of(name, _MAX_LOOSE).strip() for name in loose if not name.endswith(".lock")}
+        found["HEAD"] = text_of("HEAD", _MAX_LOOSE).strip().removeprefix("ref: ")
+        log = text_of(f"logs/{STASH}", MAX_BYTES).split("\n")
+        stashes = [line.split(" ", 2)[1] for line in reversed(log) if " " in line]
+    earlier = (value for value in stashes if value != found.get(STASH) and value.strip("0"))
+    found |= {f"{STASH}@{{{number}}}": value for number, value in enumerate(earlier, 1)}
+    head = found.get("HEAD", "")
+    found = {name: value for name, value in found.items() if name.startswith("refs/") and is_object(value)}
     return found | ({"HEAD": head} if is_object(head) or head.startswith("refs/") else {})
 
 

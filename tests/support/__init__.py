@@ -7,6 +7,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("AGENTUSER_TEST_CACHE", "/var/cache/agentuser-test"))
+NEW_GIT = CACHE / "git/bin/git"  # one that has reftable, if tests/requirements/git.fetch found any
 
 
 def in_private_host():
