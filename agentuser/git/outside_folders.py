@@ -14,6 +14,35 @@ from agentuser.model.toolchains import PROJECT, REMOTE, NeededPath, is_too_wide
 OWN_FOLDER = "this repository's git folder"
 
 _MAX_NAMED = 8
+_MAX_WORKTREES = 1000
+
+
+def repository_of(top: str) -> Repository | None:
+    """The git folder of a work tree, unless a `.git` file names one that need not be this work tree's.
+
+    A worktree's git folder points back at it, and a submodule's lies in that of a repository around it.
+    """
+    if (named := Repository.of_work_tree(top)) is None or named.folder == f"{top}/.git":
+        return named
+    own = Repository(os.path.realpath(named.folder))
+    points_back = os.path.realpath(own.gitfile()) == f"{top}/.git"
+    if points_back and names.parent(own.folder) == f"{own.common()}/worktrees":
+        return own
+    above = repository.work_tree_above(top)
+    outer = repository_of(above) if above else None
+    return own if outer and names.inside(own.common(), f"{outer.folder}/modules") else None
+
+
+def places_of(path: str, home: str) -> list[str]:
+    """Where the repository that holds a path has files: its git folder, and all of its work trees."""
+    top = path if repository.is_work_tree(path) else repository.work_tree_above(path)
+    if top is None or is_too_wide(top, home):
+        return []
+    places = [top]
+    if own := Repository.of_work_tree(top):
+        linked = Repository(common := own.common()).worktrees(_MAX_WORKTREES)
+        places += [common.removesuffix("/.git"), *(names.parent(one.gitfile()) for one in linked)]
+    return [place for place in dict.fromkeys(places) if not is_too_wide(place, home)]
 
 
 def needs(top: str, home: str) -> list[NeededPath]:
@@ -22,11 +51,7 @@ def needs(top: str, home: str) -> list[NeededPath]:
     if named := repository.parse_gitfile(os.fsencode(repository.read_text(common))):
         own = Repository(os.path.realpath(os.path.join(top, named)))
         common = own.common()
-        # A worktree's git folder points back at it, and a submodule's lies in the repository around it.
-        points_back = os.path.realpath(own.gitfile()) == f"{top}/.git"
-        is_worktree = points_back and names.parent(own.folder) == f"{common}/worktrees"
-        sure = is_worktree or any(names.inside(common, f"{up}/.git") for up in names.ancestors(top))
-        what = OWN_FOLDER if sure else "the git folder that .git names (check it)"
+        what = OWN_FOLDER if repository_of(top) else "the git folder that .git names (check it)"
         found.append(NeededPath(PROJECT, what, common, common, "rw"))
     if not os.path.isfile(f"{common}/HEAD"):
         return []

@@ -5,7 +5,7 @@ side only lists the owner's settings, at each launch, so `subprocess` is importe
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
 from agentuser import layout
@@ -26,11 +26,13 @@ _MERGE_SECONDS = 60
 _PROGRAMS = ("/usr/bin/git", "/usr/local/bin/git")
 
 
-def output(folder: str, words: Sequence[str], given: bytes, seconds: float, most: int) -> bytes | None:
-    """`folder` is the git folder. Use it through `Repository.ask`."""
+def output(
+    folder: str, words: Sequence[str], given: bytes, seconds: float, most: int, codes: Container[int] = (0,)
+) -> bytes | None:
+    """`folder` is the git folder, and `codes` are the exit codes that count as success."""
     from agentuser.linux import programs
 
-    return programs.output(_argv(folder, words), _ENVIRONMENT, given, seconds, most)
+    return programs.output(_argv(folder, words), _ENVIRONMENT, given, seconds, most, codes=codes)
 
 
 def feed(folder: str, fd: int, *words: str) -> str | None:
@@ -43,8 +45,11 @@ def feed(folder: str, fd: int, *words: str) -> str | None:
         return " ".join(os.pread(said.fileno(), 500, 0).decode(errors="replace").split())
 
 
-def merge_file(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-    """Merge two versions of a text line by line. None for a conflict, and also if git is missing or fails."""
+def merge_file(base: bytes, ours: bytes, theirs: bytes, markers: bool = False) -> bytes | None:
+    """Merge two versions of a text line by line. None if git is missing or fails.
+
+    None for a conflict too, unless it is to have `markers`.
+    """
     from agentuser.linux import programs
 
     # The files have no names, so a kill leaves no copy of them behind. Without a git folder, git reads no
@@ -56,9 +61,12 @@ def merge_file(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
             file.write(content)
             file.flush()
             fds.append(file.fileno())
-        words = ("merge-file", "--stdout", "--quiet", *(f"/proc/self/fd/{fd}" for fd in fds))
-        most = 2 * (len(ours) + len(theirs))
-        return programs.output(_argv(os.devnull, words), _ENVIRONMENT, b"", _MERGE_SECONDS, most, fds)
+        labels = ("-L", "ours", "-L", "base", "-L", "theirs")
+        words = ("merge-file", "--stdout", "--quiet", *labels, *(f"/proc/self/fd/{fd}" for fd in fds))
+        most = (20 if markers else 2) * (len(ours) + len(theirs)) + 100
+        codes = range(128 if markers else 1)  # it exits with the number of conflicts
+        argv = _argv(os.devnull, words)
+        return programs.output(argv, _ENVIRONMENT, b"", _MERGE_SECONDS, most, fds, codes)
 
 
 def is_installed() -> bool:

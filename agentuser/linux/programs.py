@@ -4,7 +4,7 @@ import os
 import select
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 
 def start(
@@ -35,8 +35,9 @@ def output(
     seconds: float,
     most: int,
     pass_fds: Sequence[int] = (),
+    codes: Container[int] = (0,),
 ) -> bytes | None:
-    """What it prints. None if it cannot start, fails, takes longer or prints more than `most` bytes."""
+    """What it prints. None if it cannot start, has another exit code, takes longer or prints over `most`."""
     read, write = os.pipe()
     with open(read, "rb", 0) as printed, open(os.memfd_create("input"), "w+b", 0) as stdin:
         stdin.write(given)
@@ -51,7 +52,7 @@ def output(
         waiting.register(printed, select.POLLIN)
         while len(data) <= most and waiting.poll(max(deadline - time.monotonic(), 0) * 1000):
             if not (chunk := printed.read(1 << 16)):
-                return None if child.wait() else bytes(data)
+                return bytes(data) if child.wait() in codes else None
             data += chunk
         child.kill()
         child.wait()

@@ -21,6 +21,11 @@ def test_changes_to_the_same_or_neighbouring_lines_conflict():
     assert merge_file(b"a\n", b"a\nb\n", b"a\nc\n") is None
 
 
+def test_a_conflict_gets_markers_when_they_are_asked_for():
+    marked = merge_file(b"a\nb\n", b"a\no\n", b"a\nt\n", markers=True)
+    assert marked == b"a\n<<<<<<< ours\no\n=======\nt\n>>>>>>> theirs\n"
+
+
 def test_a_line_that_both_sides_added_is_not_doubled():
     base, ours, theirs = (
         b"".join(b"%c\n" % line for line in text) for text in (b"aabcbc", b"aabcbbc", b"xabcbbc")
