@@ -10,7 +10,8 @@ from agentuser import layout
 from agentuser.context import Context
 from agentuser.copies.store import scan, snapshot_store, snapshots
 from agentuser.copies.store.closed import AgentAccess, ClosedFiles
-from agentuser.copies.store.scan import OverBudget, ScanOptions
+from agentuser.copies.store.entry_reader import OverBudget
+from agentuser.copies.store.scan import ScanOptions
 from agentuser.copies.store.snapshot_store import SnapshotStore
 from agentuser.copies.store.snapshots import Snapshot
 from agentuser.errors import Error, explain
@@ -87,7 +88,9 @@ def _take(ctx: Context, row: Checkpoint, access: AgentAccess, forced: bool) -> C
             record_end(ctx, storage, lost)
             earlier = copies.checkpoints(ctx.store, root)
         previous = _latest(storage, earlier)
-        afresh = previous is not None and previous.pack.end > 2 * previous.size + _SLACK
+        afresh = previous is not None and (
+            previous.pack.end > 2 * previous.size + _SLACK or not previous.can_be_built_on()
+        )
         if not forced and earlier and earlier[0].was_over_budget:  # likely again, so count before copying
             scan.of_path(ctx, storage, root, previous, options._replace(only_counts=True))
         taken = scan.of_path(ctx, storage, root, previous, options, afresh)

@@ -101,7 +101,7 @@ def _content(snapshot: Snapshot, entry: FileEntry | None, most: int) -> bytes | 
 
 
 def _start(snapshot: Snapshot, entry: FileEntry | None) -> bytes:
-    return (entry and snapshot.read(entry._replace(size=min(entry.size, 8000)), 8000)) or b""
+    return next(snapshot.chunks(entry), b"")[:8000] if entry and entry.offset >= 0 else b""
 
 
 def list_checkpoints(ctx: Context, request: requests.Checkpoints) -> CheckpointsResult:

@@ -160,9 +160,7 @@ class Merge:
                 raise WriteRefused("you have both changed it, and merging needs git, which is not installed")
             raise WriteRefused("you have both changed the same lines")
         draft.notes["merges"][change.path] = _digest(start, theirs, merged)
-        offset = draft.now.pack.add(merged)
-        draft.now.pack.flush()
-        return wanted._replace(offset=offset, size=len(merged))
+        return draft.now.with_content(wanted, merged)
 
 
 def _digest(*texts: bytes) -> str:

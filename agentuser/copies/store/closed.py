@@ -3,7 +3,7 @@
 import functools
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from agentuser.context import Context
@@ -60,11 +60,21 @@ class ClosedFiles:
         self._made = {guard.path for guard in access.guards if guard.kind == guards.MADE}
         self._classifier: Classifier | None = None
         self._kinds: dict[str, PathKinds] = {}  # by a grant's path
+        self._places: dict[str, list[str]] | None = None  # the names that are secret places, by their folder
 
     def load(self) -> "Classifier":
         """Reads the name lists, which a checkpoint that meets no new name never waits for."""
         self._classifier = self._classifier or name_lists.classifier(self._ctx)
         return self._classifier
+
+    def suspects(self, folder: str, listed: Collection[str]) -> set[str]:
+        """A quick test for a whole folder: any other file there is closed only if it is owner-only."""
+        classifier = self._classifier or self.load()
+        if self._places is None:
+            self._places = {}
+            for above, _, name in (place.rpartition("/") for place in classifier.secret_places):
+                self._places.setdefault(above, []).append(name)
+        return {*filter(classifier.lists.may_match, listed), *self._places.get(folder, ())}
 
     def is_closed(self, path: str, fd: int, mode: int) -> bool:
         """For an open file or folder. `mode` is without any agent's ACL entries."""

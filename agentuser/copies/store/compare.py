@@ -9,7 +9,9 @@ from agentuser.git import repository
 from agentuser.git.index import Index
 from agentuser.git.refs import read as read_refs
 
-_MAX_INDEX = 64 << 20
+MAX_INDEX = 64 << 20
+
+_MAX_WITH_HOLES = 64 << 20
 
 
 class PathChange(NamedTuple):
@@ -49,7 +51,7 @@ def changes(before: Snapshot, after: Snapshot, backwards: bool = False) -> Itera
 def same(left: Snapshot, one: FileEntry | None, right: Snapshot, other: FileEntry | None) -> bool:
     if one is None or other is None:
         return one is other
-    return one.mode == other.mode and same_content(left, one, right, other)
+    return one.mode == other.mode and one.xattrs == other.xattrs and same_content(left, one, right, other)
 
 
 def same_content(left: Snapshot, one: FileEntry, right: Snapshot, other: FileEntry) -> bool:
@@ -62,7 +64,11 @@ def same_content(left: Snapshot, one: FileEntry, right: Snapshot, other: FileEnt
         return one.mtime == other.mtime
     if left.pack.name == right.pack.name and one.offset == other.offset:
         return True
-    return all(map(bytes.__eq__, left.chunks(one), right.chunks(other)))
+    if one.extents != other.extents:  # reading all the holes of a huge file could take days
+        return one.size <= _MAX_WITH_HOLES and all(map(bytes.__eq__, left.chunks(one), right.chunks(other)))
+    if one.digest != other.digest and min(one.digest, other.digest) >= 0:
+        return False
+    return all(map(bytes.__eq__, left.stored(one), right.stored(other)))
 
 
 class GitFolders:
@@ -92,7 +98,7 @@ def only_refreshed(before: Snapshot, after: Snapshot, path: str) -> bool:
 
 def _index(snapshot: Snapshot, git: str) -> Index:
     def read(name: str) -> bytes:
-        if not (content := snapshot.read(snapshot.get(join(git, name)), _MAX_INDEX)):
+        if not (content := snapshot.read(snapshot.get(join(git, name)), MAX_INDEX)):
             raise ValueError(f"the snapshot does not hold {name}")
         return content
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from agentuser.context import Context
+from agentuser.copies.store.snapshots import Attributes
 from agentuser.linux import descriptors
 from agentuser.model import acl, targets
 from agentuser.store import agents
@@ -17,6 +18,7 @@ FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 CTIME_BITS = (1 << 64) - 1  # of a stamp
 
 _NO_ACL = (errno.ENODATA, errno.EOPNOTSUPP)
+_MAX_ATTRIBUTES = 64 << 10  # bytes, of one inode
 
 
 class ProgressMeter:
@@ -40,7 +42,20 @@ class OwnPermissions:
         self._known: dict[bytes, tuple[int, bytes]] = {}
 
     def access(self, fd: int, mode: int) -> tuple[int, bytes]:
-        if not (raw := _attribute(fd, acl.ACCESS)):
+        return self._without_agents(mode, _attribute(fd, acl.ACCESS))
+
+    def with_attributes(self, fd: int, mode: int) -> tuple[int, bytes, Attributes]:
+        """As `access`, and the extended attributes that a user can set."""
+        if not (listed := _attribute_names(fd)):
+            return mode, b"", ()
+        values = {name: _value(fd, name) for name in listed if name == acl.ACCESS or name.startswith("user.")}
+        own = self._without_agents(mode, values.pop(acl.ACCESS, b""))
+        return *own, tuple(sorted(values.items())) if sum(
+            map(len, values.values())
+        ) <= _MAX_ATTRIBUTES else ()
+
+    def _without_agents(self, mode: int, raw: bytes) -> tuple[int, bytes]:
+        if not raw:
             return mode, b""
         if raw not in self._known:
             own = acl.strip(acl.decode(raw), self.agents(), self._ctx.owner.uid)
@@ -85,8 +100,21 @@ def open_by_force(folder: int, name: str, flags: int) -> int:
 
 
 def _attribute(fd: int, name: str) -> bytes:
+    return _value(fd, name) if name in _attribute_names(fd) else b""  # an exception costs more
+
+
+def _attribute_names(fd: int) -> list[str]:
     try:
-        return os.getxattr(fd, name) if name in os.listxattr(fd) else b""  # an exception costs more
+        return os.listxattr(fd)
+    except OSError as error:
+        if error.errno in _NO_ACL:
+            return []
+        raise
+
+
+def _value(fd: int, name: str) -> bytes:
+    try:
+        return os.getxattr(fd, name)
     except OSError as error:
         if error.errno in _NO_ACL:
             return b""

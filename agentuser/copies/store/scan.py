@@ -7,21 +7,24 @@ import errno
 import itertools
 import os
 import stat
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from agentuser.context import Context
-from agentuser.copies.store import build_dirs, snapshot_store, snapshots
+from agentuser.copies.store import build_dirs, databases, snapshots
+from agentuser.copies.store.build_dirs import BuildDirs
 from agentuser.copies.store.closed import ClosedFiles
-from agentuser.copies.store.reading import (
-    FILE,
-    FOLDER,
-    MAX_DEPTH,
-    OwnPermissions,
-    ProgressMeter,
-    open_by_force,
+from agentuser.copies.store.entry_reader import (
+    ALWAYS,
+    NEVER,
+    UNLIMITED,
+    EntryReader,
+    OverBudget,
+    ReadOptions,
+    left_out,
 )
-from agentuser.copies.store.snapshot_store import SMALL, Pack, SnapshotStore
+from agentuser.copies.store.reading import FOLDER, MAX_DEPTH, ProgressMeter
+from agentuser.copies.store.snapshot_store import Pack, SnapshotStore
 from agentuser.copies.store.snapshots import (
     CTIMES,
     FILES,
@@ -29,6 +32,7 @@ from agentuser.copies.store.snapshots import (
     SIZE,
     STAMP,
     SUBFOLDERS,
+    Fields,
     FileEntry,
     FolderRecord,
     Snapshot,
@@ -39,21 +43,9 @@ from agentuser.git import repository
 from agentuser.linux import files, walker
 from agentuser.linux.walker import Folder
 from agentuser.model import names
-from agentuser.tree import survey
 
-if TYPE_CHECKING:
-    from agentuser.git.index import TrackedFolders
-
-UNLIMITED = 1 << 62
-
-_ALWAYS = UNLIMITED + 1  # as a file's size limit: it is kept even over the budget
-_NEVER = -1  # as that limit: only its size and time are noted
-_SECOND = 10**9
-
-
-class OverBudget(Exception):
-    def __init__(self, limit: Literal["files", "size"]) -> None:
-        self.limit = limit
+_BIG = 32 << 20  # such files are copied last, and only as far as the budget goes
+_PLAIN_FILE = FileEntry._fields.index("digest") + 1  # how many fields a file has that is kept, and no more
 
 
 class ScanOptions(NamedTuple):
@@ -68,7 +60,11 @@ class ScanOptions(NamedTuple):
     # and what the agent has made unreadable is read all the same.
     after_session: bool = False
     only_counts: bool = False  # see whether it is within the limits, and keep nothing
-    git_objects: bool = True  # whether their contents are kept
+    git_objects: bool = True  # whether their contents are kept, and those of Git LFS
+    ignored_in: Snapshot | None = (
+        None  # after a session, whose ignore files count. By default the previous one
+    )
+    on_folder: Callable[[int, str], object] | None = None  # gets each that is kept, before its files are read
 
 
 class _ScannedFolder(Folder):
@@ -120,16 +116,21 @@ class Scanner:
         options: ScanOptions,
         afresh: bool,
     ) -> None:
-        self.root, self.options, self.owner = root, options, ctx.owner
+        self.root, self.options = root, options
         self.reuses = previous is not None and not afresh
         self.pack = previous.pack if previous and self.reuses else Pack(storage)
         self.previous = previous or Snapshot(self.pack)
         self.taken = Snapshot(self.pack)
-        self.permissions, self.meter = OwnPermissions(ctx), ProgressMeter(ctx.progress)
-        self.files = self.size = self.device = self._top = 0
-        self._tracked: dict[str, TrackedFolders] = {}  # by the top of a work tree
-        self.began = int(survey.now() * _SECOND) - 1000  # a float is not exact
-        self.last_offset = self.pack.end + storage.room()
+        reading = ReadOptions(
+            options.max_size, options.closed_files, options.after_session, options.only_counts
+        )
+        self.reader = EntryReader(ctx, root, self.pack, storage.room(), reading)
+        self.meter = ProgressMeter(ctx.progress)
+        self.files = self.device = 0
+        self._build_dirs: BuildDirs
+        is_strict = options.max_size < UNLIMITED and not options.after_session
+        self._put_off_above = min(_BIG, options.max_size // 16) if is_strict else UNLIMITED
+        self._put_off: list[tuple[int, str]] = []  # the room that each takes, and its path
         special = (*options.closed, *options.closed_if_new, *options.needed)
         self.special_folders = {path.rpartition("/")[0] for path in special}
         self.needed_folders = {above for path in options.needed for above in upwards(path)}
@@ -144,12 +145,16 @@ class Scanner:
         self.device, taken.only = os.fstat(top).st_dev, only
         try:
             if only:
+                self._tell(top, "")
                 self._record(top, "", FileEntry(stat.S_IFDIR), [only], (), "")
             else:
-                self._top = top
+                before = (self.options.ignored_in or previous) if self.options.after_session else None
+                self._build_dirs = BuildDirs(self.root, top, before)
                 if first := self._visit(os.dup(top), "", 0, work_tree, ""):
                     walker.walk(first, self._enter)
             self.pack.flush()
+            for _, path in () if self.options.only_counts else sorted(self._put_off):
+                self._add_big(top, path)
         except BaseException:
             self.pack.cut(start)
             raise
@@ -165,13 +170,10 @@ class Scanner:
             fd = files.open_exact(folder or ".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=top)
             found = os.lstat(name or ".", dir_fd=fd)
             if is_folder:
-                mode, own_acl = self.permissions.access(fd, found.st_mode)
-                return FileEntry(mode, gid=found.st_gid, acl=own_acl, default=self.permissions.default(fd))
-            return (
-                None
-                if stat.S_ISDIR(found.st_mode)
-                else FileEntry(*self._entry(fd, folder, name, found, old, most))
-            )
+                return self.reader.folder(fd, found)
+            if stat.S_ISDIR(found.st_mode):
+                return None
+            return FileEntry(*self.reader.file(fd, folder, name, found, old if self.reuses else None, most))
         except OSError as error:
             if error.errno in walker.GONE:
                 return None
@@ -180,6 +182,25 @@ class Scanner:
             self.pack.flush()
             if fd >= 0:
                 os.close(fd)
+
+    def _add_big(self, top: int, path: str) -> None:
+        """Copy a file that was put off. If it does not fit, it stays left out."""
+        (folder, _, name), end, size = path.rpartition("/"), self.pack.end, self.reader.size
+        try:
+            entry = self.look_at(top, path, False, self.previous.get(path), self.options.max_file_size)
+            self._count(0)
+            fd = files.open_exact(folder or ".", dir_fd=top)
+        except (OSError, OverBudget):
+            self.pack.cut(end)
+            self.reader.size = size
+            return
+        self.taken.put(path, False, entry)
+        self.taken.update(folder, databases.torn(fd, self.taken.fields(folder), [name]))
+        os.close(fd)
+
+    def _tell(self, fd: int, path: str) -> None:
+        if self.options.on_folder:
+            self.options.on_folder(fd, path)
 
     def _enter(self, parent: _ScannedFolder, name: str) -> _ScannedFolder | None:
         options, path = self.options, join(parent.relative, name)
@@ -192,7 +213,7 @@ class Scanner:
             self._leave_out(path, snapshots.OVER_BUDGET)
         else:
             try:
-                fd = self._open(parent.fd, name, FOLDER)
+                fd = self.reader.open(parent.fd, name, FOLDER)
             except PermissionError:
                 self._leave_out(path, snapshots.UNREADABLE)
             except OSError as error:
@@ -236,47 +257,37 @@ class Scanner:
         if found.st_dev != self.device:
             self._leave_out(path, snapshots.MOUNT)
             return None
-        stamp, old = self._stamp(found), self.previous.folders.get(path)
+        stamp, old = self.reader.stamp(found), self.previous.folders.get(path)
         is_same = self.reuses and old is not None and stamp != 0 and old[STAMP] == stamp
-        if old and is_same and path not in self.special_folders and self._reuse(fd, old):
-            self.taken.folders[path] = old
-            return old[FILES].split("/"), old[SUBFOLDERS], path in self.repositories
+        if old and is_same and path not in self.special_folders:
+            self._tell(fd, path)
+            if self._reuse(fd, old):
+                self.taken.folders[path] = old
+                return old[FILES].split("/"), old[SUBFOLDERS], path in self.repositories
         was = self.previous.get(path, True)
         is_same = is_same or (was is not None and stamp != 0 and was.stamp == stamp)
         may_go = bool(path) and not git and not self._was_kept(path, old) and not self._is_needed(path)
-        was_build_dir = is_same and was is not None and was.text == snapshots.BUILD_DIR
-        if may_go and was_build_dir and not self._is_tracked(path, work_tree):  # which saves listing it
+        name = (path or self.root).rpartition("/")[2]
+        was_build_dir = may_go and is_same and was is not None and was.text == snapshots.BUILD_DIR
+        is_certain = was_build_dir and name not in build_dirs.lists()["names_if_ignored"]
+        if is_certain and not self._build_dirs.is_tracked(path, work_tree):  # which saves listing it
             self._leave_out(path, snapshots.BUILD_DIR, stamp)
             return None
         listed, subfolders, is_whole = self._names(fd, path, old)
-        name, holds = (path or self.root).rpartition("/")[2], {*listed, *subfolders}
+        holds = {*listed, *subfolders}
         is_git = repository.is_repository(name, holds.__contains__)
-        is_build_dir = may_go and not is_git and build_dirs.is_build_dir(name, holds)
-        if is_build_dir and not self._is_tracked(path, work_tree):
+        if may_go and not is_git and self._build_dirs.has(path, holds, work_tree):
             self._leave_out(path, snapshots.BUILD_DIR, stamp)
             return None
-        mode, own_acl = self.permissions.access(fd, found.st_mode)
-        if path and not (was and was.mode) and self._is_closed(path, fd, mode):
+        own = self.reader.folder(fd, found)
+        if path and not (was and was.mode) and self.reader.is_closed(path, fd, own.mode):
             self._leave_out(path, snapshots.CLOSED)
             return None
-        why = "" if is_whole else snapshots.OVER_BUDGET
-        own = FileEntry(mode, 0, 0, stamp, -1, why, found.st_gid, own_acl, self.permissions.default(fd))
-        self._record(fd, path, own, listed, subfolders, git)
+        self._tell(fd, path)
+        self._record(
+            fd, path, own if is_whole else own._replace(text=snapshots.OVER_BUDGET), listed, subfolders, git
+        )
         return listed, subfolders, is_git
-
-    def _is_tracked(self, path: str, work_tree: str | None) -> bool:
-        """Whether git tracks a file in the folder."""
-        if work_tree is None:
-            return False
-        if work_tree not in self._tracked:
-            from agentuser.git.index import TrackedFolders  # only a tree with build output needs it
-
-            # A draft's files are not at the root's path, so what lies inside is opened from the top.
-            is_inside = names.inside(work_tree, self.root)
-            place = work_tree[len(self.root) + 1 :] if is_inside else work_tree
-            self._tracked = {top: one for top, one in self._tracked.items() if names.inside(work_tree, top)}
-            self._tracked[work_tree] = TrackedFolders(place, self._top)
-        return self._tracked[work_tree].holds(absolute(self.root, path)[len(work_tree) + 1 :])
 
     def _reuse(self, fd: int, old: FolderRecord) -> bool:
         """For a folder whose names are the same: whether no file has changed.
@@ -292,7 +303,7 @@ class Scanner:
                 return False
         except OSError:
             return False
-        self.size += old[SIZE]
+        self.reader.size += old[SIZE]
         return True
 
     def _was_kept(self, path: str, old: FolderRecord | None) -> bool:
@@ -324,135 +335,68 @@ class Scanner:
         self, fd: int, path: str, own: FileEntry, listed: list[str], subfolders: tuple[str, ...], git: str
     ) -> None:
         """Look at each of a folder's files, and add the folder to the snapshot."""
-        options, before = self.options, self.previous.entries(path)
-        entries: dict[str, tuple[Any, ...]] = {OWN: tuple(own)}
-        is_special, is_plain = path in self.special_folders, not own.text
-        largest = options.max_file_size
+        options, before, read = self.options, self.previous.fields(path), self.reader.file
+        entries: dict[str, Fields] = {OWN: own.fields()}
+        is_special, is_plain, counted = path in self.special_folders, not own.text, self.reader.size
+        largest, put_off_above = options.max_file_size, self._put_off_above
         if git:  # a repository is of no use without its packs, however large they are
-            largest = UNLIMITED if options.git_objects or not git.startswith("/objects") else _NEVER
-        ctimes = size = 0
+            is_kept = options.git_objects or not git.startswith(("/objects", "/lfs"))
+            largest, put_off_above = (
+                UNLIMITED if is_kept else NEVER,
+                put_off_above if "/lfs" in git else UNLIMITED,
+            )
+        new = set() if self.taken.only else {name for name in listed if not before.get(name, (0,))[0]}
+        suspects = self.reader.suspects(path, new) if new else ()
+        before, ctimes, unsettled = before if self.reuses else {}, 0, []
         for name in listed:
             old, most = before.get(name), largest
             if is_special:
                 inner = join(path, name)
                 if inner in options.closed or (old is None and inner in options.closed_if_new):
-                    entries[name], is_plain = _left_out(snapshots.CLOSED), False
+                    entries[name], is_plain = left_out(snapshots.CLOSED), False
                     continue
-                most = _ALWAYS if inner in options.needed else most
+                most = ALWAYS if inner in options.needed else most
             try:
                 found = os.lstat(name, dir_fd=fd)
-                entry = self._entry(fd, path, name, found, old, most)
+                if is_put_off := put_off_above < found.st_size <= most:
+                    old, most = None, NEVER
+                entries[name] = entry = read(
+                    fd, path, name, found, old, most, name in suspects if name in new else None
+                )
             except PermissionError:
-                entries[name], is_plain = _left_out(snapshots.UNREADABLE), False
+                entries[name], is_plain = left_out(snapshots.UNREADABLE), False
                 continue
             except OSError as error:
-                if error.errno not in (*walker.GONE, errno.ENXIO, errno.EISDIR):
+                if error.errno not in (*walker.GONE, errno.ENXIO, errno.EISDIR, errno.ESPIPE):
                     raise
                 is_plain = False
                 continue
-            entries[name] = entry
-            mode, length, _, stamp, offset, text = entry[:6]
             ctimes += found.st_ctime_ns
-            size += length if offset >= 0 else 0
-            if not stamp or (text and not stat.S_ISLNK(mode)):
-                is_plain = False
-        self.taken.folders[path] = folder_record(entries, subfolders, own.stamp * is_plain, ctimes, size)
-
-    def _entry(
-        self, folder: int, path: str, name: str, found: os.stat_result, old: FileEntry | None, most: int
-    ) -> tuple[Any, ...]:
-        """A FileEntry's fields, as a plain tuple since this runs for every file. `most` limits its size."""
-        stamp, mode = self._stamp(found), found.st_mode
-        is_new, old = not (old and old.mode), old if self.reuses else None
-        if old and stamp and old.stamp == stamp:
-            is_large = old.size > most or (self.options.after_session and most != _ALWAYS)
-            if not old.left_out or (old.text == snapshots.LARGE and is_large):
-                self.size += old.size if old.offset >= 0 else 0
-                return tuple(old)
-        if stat.S_ISLNK(mode):
-            return mode, 0, found.st_mtime_ns, stamp, -1, os.readlink(name, dir_fd=folder)
-        if not stat.S_ISREG(mode):
-            return mode, 0, found.st_mtime_ns, stamp, -1, ""
-        fd = self._open(folder, name, FILE)
-        try:
-            if (opened := os.fstat(fd)).st_ino != found.st_ino:  # replaced just now
-                if not stat.S_ISREG(opened.st_mode):
-                    raise OSError(errno.ESTALE, "")
-                found, mode, stamp = opened, opened.st_mode, 0
-            mode, own_acl = self.permissions.access(fd, mode)
-            if is_new and self._is_closed(f"{path}/{name}" if path else name, fd, mode):
-                return _left_out(snapshots.CLOSED)
-            if found.st_uid != self.owner.uid:  # as handback will leave it
-                mode &= ~self.owner.umask
-            offset, size, why = self._keep(fd, found.st_size, old, most)
-        finally:
-            os.close(fd)
-        return mode, size, found.st_mtime_ns, stamp, offset, why, found.st_gid, own_acl
-
-    def _keep(self, fd: int, size: int, old: FileEntry | None, most: int) -> tuple[int, int, str]:
-        """The content's offset and size, and why it was left out if it was."""
-        if size > most:
-            return -1, size, snapshots.LARGE
-        self.size += size
-        if self.options.only_counts:
-            return -1, size, snapshots.OVER_BUDGET
-        data = os.read(fd, size) if size <= SMALL else None
-        if old and old.offset >= 0 and old.size == size:  # each grant and revoke moves every ctime
-            if data is not None:
-                if data == os.pread(self.pack.fd, size, old.offset):
-                    return old.offset, size, ""
-            elif all(map(bytes.__eq__, snapshot_store.chunks(fd, 0, size), self.previous.chunks(old))):
-                return old.offset, size, ""
-        is_full = size > 0 and self.pack.end + size > self.last_offset
-        if is_full or (self.size > self.options.max_size and most != _ALWAYS):
-            if not self.options.after_session:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) if is_full else OverBudget("size")
-            self.size -= size
-            return -1, size, snapshots.OVER_BUDGET
-        if data is not None:
-            return self.pack.add(data), len(data), ""
-        self.meter.at(self.files)
-        return *self.pack.add_file(fd, size), ""
-
-    def _is_closed(self, path: str, fd: int, mode: int) -> bool:
-        closed_files = self.options.closed_files
-        return (
-            closed_files is not None
-            and not self.taken.only
-            and closed_files.is_closed(f"{self.root}/{path}", fd, mode)
+            if len(entry) != _PLAIN_FILE or found.st_size > _BIG or not entry[3]:
+                whole = FileEntry(*entry)
+                is_plain = is_plain and bool(whole.stamp) and not whole.left_out and whole.size <= _BIG
+                unsettled += [name] * (not whole.stamp)
+                self._put_off += [(found.st_blocks, join(path, name))] * (is_put_off and bool(whole.mode))
+                self.meter.at(self.files)
+        unsettled += [name for name in listed if name.endswith(databases.SIDE_ENDINGS)]
+        for name, torn in databases.torn(fd, entries, unsettled).items():
+            entries[name], is_plain = torn.fields(), False
+        size = self.reader.size - counted
+        self.taken.folders[path] = folder_record(
+            entries, subfolders, own.stamp * is_plain, ctimes * is_plain, size
         )
 
-    def _open(self, folder: int, name: str, flags: int) -> int:
-        try:
-            return os.open(name, flags, dir_fd=folder)
-        except PermissionError:
-            if not self.options.after_session:
-                raise
-        return open_by_force(folder, name, flags)
-
-    def _stamp(self, found: os.stat_result) -> int:
-        """0 for an inode that has only just changed: a second change in that tick would leave no trace."""
-        ctime = found.st_ctime_ns
-        if ctime >= self.began or (not ctime % _SECOND and ctime >= self.began - _SECOND):
-            return 0
-        return found.st_ino << 64 | ctime
-
     def _leave_out(self, path: str, why: str, stamp: int = 0) -> None:
-        self.taken.folders[path] = folder_record({OWN: _left_out(why, stamp)})
+        self.taken.folders[path] = folder_record({OWN: left_out(why, stamp)})
 
     def _count(self, more: int) -> None:
         self.files += more
         if not self.options.after_session:
             if self.files > self.options.max_files:
                 raise OverBudget("files")
-            if self.size > self.options.max_size:
+            if self.reader.size > self.options.max_size:
                 raise OverBudget("size")
         self.meter.at(self.files)
-
-
-def _left_out(why: str, stamp: int = 0) -> tuple[Any, ...]:
-    """The fields of the entry for what was not looked at."""
-    return 0, 0, 0, stamp, -1, why
 
 
 def _is_folder(fd: int, name: str) -> bool:

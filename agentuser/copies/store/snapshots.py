@@ -4,11 +4,12 @@ import itertools
 import marshal
 import os
 import stat
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, Final, NamedTuple
 
 from agentuser.copies.store import snapshot_store
-from agentuser.copies.store.snapshot_store import Pack, SnapshotStore
+from agentuser.copies.store.snapshot_store import CHUNK, Extents, Pack, SnapshotStore
 from agentuser.copies.store.tree_paths import join, upwards
 from agentuser.errors import Error
 
@@ -20,11 +21,21 @@ UNREADABLE = "unreadable"
 MOUNT = "another mount"
 TOO_DEEP = "nested too deeply"
 OVER_BUDGET = "over the budget"
+TORN = "it changed while it was copied"
 
 OWN = ""  # in a folder's entries, the name of the folder itself
-_FORMAT = 1
+PACK_SHIFT = 56  # the bits of an offset above these say which of a snapshot's `more_packs` it is in, from 1
+
+_FORMAT = 2  # the first had no digests
 _CACHED = 64
 _BATCH = 500
+
+Attributes = tuple[tuple[str, bytes], ...]
+Fields = tuple[Any, ...]  # those of a FileEntry, without the defaults at its end
+
+
+class Damaged(Error):
+    """A saved snapshot cannot be read."""
 
 
 class FileEntry(NamedTuple):
@@ -37,6 +48,22 @@ class FileEntry(NamedTuple):
     gid: int = -1
     acl: bytes = b""  # the owner's own
     default: bytes = b""
+    digest: int = -1  # the CRC-32 of what the pack holds of it
+    inode: int = 0  # its number, if it has several names
+    xattrs: Attributes = ()
+    extents: Extents | None = None  # if it has holes. The pack then holds only these parts, end to end
+
+    def fields(self) -> Fields:
+        count = len(self)
+        while count > 1 and self[count - 1] == _DEFAULTS[count - 1]:
+            count -= 1
+        return self[:count]
+
+    @property
+    def stored_size(self) -> int:
+        if self.offset < 0:
+            return 0
+        return self.size if self.extents is None else sum(length for _, length in self.extents)
 
     @property
     def is_file(self) -> bool:
@@ -51,6 +78,8 @@ class FileEntry(NamedTuple):
         return "" if self.is_link else self.text
 
 
+_DEFAULTS = FileEntry(0)
+
 # A folder's record is a plain tuple, since marshal stores no other kind. These are its positions:
 STAMP: Final = 0  # the folder's, or 0 if the next scan must look at each entry again
 FILES: Final = 1  # the names of all that it holds but folders, joined by "/"
@@ -62,7 +91,7 @@ FolderRecord = tuple[int, str, int, int, tuple[str, ...], bytes]
 
 
 def folder_record(
-    entries: dict[str, tuple[Any, ...]],
+    entries: dict[str, Fields],
     subfolders: tuple[str, ...] = (),
     stamp: int = 0,
     ctimes: int = 0,
@@ -80,6 +109,10 @@ class Snapshot:
         self.name = ""  # once it is saved
         self.folders: dict[str, FolderRecord] = {}
         self.repositories: list[str] = []  # git folders
+        self.more_packs: tuple[Pack, ...] = ()  # only in one that is worked out from others, and never saved
+        self.sample: tuple[int, int] | None = (
+            None  # where its pack ended when it was saved, and `Pack.sample`
+        )
         self._unpacked: dict[str, dict[str, FileEntry]] = {}
 
     @property
@@ -94,15 +127,30 @@ class Snapshot:
         """One that can be changed apart from this one."""
         other = Snapshot(self.pack, self.only)
         other.name, other.repositories, other.folders = self.name, self.repositories, dict(self.folders)
+        other.more_packs = self.more_packs
         return other
+
+    def can_be_built_on(self) -> bool:
+        """For a saved one: whether it has digests, and its pack shows no sign of damage."""
+        return bool(
+            self.sample and self.pack.sample(self.sample[0]) == self.sample[1] and not self.pack.is_damaged()
+        )
+
+    def fields(self, folder: str) -> dict[str, Fields]:
+        """As `entries`, but quicker, and for the caller to keep."""
+        found: dict[str, Fields] = (
+            marshal.loads(self.folders[folder][ENTRIES]) if folder in self.folders else {}
+        )
+        return found
 
     def entries(self, folder: str) -> dict[str, FileEntry]:
         """The folder's own, and those of all in it but subfolders."""
         if folder not in self._unpacked:
             if len(self._unpacked) > _CACHED:
                 self._unpacked.clear()
-            raw = marshal.loads(self.folders[folder][ENTRIES]) if folder in self.folders else {}
-            self._unpacked[folder] = {name: FileEntry(*fields) for name, fields in raw.items()}
+            self._unpacked[folder] = {
+                name: FileEntry(*fields) for name, fields in self.fields(folder).items()
+            }
         return self._unpacked[folder]
 
     def get(self, path: str, is_folder: bool = False) -> FileEntry | None:
@@ -115,14 +163,18 @@ class Snapshot:
 
     def put(self, path: str, is_folder: bool, entry: FileEntry | None) -> None:
         folder, _, name = (path, "", OWN) if is_folder else path.rpartition("/")
+        self.update(folder, {name: entry})
+
+    def update(self, folder: str, changed: Mapping[str, FileEntry | None]) -> None:
         entries, self.name = self.entries(folder), ""
-        if entry is None:
-            entries.pop(name, None)
-        else:
-            entries[name] = entry
+        for name, entry in changed.items():
+            if entry is None:
+                entries.pop(name, None)
+            else:
+                entries[name] = entry
         if entries:
-            size = sum(one.size for one in entries.values())
-            plain = {key: tuple(one) for key, one in entries.items()}
+            size = sum(one.stored_size for one in entries.values())
+            plain = {key: one.fields() for key, one in entries.items()}
             subfolders = self.folders[folder][SUBFOLDERS] if folder in self.folders else ()
             self.folders[folder] = folder_record(plain, subfolders, size=size)
         else:
@@ -142,26 +194,77 @@ class Snapshot:
                     if entry.left_out:
                         yield join(folder, name), entry.left_out
 
+    def locate(self, entry: FileEntry) -> tuple[Pack, int]:
+        """Where a kept content is."""
+        number, offset = divmod(entry.offset, 1 << PACK_SHIFT)
+        return self.more_packs[number - 1] if number else self.pack, offset
+
+    def stored(self, entry: FileEntry) -> Iterator[bytes]:
+        """What the pack holds of a file, which lacks its holes."""
+        pack, offset = self.locate(entry)
+        return snapshot_store.chunks(pack.fd, offset, entry.stored_size)
+
     def chunks(self, entry: FileEntry) -> Iterator[bytes]:
-        return snapshot_store.chunks(self.pack.fd, entry.offset, entry.size)
+        """A file's content, unchecked, in pieces of the same size whether or not it has holes."""
+        if entry.extents is None:
+            yield from self.stored(entry)
+            return
+        pack, offset = self.locate(entry)
+        for at in range(0, entry.size, CHUNK):
+            chunk, place = bytearray(min(CHUNK, entry.size - at)), offset
+            for start, length in entry.extents:
+                first, last = max(start, at), min(start + length, at + CHUNK)
+                if first < last:
+                    chunk[first - at : last - at] = os.pread(pack.fd, last - first, place + first - start)
+                place += length
+            yield bytes(chunk)
+
+    def is_intact(self, entry: FileEntry) -> bool:
+        """Whether a kept content is as it was stored. Without a digest, one that is all zeros is not."""
+        digest, size, is_blank = 0, 0, entry.size > 0
+        for chunk in self.stored(entry):
+            digest, size = zlib.crc32(chunk, digest), size + len(chunk)
+            is_blank = is_blank and entry.digest < 0 and not chunk.strip(b"\0")
+        if size == entry.stored_size and (digest == entry.digest if entry.digest >= 0 else not is_blank):
+            return True
+        self.locate(entry)[0].note_damage()
+        return False
 
     def read(self, entry: FileEntry | None, most: int) -> bytes | None:
-        """None unless it is a file whose content was kept, of at most that size."""
+        """None unless it is a file whose content was kept and is intact, of at most that size."""
         if entry is None or not entry.is_file or entry.offset < 0 or entry.size > most:
             return None
-        return b"".join(self.chunks(entry))
+        return b"".join(self.chunks(entry)) if self.is_intact(entry) else None
+
+    def with_content(self, entry: FileEntry, content: bytes) -> FileEntry:
+        """The entry for another content, which is added to the last of the packs."""
+        pack = (self.pack, *self.more_packs)[-1]
+        offset = pack.add(content) | len(self.more_packs) << PACK_SHIFT
+        pack.flush()
+        return entry._replace(
+            size=len(content), offset=offset, text="", digest=zlib.crc32(content), inode=0, extents=None
+        )
 
     def save(self, storage: SnapshotStore, durably: bool = False) -> None:
         name = self.name or snapshot_store.fresh_name("list")
         fd = storage.open(name, os.O_WRONLY | os.O_CREAT)
         if not self.name:
-            head = (_FORMAT, self.pack.name, self.pack.end, self.only, self.repositories, len(self.folders))
+            pack = self.pack
+            self.sample = pack.end, pack.sample(pack.end)
+            head = (
+                _FORMAT,
+                pack.name,
+                pack.end,
+                self.only,
+                self.repositories,
+                len(self.folders),
+                self.sample[1],
+            )
             try:
                 with open(fd, "wb", closefd=False) as file:
                     parts: Iterator[Any] = itertools.chain([head], _batches(self.folders))
                     for part in parts:
-                        raw = marshal.dumps(part, 2)
-                        file.writelines((len(raw).to_bytes(8, "big"), raw))
+                        file.write(framed(part))
             except OSError:
                 storage.remove(name)
                 raise
@@ -177,8 +280,22 @@ def _batches(folders: dict[str, FolderRecord]) -> Iterator[dict[str, FolderRecor
         yield batch
 
 
-def _read_part(file: BinaryIO) -> Any:
-    return marshal.loads(file.read(int.from_bytes(file.read(8), "big")))
+def framed(value: Any) -> bytes:
+    """A part of a saved file: its CRC-32, its length, and the value marshalled."""
+    raw = marshal.dumps(value, 2)
+    return zlib.crc32(raw).to_bytes(4, "big") + len(raw).to_bytes(4, "big") + raw
+
+
+def read_part(file: BinaryIO) -> Any:
+    """Raises one of DAMAGE. In the first format, a part has zeros in place of its CRC-32."""
+    digest, length = divmod(int.from_bytes(file.read(8), "big"), 1 << 32)
+    raw = file.read(min(length, os.fstat(file.fileno()).st_size))
+    if len(raw) != length or digest not in (0, zlib.crc32(raw)):
+        raise ValueError
+    return marshal.loads(raw)
+
+
+DAMAGE = (FileNotFoundError, EOFError, ValueError, TypeError, LookupError, OverflowError, MemoryError)
 
 
 def load(storage: SnapshotStore, name: str, beside: Snapshot | None = None) -> Snapshot:
@@ -187,20 +304,24 @@ def load(storage: SnapshotStore, name: str, beside: Snapshot | None = None) -> S
         return beside
     try:
         with open(storage.open(name), "rb", closefd=False) as file:
-            version, pack_name, end, only, repositories, count = _read_part(file)
+            version, pack_name, end, only, repositories, count, *sample = read_part(file)
             folders: dict[str, FolderRecord] = {}
             known = beside.folders if beside else {}
             while len(folders) < count:
-                for path, record in dict(_read_part(file)).items():
+                for path, record in dict(read_part(file)).items():
                     folders[path] = known[path] if known.get(path) == record else record
         pack = beside.pack if beside and beside.pack.name == pack_name else Pack(storage, pack_name)
-        if version != _FORMAT or pack.end < end:
+        if version not in (1, _FORMAT) or pack.end < end:
             raise ValueError
-    except (FileNotFoundError, EOFError, ValueError, TypeError, OverflowError, MemoryError):
-        raise Error(
+        snapshot = Snapshot(pack, only)
+        snapshot.name, snapshot.repositories, snapshot.folders = name, repositories, folders
+        snapshot.sample = (end, sample[0]) if sample else None
+        if version == 1:  # which has no CRC-32, so damage shows only when all of it is unpacked
+            for path, (_, _, _, _, _, _) in folders.items():
+                snapshot.entries(path)
+    except (*DAMAGE, AttributeError):
+        raise Damaged(
             f"the copy {storage.path}/{name} is gone or damaged, as after a power cut",
             "see `agentuser checkpoints` for an earlier one",
         ) from None
-    snapshot = Snapshot(pack, only)
-    snapshot.name, snapshot.repositories, snapshot.folders = name, repositories, folders
     return snapshot

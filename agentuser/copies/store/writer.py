@@ -4,6 +4,8 @@ import errno
 import os
 import stat
 import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from agentuser.context import Context
 from agentuser.copies.store import snapshot_store
@@ -15,6 +17,8 @@ from agentuser.linux import descriptors, files
 from agentuser.model import acl
 
 CHANGED = "it has changed since"
+DAMAGED = "its copy is damaged"
+TEMPORARY = ".agentuser-"  # how the name of a file begins while it is written
 
 
 class WriteRefused(Exception):
@@ -28,7 +32,7 @@ class Writer:
         self._top, self._meter, self._durably, self._steps = top, meter, durably, 0
         # A file is written under this name first. It is the same at each attempt, so that the next attempt
         # clears what a kill has left.
-        self._temporary = f".agentuser-{zlib.crc32(os.fsencode(salt)):08x}"
+        self._temporary = f"{TEMPORARY}{zlib.crc32(os.fsencode(salt)):08x}"
         self._folder: tuple[str, int] | None = None
         self._modes: list[tuple[str, FileEntry]] = []
 
@@ -59,6 +63,7 @@ class Writer:
         writable = entry._replace(mode=entry.mode | stat.S_IRWXU)
         try:
             if exists:
+                _keep_only_attributes(self._open(path), entry)
                 _set_permissions(self._open(path), writable)
             else:
                 self.put(path, writable, b"", None)
@@ -69,15 +74,50 @@ class Writer:
 
     def put(self, path: str, entry: FileEntry, source: Snapshot | bytes, expected: FileEntry | None) -> None:
         """An entry without an mtime gets the present one."""
-        try:
-            folder, name = self._place(path)
-            self._clear(folder)
+        self.put_together([(path, entry, expected)], source)
+
+    def put_together(
+        self, changes: Sequence[tuple[str, FileEntry | None, FileEntry | None]], source: Snapshot | bytes
+    ) -> None:
+        """Each is a path in the same folder, its new entry or None, and what is expected there.
+
+        None of them changes until all are written and checked.
+        """
+        with self._staging(changes[0][0], len(changes)) as (folder, temporaries):
+            for (_, entry, _), temporary in zip(changes, temporaries, strict=True):
+                if entry:
+                    self._make(folder, temporary, entry, source)
+            for path, _, expected in changes:
+                _expect(folder, path.rpartition("/")[2], expected)
+            for (path, entry, _), temporary in zip(changes, temporaries, strict=True):
+                if entry:
+                    os.rename(temporary, path.rpartition("/")[2], src_dir_fd=folder, dst_dir_fd=folder)
+                else:
+                    os.unlink(path.rpartition("/")[2], dir_fd=folder)
+
+    def link(self, path: str, other: str, expected: FileEntry | None) -> None:
+        """Make the path another name of the file at `other`."""
+        with self._staging(path, 1) as (folder, (temporary,)):
+            above, _, name = other.rpartition("/")
+            source = files.open_exact(above or ".", dir_fd=self._top, resolve=files.RESOLVE_NO_XDEV)
             try:
-                self._make(folder, entry, source)
-                _expect(folder, name, expected)
-                os.rename(self._temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
+                os.link(name, temporary, src_dir_fd=source, dst_dir_fd=folder, follow_symlinks=False)
+            finally:
+                os.close(source)
+            _expect(folder, path.rpartition("/")[2], expected)
+            os.rename(temporary, path.rpartition("/")[2], src_dir_fd=folder, dst_dir_fd=folder)
+            _clear(folder, [temporary])  # which is still there if both were names of one file already
+
+    @contextmanager
+    def _staging(self, path: str, count: int) -> Iterator[tuple[int, list[str]]]:
+        """The path's folder, and free names in it."""
+        temporaries = [self._temporary + "+" * number for number in range(count)]
+        try:
+            _clear(folder := self._place(path)[0], temporaries)
+            try:
+                yield folder, temporaries
             except BaseException:
-                self._clear(folder)
+                _clear(folder, temporaries)
                 raise
         except OSError as error:
             raise _refused(error) from None
@@ -88,27 +128,27 @@ class Writer:
             fd = files.open_exact(name, os.O_WRONLY | os.O_NONBLOCK, dir_fd=self._top)
             try:
                 _fill(fd, entry, source)
-                os.ftruncate(fd, entry.size)
+                _keep_only_attributes(fd, entry)
                 _set_permissions(fd, entry)
             finally:
                 os.close(fd)
         except OSError as error:
             raise _refused(error) from None
 
-    def _make(self, folder: int, entry: FileEntry, source: Snapshot | bytes) -> None:
+    def _make(self, folder: int, name: str, entry: FileEntry, source: Snapshot | bytes) -> None:
         if entry.is_link:
-            os.symlink(entry.text, self._temporary, dir_fd=folder)
+            os.symlink(entry.text, name, dir_fd=folder)
         elif stat.S_ISDIR(entry.mode):
-            os.mkdir(self._temporary, 0o700, dir_fd=folder)
-            fd = files.open_exact(self._temporary, os.O_PATH | os.O_DIRECTORY, dir_fd=folder)
+            os.mkdir(name, 0o700, dir_fd=folder)
+            fd = files.open_exact(name, os.O_PATH | os.O_DIRECTORY, dir_fd=folder)
             try:
                 _set_permissions(fd, entry)
             finally:
                 os.close(fd)
         elif not entry.is_file:
-            os.mknod(self._temporary, entry.mode, dir_fd=folder)
+            os.mknod(name, entry.mode, dir_fd=folder)
         else:
-            fd = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
             try:
                 _fill(fd, entry, source)
                 _set_permissions(fd, entry)
@@ -118,14 +158,6 @@ class Writer:
                     os.fsync(fd)
             finally:
                 os.close(fd)
-
-    def _clear(self, folder: int) -> None:
-        try:
-            os.unlink(self._temporary, dir_fd=folder)
-        except IsADirectoryError:
-            os.rmdir(self._temporary, dir_fd=folder)
-        except FileNotFoundError:
-            pass
 
     def _place(self, path: str) -> tuple[int, str]:
         folder, _, name = path.rpartition("/")
@@ -146,16 +178,37 @@ class Writer:
         self._folder = None
 
 
+def _clear(folder: int, names: Sequence[str]) -> None:
+    for name in names:
+        try:
+            os.unlink(name, dir_fd=folder)
+        except IsADirectoryError:
+            os.rmdir(name, dir_fd=folder)
+        except FileNotFoundError:
+            pass
+
+
 def _fill(fd: int, entry: FileEntry, source: Snapshot | bytes) -> None:
+    """Nothing is written unless the copy is intact."""
     if isinstance(source, bytes):
-        snapshot_store.write_all(fd, source, 0)
-    elif snapshot_store.copy_range(source.pack.fd, entry.offset, fd, 0, entry.size) != entry.size:
-        raise WriteRefused("its copy is damaged")
+        return snapshot_store.write_all(fd, source, 0)
+    if entry.offset < 0 or not source.is_intact(entry):
+        raise WriteRefused(DAMAGED)
+    pack, offset = source.locate(entry)
+    if os.fstat(fd).st_size:
+        os.ftruncate(fd, 0)
+    for start, length in ((0, entry.size),) if entry.extents is None else entry.extents:
+        snapshot_store.copy_range(pack.fd, offset, fd, start, length)
+        offset += length
+    if entry.extents is not None:
+        os.ftruncate(fd, entry.size)
 
 
 def _set_permissions(fd: int, entry: FileEntry) -> None:
     """An entry with no group of its own keeps what its folder hands down, a default ACL included."""
     link = descriptors.link_to(fd)
+    for name, value in entry.xattrs:
+        os.setxattr(link, name, value)
     if entry.gid >= 0:
         try:
             if os.fstat(fd).st_gid != entry.gid:
@@ -170,6 +223,13 @@ def _set_permissions(fd: int, entry: FileEntry) -> None:
             if error.errno != errno.EOPNOTSUPP:
                 raise
     os.chmod(link, stat.S_IMODE(entry.mode))
+
+
+def _keep_only_attributes(fd: int, entry: FileEntry) -> None:
+    link, wanted = descriptors.link_to(fd), dict(entry.xattrs)
+    for name in os.listxattr(link):
+        if name.startswith("user.") and name not in wanted:
+            os.removexattr(link, name)
 
 
 def _expect(folder: int, name: str, expected: FileEntry | None) -> None:
