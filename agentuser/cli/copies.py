@@ -1,5 +1,6 @@
 """diff, undo, accept, review and checkpoints."""
 
+import os
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from agentuser.cli import output, patches
 from agentuser.cli.options import AnyAgent, DryRun, Json, OwnerName
-from agentuser.model import risks, units
+from agentuser.model import names, risks, units
 from agentuser.protocol import copies
 
 Paths = Annotated[
@@ -115,17 +116,47 @@ def accept(
     remote: Annotated[
         list[str] | None, typer.Option("--remote", metavar="NAME", help="Take this git remote or submodule.")
     ] = None,
+    ours: Annotated[
+        list[str] | None,
+        typer.Option("--ours", metavar="PATH", help="Keep your version, and drop the agent's."),
+    ] = None,
+    theirs: Annotated[
+        list[str] | None,
+        typer.Option("--theirs", metavar="PATH", help="Settle a conflict with the agent's version."),
+    ] = None,
+    markers: Annotated[
+        bool, typer.Option("--markers", help="Write other conflicts into your files, with conflict markers.")
+    ] = False,
     session: Session = None,
     agent: AnyAgent = None,
     dry_run: DryRun = False,
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> int:
-    """Take a draft's work, or a withheld file. A conflict exits with 1."""
-    client = output.client(owner)
-    result = client.accept(paths or (), agent=agent, session=session, remotes=remote or (), dry_run=dry_run)
+    """Take a draft's work, or a withheld file. Exits with 1 if any work stays behind."""
+    result = output.client(owner).accept(
+        paths or (),
+        agent=agent,
+        session=session,
+        remotes=remote or (),
+        ours=ours or (),
+        theirs=theirs or (),
+        markers=markers,
+        dry_run=dry_run,
+    )
     output.emit(result, as_json, lambda _: _print_accept(result, dry_run))
-    return int(bool(result["conflicts"]))
+    return int(not result["complete"])
+
+
+def _ref_line(ref: copies.MovedRef, dry_run: bool) -> str:
+    name, place = ref["name"].removeprefix("refs/heads/"), ref["repository"]
+    where = f" in {output.short(place)}" * (not names.inside(os.getcwd(), place))
+    if ref["how"] == "fast-forwarded":
+        return f"{name}{where} {'would move' if dry_run else 'has moved'} up to the agent's commits"
+    if ref["how"] == "merged":
+        return f"the agent's commits {'would be' if dry_run else 'are'} merged into {name}{where}"
+    kind = "the branch " * (name != ref["name"])
+    return f"commits {'would go to' if dry_run else 'are on'} {kind}{name}{where}"
 
 
 def _print_accept(result: copies.AcceptResult, dry_run: bool) -> None:
@@ -137,16 +168,24 @@ def _print_accept(result: copies.AcceptResult, dry_run: bool) -> None:
         _list([[output.short(path)] for path in sorted(result["accepted"])])
     elif not result["changed"]:
         output.line(f"nothing was accepted{source}")
-    for branch in result["branches"]:
-        output.line(f"commits {'would go to' if dry_run else 'are on'} the branch {branch}")
-    if result["fast_forwarded"]:
-        output.line(f"{result['fast_forwarded']} has moved up to the agent's commits")
+    for ref in result["refs"][:_LISTED]:
+        output.line(_ref_line(ref, dry_run))
+    output.more(len(result["refs"]) - _LISTED, "--json lists them")
     if result["remotes"]:
         output.line(
             f"{'would take' if dry_run else 'took'} git's settings for {', '.join(result['remotes'])}"
         )
+    for title, paths in (
+        ("Your version stays:", result["declined"]),
+        ("With conflict markers:", result["marked"]),
+    ):
+        if paths:
+            output.line(title)
+            _list([[output.short(path)] for path in paths])
     _reasons("Not taken:", result["held"])
     _reasons("Conflicts (your files are unchanged, and the agent's stay in the draft):", result["conflicts"])
+    if result["conflicts"]:
+        output.line("To settle them, accept again with --ours PATH, --theirs PATH or --markers")
     if result["undo"]:
         output.line(f"To take this back: agentuser undo --session {result['undo']}")
 

@@ -44,12 +44,25 @@ class CopyMethods(Requester):
         agent: str | None = None,
         session: int | None = None,
         remotes: Sequence[str] = (),
+        ours: StrPath | Sequence[StrPath] = (),
+        theirs: StrPath | Sequence[StrPath] = (),
+        markers: bool = False,
         dry_run: bool = False,
         cwd: StrPath | None = None,
     ) -> copies.AcceptResult:
-        """Take a draft's work, or a withheld file or remote by name. `conflicts` raise nothing."""
+        """Take a draft's work, or a withheld file or remote by name. `conflicts` raise nothing.
+
+        `ours`, `theirs` and `markers` settle them. `complete` is false if any work stays behind.
+        """
         request = requests.Accept(
-            agent, session, *_places(paths, cwd), remotes=list(remotes), dry_run=dry_run
+            agent,
+            session,
+            *_places(paths, cwd),
+            remotes=list(remotes),
+            ours=_places(ours, cwd)[1],
+            theirs=_places(theirs, cwd)[1],
+            markers=markers,
+            dry_run=dry_run,
         )
         return self._ask(request)
 

@@ -54,7 +54,7 @@ def launch(
             # Only root's own agents read everything, and this monitor is for the user who ran sudo.
             unused, connection = connection, Connection("root")
             unused.close(wait=False)
-        if request.create and request.terminals[0] and request.terminals[2]:
+        if request.create and not request.draft and request.terminals[0] and request.terminals[2]:
             request.git_folders = _offer_git_folder(client, request, fds)
         connection.on_notice, connection.on_progress = client.on_notice, client.on_progress
         connection.send(request)

@@ -6,10 +6,8 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from agentuser.agents import exposure
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.git import repository
 from agentuser.grants import granting, validity
 from agentuser.model import guards, names, rights, risks, rules, units, view
 from agentuser.model.records import Agent, Grant, Guard
@@ -18,10 +16,9 @@ from agentuser.protocol.requests import Run
 from agentuser.quoting import quote
 from agentuser.store import copies, grants, reviews
 from agentuser.store.copies import Checkpoint, Draft
-from agentuser.store.locks import Lock
 
 if TYPE_CHECKING:
-    from agentuser.copies.store.closed import AgentAccess
+    from agentuser.copies.drafts.starting import DraftStart
 
 _MANY_DELETED = 10
 _NAMED = 3
@@ -35,6 +32,7 @@ class RunCopies:
         self.rows: list[Checkpoint] = []
         self._guards: list[Guard] = []
         self.drafts: list[Draft] = []
+        self._start: DraftStart | None = None
         agent = ctx.find(name)
         if request.read_all or not self._will_start(request, agent):
             return
@@ -50,8 +48,13 @@ class RunCopies:
             raise Error(
                 "a draft needs the mounts that --bare does without", "leave out --bare, or use another agent"
             )
-        if request.draft and not self.is_drafted(request.cwd):
-            self._make_draft(request.cwd, access, agent)
+        if request.draft or self.drafts:
+            from agentuser.copies.drafts import starting
+
+            self._start = starting.DraftStart(ctx, name, agent.uid if agent else 0, access)
+            self.drafts = self._start.prepare(request.cwd if request.draft else None)
+            if self.is_drafted(request.cwd):
+                request.needs = starting.still_needed(request.needs)
         outside = access._replace(grants=[grant for grant in held if not self.is_drafted(grant.path)])
         command = os.path.basename(request.argv[0])[:100]
         self.rows = checkpoints.take(ctx, name, command, outside, request.checkpoint)
@@ -62,35 +65,14 @@ class RunCopies:
 
     def begin(self, agent: Agent, session: int) -> None:
         """Under the agent's lock, before the session's view is planned."""
-        if self.drafts:
-            copies.use_drafts(self.ctx.store, self.drafts, agent.uid, session, time.time())
-        for draft in self.drafts:
-            exposure.record_read(self.ctx, agent, draft.root, False)
+        if self._start:
+            self._start.begin(agent, session)
 
     def announced(self, session: int) -> None:
+        if self._start:
+            self._start.announce(session)
         if self.rows:
             copies.assign(self.ctx.store, self.rows, session)
-
-    def _make_draft(self, cwd: str, access: "AgentAccess", agent: Agent | None) -> None:
-        """Copy the repository around the folder, if the agent may write that, or else the folder itself."""
-        from agentuser.copies.drafts import lifecycle
-
-        ctx, around = self.ctx, rules.nearest(access.grants, cwd)
-        if around and not around.rights:
-            raise Error(f"cannot make a draft of {cwd}: it is denied to {self.name}", "cd to the project")
-        if around is None or not around.rights & rights.W or not repository.is_work_tree(around.path):
-            target = granting.check(ctx, cwd, rights.RWX, for_copy=True)
-            own = granting.draft(ctx, agent.uid if agent else 0, target, rights.RWX)
-            around = around._replace(path=own.path) if around else own
-            access = access._replace(grants=[*access.grants, around])
-        with Lock(ctx.places, f"draft-{self.name}"):
-            self.drafts = copies.drafts_of(ctx.store, self.name)
-            if inner := [draft for draft in self.drafts if names.inside(draft.root, around.path)]:
-                if inner[0].root == around.path:
-                    return  # another run has just made it
-                message = f"{self.name} has a draft of {inner[0].root} already, which lies in {around.path}"
-                raise Error(message, "accept it and drop it with `agentuser undo`, or use another agent")
-            self.drafts.append(lifecycle.make(ctx, self.name, around.path, access))
 
     def abandon(self) -> None:
         if self.rows:

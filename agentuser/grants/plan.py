@@ -1,19 +1,23 @@
 """Which mounts a session of an agent gets."""
 
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from agentuser.context import Context
+from agentuser.git import outside_folders
 from agentuser.grants import validity
 from agentuser.grants.trees import closed_ancestors
 from agentuser.linux import opening
-from agentuser.model import names, rules, view
+from agentuser.model import names, rights, rules, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.model.view import COVER, Mount
 from agentuser.protocol.session import Cut
 from agentuser.quoting import quote
 from agentuser.store import copies, grants
 from agentuser.store.places import DRAFT_BOX, DRAFT_TREE
+
+_DRAFT = -1  # as the id of the grant that stands for a draft
 
 
 def stale_notice(agent: str, path: str) -> tuple[str, str]:
@@ -31,6 +35,16 @@ def _drafts(ctx: Context, agent: Agent, session: int | None, held: list[Grant]) 
         if session and 0 < row.first_session <= session
         if (around := rules.nearest(held, row.root)) is None or around.rights
     }
+
+
+def _without_real_files(held: list[Grant], drafts: Collection[str], home: str) -> list[Grant]:
+    """A session that has a draft can only read the rest of that repository, whatever is granted."""
+    places = [place for root in drafts for place in outside_folders.places_of(root, home)]
+    inner = [grant.path for grant in held if any(names.inside(grant.path, place) for place in places)]
+    for path in sorted({*places, *inner}):
+        if not any(names.inside(path, root) for root in drafts):
+            held = view.held_down(held, path, rights.R | rights.X)
+    return held
 
 
 class MountPlan:
@@ -55,7 +69,7 @@ class MountPlan:
         drafts = _drafts(ctx, agent, session, held)
         for root in drafts:  # the agent owns all of a draft, so only a deny still counts in it
             held = [g for g in held if not (g.rights and names.inside(g.path, root))]
-            held.append(view.plain_grant(root)._replace(agent=agent.uid, identity="draft"))
+            held.append(view.plain_grant(root)._replace(id=_DRAFT, agent=agent.uid, identity="draft"))
             self.guards = [guard for guard in self.guards if not names.inside(guard.path, root)]
         self.forbidden = [
             g.path for g in held if g.rights and validity.forbidden_by(ctx.policy, ctx.owner, g.path)
@@ -63,6 +77,8 @@ class MountPlan:
         held = [grant._replace(rights=0) if grant.path in self.forbidden else grant for grant in held]
         stale = validity.stale(grant for grant in held if grant.path not in drafts)
         self.grants: list[Grant] = [] if read_all else rules.reachable(held, stale)
+        if drafts:
+            self.grants = _without_real_files(self.grants, drafts, os.path.realpath(ctx.owner.home))
         for path, mount in view.plan(self.grants, self.guards).items():
             if identity := mount.identity or opening.identity(path):
                 self.mounts[path] = mount._replace(identity=identity, draft=drafts.get(path, ""))

@@ -86,12 +86,24 @@ class UndoResult(Chosen, Changed):
     undo: int | None  # its own number: undoing that session takes it back
 
 
+class MovedRef(TypedDict):
+    """One under agent/NAME that has arrived, or the owner's own branch. `repository` is its work tree."""
+
+    repository: str
+    name: str
+    how: Literal["arrived", "fast-forwarded", "merged"]
+
+
 class AcceptResult(Chosen, Changed):
+    complete: bool  # no work that was asked for stays behind, and no conflict is left
     accepted: list[str]
     count: int
     conflicts: list[Reason]
     held: list[Reason]  # what stays in the draft for another reason
-    branches: list[str]  # those that got commits
+    declined: list[str]  # where the owner's version stays, by `ours`
+    marked: list[str]  # files that now have conflict markers
+    refs: list[MovedRef]  # of all its repositories
+    branches: list[str]  # those of the project's own repository that got commits
     fast_forwarded: str | None  # the owner's branch
     remotes: list[str]
     undo: int | None  # undoing that session takes it back

@@ -262,6 +262,9 @@ class Undo(AboutSession, Request[copies.UndoResult], tag="Undo"):
 
 class Accept(AboutSession, Request[copies.AcceptResult], tag="Accept"):
     remotes: Sequence[str] = ()
+    ours: Sequence[str] = ()  # paths whose conflicts are settled with the owner's version
+    theirs: Sequence[str] = ()  # with the agent's
+    markers: bool = False  # the other conflicts in texts are written with markers
     dry_run: bool = False
 
 

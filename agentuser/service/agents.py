@@ -47,13 +47,14 @@ def destroy(ctx: Context, request: requests.Destroy) -> results.DestroyResult:
     lost = removal.remove(ctx, found, request_table.DESTROYED) if found and not request.dry_run else []
     if not request.dry_run:
         _delete_drafts(ctx, going)
-    return {"agent": name, "changed": bool(found or had), "unreachable": lost}
+    return {"agent": name, "changed": bool(found or had or going), "unreachable": lost}
 
 
 def _drafts_that_go(ctx: Context, name: str, verb: str, force: bool, keep: bool = False) -> list[Draft]:
-    rows = copies.drafts_of(ctx.store, name)
-    if force or not rows:
-        return rows
+    if force:  # dropped ones too, which may be what fills the disk
+        return [row for row in copies.drafts(ctx.store) if row.name == name]
+    if not (rows := copies.drafts_of(ctx.store, name)):
+        return []
     from agentuser.copies.drafts import lifecycle  # most agents have none
 
     holding = [row for row in rows if lifecycle.has_work(ctx, row)]
@@ -107,11 +108,12 @@ def gc(ctx: Context, request: requests.Gc) -> results.GcResult:
     from agentuser.copies.drafts import lifecycle
     from agentuser.copies.undo import expiry
 
+    database.use_reserve(ctx.store)  # it takes room to free any
     done = recover_all(ctx, request.wait)
     if expired := [row for row in expiry.expire(ctx) if row.changes]:
         done.append(f"freed {units.count(len(expired), 'old checkpoint')}")
     expiry.sweep_all(ctx)
-    done += lifecycle.expire(ctx)
+    done += lifecycle.expire(ctx, is_routine=not request.wait)
     return {
         "changed": bool(done),
         "done": [{"owner": ctx.owner.name, "action": line} for line in done],

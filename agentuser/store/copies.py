@@ -133,6 +133,12 @@ def update_draft(store: Store, row: Draft) -> None:
     store.change(sql, row.base, row.latest, row.notes, row.state, row.accepted, row.id)
 
 
+def replace_copy(store: Store, row: Draft, new: Draft) -> None:
+    """The draft goes on with the copy that was made for `new`."""
+    sql = "UPDATE drafts SET root = ?, shelf = ?, started = ?, base = ?, latest = ?, notes = ? WHERE id = ?"
+    store.change(sql, new.root, new.shelf, new.started, new.base, new.latest, new.notes, row.id)
+
+
 def set_dropped(store: Store, row: Draft, number: int | None, moment: float) -> None:
     store.change("UPDATE drafts SET dropped = ?, used = ? WHERE id = ?", number, moment, row.id)
 

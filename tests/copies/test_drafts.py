@@ -1,6 +1,5 @@
 """Drafts, and `accept`."""
 
-import json
 import time
 
 import pytest
@@ -8,21 +7,8 @@ import pytest
 from agentuser.api import Client, Error
 from support import snapshot
 from support.copies import contents, relative, stored
+from support.drafts import accept, draft, git, is_kept
 from support.shell import Shell, refusal
-
-
-def draft(alice, script, name="one", **options):
-    return alice.run(script, "--draft", "-a", name, cwd="proj", **options)
-
-
-def accept(alice, *args, code=0):
-    result = alice.au("accept", *args, "--json", cwd="proj", check=False)
-    assert result.returncode == code, result.stdout + result.stderr
-    return json.loads(result.stdout)
-
-
-def git(alice, words):
-    return alice.sh(f"git {words}", cwd="proj").stdout
 
 
 def test_a_draft_is_the_agents_own_copy_without_closed_files(alice, project):
@@ -90,13 +76,15 @@ def test_commits_arrive_on_a_branch_and_nothing_of_the_drafts_git_runs(alice, pr
     draft(alice, script)
     draft(alice, "echo 2 > two; git add two; git commit -qm two", "two")
     alice.sh("echo staged > staged; git add staged", cwd=project)
-    done = accept(alice, "-a", "one")
+    done = accept(alice, "-a", "one", code=1)  # for the remote
     assert (done["branches"], done["fast_forwarded"]) == (["agent/one", "agent/one+side"], "main")
     assert git(alice, "status -s") == "A  staged\n?? loose\n" and git(alice, "remote") == ""
+    assert is_kept(alice)
     assert (
         accept(alice, "-a", "one", "--remote", "fork")["remotes"] == ["fork"]
         and git(alice, "remote") == "fork\n"
     )
+    git(alice, "commit -qm staged")
     done = accept(alice, "-a", "two")
     assert (done["branches"], done["fast_forwarded"]) == (["agent/two"], None) and (project / "two").exists()
     assert git(alice, "log --format=%s main agent/two").split("\n").count("two") == 1
@@ -122,19 +110,19 @@ def test_a_commit_to_a_path_that_the_agent_may_not_write_moves_neither_file_nor_
         f"mkdir -p denied; echo agent | tee {path} > plain; git add -f {path}; git commit -qm x",
         "default",
     )
-    done = accept(alice)
+    done = accept(alice, code=1)
     assert (done["branches"], done["fast_forwarded"]) == (["agent/default"], None)
     assert contents(project).get(path) == before and (project / "plain").exists() and done["held"]
-    accept(alice, ".")
+    accept(alice, ".", code=1)
     assert contents(project).get(path) == before
-    accept(alice, path)
+    accept(alice, path, code=int(before is not None))
     assert ((project / path).read_text() == "agent\n") == (before is None)
 
 
 def test_an_accepted_branch_does_not_make_its_protected_files_the_owners(alice, project):
     alice.sh("echo mine > .envrc; git add .envrc; git commit -qm envrc", cwd=project)
     draft(alice, "echo agents > .envrc; git commit -qam envrc")
-    accept(alice)
+    accept(alice, code=1)
     assert "disarmed" in alice.run("git switch -q agent/one", "--rm", cwd=project).stderr
     assert (project / ".envrc").read_text() == "mine\n"
 
@@ -225,6 +213,6 @@ def test_sources_beside_refs_and_objects_arrive_but_nothing_that_makes_them_a_re
     draft(alice, "echo 2 | tee lib/refs/a.py > lib/objects/b.py")
     assert relative(accept(alice)["accepted"], project) == {"lib/refs/a.py", "lib/objects/b.py"}
     draft(alice, "touch lib/HEAD lib/config HEAD config")
-    done = accept(alice)
+    done = accept(alice, code=1)
     assert relative(done["held"], project) == {"lib/HEAD", "lib/config"}
     assert relative(done["accepted"], project) == {"HEAD", "config"}

@@ -10,6 +10,7 @@ import pytest
 from agentuser import layout
 from agentuser.model import acl
 from support import wait_for, world
+from support.drafts import accept, draft
 from support.remote import Shell
 from support.step_hook import STATE
 
@@ -112,6 +113,31 @@ def test_an_agent_that_fills_the_state_disk_can_be_stopped_and_destroyed(alice, 
     shell.close()
     alice.au("destroy", "default")
     assert (world.files(project), world.traces(alice)) == (before, [])
+
+
+def test_a_draft_keeps_holes_and_is_refused_if_it_would_not_fit(alice, project, state_disk):
+    alice.sh("truncate -s 20G image; echo end >> image; head -c 20M /dev/zero > large", cwd=project)
+    assert_clear_refusal(draft(alice, "true", check=False), "it needs at least 20")
+    alice.sh("rm large", cwd=project)
+    assert draft(alice, "tail -c 4 image; echo more >> image").stdout == "end\n"
+    accept(alice)
+    assert alice.sh("tail -c 9 image", cwd=project).stdout == "end\nmore\n"
+    assert (project / "image").stat().st_blocks < 100
+
+
+@pytest.mark.parametrize("way", ["gc", "destroy"])
+def test_a_draft_that_fills_the_state_disk_fails_to_be_accepted_and_can_be_freed(
+    alice, project, state_disk, way
+):
+    draft(alice, "echo five > small; cat /dev/zero > large", check=False)
+    done = alice.au("accept", "small", cwd=project, check=False)
+    assert (done.returncode == 0) == (project / "small").exists() and "internal" not in done.stderr
+    assert alice.au("accept", cwd=project, check=False).returncode == 1 or (project / "large").exists()
+    alice.au("gc")
+    assert shutil.disk_usage(state_disk.point).free < 5 << 20
+    alice.au("undo", "-a", "one", cwd=project)
+    alice.au(*(["gc"] if way == "gc" else ["destroy", "one", "--force"]))
+    assert shutil.disk_usage(state_disk.point).free > 8 << 20
 
 
 def test_a_grant_on_a_full_disk_is_refused_and_undone(alice, client, small_disk):

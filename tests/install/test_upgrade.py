@@ -128,6 +128,7 @@ def test_two_owners_state_of_0_2_opens_whole_with_checkpoints_and_drafts(fresh_h
     second = contents(fresh_host.path(wrecked))
     alice.run("rm -r src .git; echo junk >junk", "--rm", cwd=wrecked)
     work = "sed -i '1i agent' README.md; git commit -qam Work; echo new >new"
+    work += "; for n in 1 2; do echo $n >README.md; git stash -q; done; mkdir src/build; touch src/build/plan"
     bob.run(work, "--draft", "-a", "fixer", cwd=drafted)
     bob.sh("echo owner >>src/main.py", cwd=drafted)
 
@@ -145,6 +146,7 @@ def test_two_owners_state_of_0_2_opens_whole_with_checkpoints_and_drafts(fresh_h
     bob.au("accept", "-a", "fixer", cwd=drafted)
     seen = bob.sh("cat README.md new src/main.py; git log --format=%s", cwd=drafted).stdout
     assert seen == 'agent\n# proj\nnew\nprint("hello")\nowner\nWork\nFirst commit\n'
+    assert bob.sh("ls src/build; git branch | grep -c stash", cwd=drafted).stdout == "plan\n2\n"
     bob.au("destroy", "fixer")
 
     assert alice.run("cat /srv/data/in/file; echo >/srv/data/in/new", "-a", "worker").stdout == "kept\n"

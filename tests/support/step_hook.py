@@ -15,6 +15,7 @@ SOCKET = "/run/test-steps"
 CHANGE = "change"  # of a file, a mount or a process
 STATE = "state"  # a commit to the state file
 MESSAGE = "message"  # to another process, or the start of one
+PROGRAM = "program"  # that is about to be started
 OPEN = "open"  # of a name inside an open folder
 
 _CHANGES = "mkdir rmdir remove rename link symlink chmod chown truncate setxattr removexattr kill"
@@ -66,6 +67,8 @@ def _audit(event, args):
         return
     if event in _KINDS:
         _step(_KINDS[event], f"{event} {args[0] if args and isinstance(args[0], str) else ''}")
+    elif event == "subprocess.Popen":
+        _step(PROGRAM, " ".join(word for word in map(str, args[1]) if "=" not in word))
     elif event == "open" and isinstance(args[0], str):
         if args[2] & os.O_CREAT and not os.path.exists(args[0]):
             _step(CHANGE, f"create {args[0]}")

@@ -41,6 +41,8 @@ class AcceptRules:
         held = grants.in_force(ctx.store, agent.uid, time.time()) if agent else []
         self._limits = [view.plain_grant(path)._replace(rights=bits) for path, bits in limits.items()]
         self._limits += [one for one in held if one.path != row.root and names.inside(one.path, row.root)]
+        if view.rights_at(held, row.root) & rights.W:  # which may have been granted since
+            self._limits.append(view.plain_grant(row.root))
         target = granting.check(ctx, row.root, rights.RWX, for_copy=True)
         grant = granting.draft(ctx, row.agent, target, rights.RWX)
         if (around := rules.nearest(held, row.root)) and around.path == row.root:

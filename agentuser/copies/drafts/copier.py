@@ -7,6 +7,7 @@ import stat
 import time
 import zlib
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 from agentuser.context import Context
 from agentuser.copies.store import build_dirs, snapshot_store, snapshots
@@ -227,7 +228,7 @@ class Copier:
             found = os.fstat(fd)
             if not stat.S_ISREG(found.st_mode) or not (mode := self._mode(fd, path, found)):
                 return False
-            self._check_room(found.st_size)
+            self._check_room(min(found.st_size, found.st_blocks * 512))
             made = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=folder.target)
             try:
                 folder.entries[name] = self._fill(folder, name, fd, made, found)
@@ -284,6 +285,21 @@ class Copier:
         if is_strangers and not mode & stat.S_IROTH:
             return 0
         return 0 if self._closed_files.is_closed(f"{self._root}/{path}", fd, mode) else mode
+
+
+def room_taken(top: int, without: Collection[str] = (), has_reflinks: bool = False) -> int:
+    """The bytes that a copy of an open folder's files takes. Holes and reflinks take none."""
+    taken, device = 0, os.fstat(top).st_dev
+    for folder, subfolders, listed, fd in os.fwalk(dir_fd=top):
+        if os.fstat(fd).st_dev != device or folder.count("/") > MAX_DEPTH:
+            subfolders[:] = listed = []
+        subfolders[:] = [name for name in subfolders if join(folder[2:], name) not in without]
+        for name in listed:
+            with suppress(OSError):
+                found = os.lstat(name, dir_fd=fd)
+                if not (has_reflinks and found.st_size > SMALL) and join(folder[2:], name) not in without:
+                    taken += found.st_blocks * 512
+    return taken
 
 
 def delete(parent: int, name: str) -> None:

@@ -1,53 +1,74 @@
-"""Making, opening and deleting drafts.
+"""Opening and deleting drafts, and what counts as work in one.
 
 On disk a draft's files are the owner's, in a folder that only the service can enter. A session sees them as
 the agent's own, through an id-mapped mount. So a draft needs no ACL and no handback, and outlives its agent.
 """
 
+import copy
 import json
 import os
-import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TypedDict
 
-from agentuser import layout
 from agentuser.context import Context
 from agentuser.copies.drafts import commits, copier
-from agentuser.copies.drafts.copier import Copier
+from agentuser.copies.drafts.commits import DraftRepository, RepositoryNotes
 from agentuser.copies.store import compare, snapshot_store, snapshots, summary
-from agentuser.copies.store.closed import AgentAccess, ClosedFiles
-from agentuser.copies.store.compare import GitFolders, PathChange
-from agentuser.copies.store.reading import FOLDER, ProgressMeter, open_by_force
+from agentuser.copies.store.compare import PathChange
+from agentuser.copies.store.reading import FOLDER, open_by_force
 from agentuser.copies.store.scan import Scanner, ScanOptions
 from agentuser.copies.store.snapshot_store import SnapshotStore
-from agentuser.copies.store.snapshots import FileEntry
-from agentuser.copies.store.tree_paths import upwards
-from agentuser.copies.store.writer import Writer, WriteRefused
+from agentuser.copies.store.snapshots import FILES, SUBFOLDERS, FileEntry, Snapshot
+from agentuser.copies.store.tree_paths import join, upwards, within
 from agentuser.errors import Error
-from agentuser.git import repository, tracked_secrets
-from agentuser.git.refs import is_object
-from agentuser.git.repository import Repository
-from agentuser.linux import files
+from agentuser.git import config_changes, config_format, outside_folders, repository, setting_rules
+from agentuser.git.config_format import Settings
 from agentuser.linux.fsuid import AsService
-from agentuser.model import names
-from agentuser.model.rights import W
 from agentuser.running import control
 from agentuser.store import copies
 from agentuser.store.copies import Draft
 from agentuser.store.places import DRAFT_BOX, DRAFT_TREE
 
+CONFIG = ".git/config"
+DELETED = FileEntry(0)  # in a snapshot of committed files
+
+_GRACE = 86400.0  # for which the timer leaves an accepted draft, so that an undo of the accept finds it
+_NOT_LOOKED_AT = (snapshots.OVER_BUDGET, snapshots.TOO_DEEP, snapshots.UNREADABLE)
+
+
+class BeforeAccept(TypedDict):
+    """All that an `accept` changes about a draft."""
+
+    base: str
+    taken: list[str]
+    repositories: dict[str, RepositoryNotes]
+
 
 class DraftNotes(TypedDict):
     """What a draft's row keeps as JSON."""
 
-    limits: dict[str, int]  # the agent's rights at paths inside it that it may not write
-    refs: dict[str, str]  # at the start
-    taken: list[str]  # the commits that were brought over since
+    limits: dict[str, int]  # the agent's rights at paths in it, where they are not the same all over
+    not_copied: list[str]  # the project's paths that it lacks
+    outside: list[str]  # the git folders outside the project of which it has a copy
+    fingerprint: str  # of the project's refs at the start
+    repositories: dict[str, RepositoryNotes]  # by their git folders, once `accept` has looked at them
+    taken: list[str]  # the objects that refs have brought over
     merges: dict[str, str]  # by an `accept` that has not finished: a path, and the digests that go with it
     in_git: float  # when such an `accept` last had git take a lock
+    accepts: dict[str, BeforeAccept]  # by their numbers, for as long as each has a checkpoint
+    accepted_at: float
     undos: dict[str, list[str]]  # for each undo of some of its paths, the snapshots before and after
+
+
+def notes_of(row: Draft) -> DraftNotes:
+    notes = DraftNotes(
+        limits={}, not_copied=[], outside=[], fingerprint="", repositories={}, taken=[], merges={},
+        in_git=0, accepts={}, accepted_at=0, undos={},
+    )  # fmt: skip
+    notes.update(json.loads(row.notes))
+    return notes
 
 
 class OpenDraft:
@@ -58,7 +79,7 @@ class OpenDraft:
 
     def __init__(self, ctx: Context, row: Draft, storage: SnapshotStore, tree: int) -> None:
         self.ctx, self.row, self.storage, self.tree = ctx, row, storage, tree
-        self.notes: DraftNotes = json.loads(row.notes)
+        self.notes = notes_of(row)
         self.base = snapshots.load(storage, row.base)
         self.now = snapshots.load(storage, row.latest, self.base)
         if self.now is self.base:  # `accept` changes the base
@@ -66,9 +87,40 @@ class OpenDraft:
 
     def look(self, needed: frozenset[str] = frozenset()) -> None:
         """Bring `now` up to date. Whatever the agent has changed is kept, however large."""
+        self._scan(needed)
+        if not all(map(repository.is_dot_git, self.now.repositories)):  # a bare one's objects come as files
+            unkept = {one.path for one in self.changes() if one.new and one.new.left_out == snapshots.LARGE}
+            if unkept:
+                self._scan(needed | unkept)
+        for folder, why in list(self.base.left_out()):
+            if why == snapshots.BUILD_DIR and (entry := self.now.get(folder, True)) and entry.mode:
+                self._add_to_base(folder)
+
+    def _scan(self, needed: frozenset[str]) -> None:
         most = max(self.ctx.policy.checkpoint_files, 2 * self.base.count)
-        options = ScanOptions(max_files=most, needed=needed, after_session=True, git_objects=False)
+        options = ScanOptions(
+            max_files=most, needed=needed, after_session=True, git_objects=False, ignored_in=self.base
+        )
         self.now = Scanner(self.ctx, self.storage, self.row.root, self.now, options, False).run(self.tree)
+
+    def _add_to_base(self, top: str) -> None:
+        """For a folder that was left out as build output and counts now, as when git has come to track it.
+
+        A copy keeps its file's time, so what is older than the draft came from the project.
+        """
+        started = self.row.started * 1e9
+        self.base.put(top, True, self.now.get(top, True))
+        for folder in [one for one in self.now.folders if within(one, top)]:
+            for name, entry in self.now.entries(folder).items():
+                if name and entry.mtime < started:
+                    self.take(join(folder, name), entry)
+
+    def take(self, path: str, entry: FileEntry | None) -> None:
+        """Make a file part of the base, with the folders on its way: the owner has it now."""
+        self.base.put(path, False, entry)
+        for folder in upwards(path.rpartition("/")[0]) if entry else ():
+            if self.base.get(folder, True) is None:
+                self.base.put(folder, True, self.now.get(folder, True))
 
     def save(self, state: str | None = None, durably: bool = False) -> None:
         for snapshot in (self.base, self.now):
@@ -80,8 +132,10 @@ class OpenDraft:
             state=state or self.row.state,
         )
         copies.update_draft(self.ctx.store, self.row)
-        kept = [name for pair in self.notes["undos"].values() for name in pair]
-        self.storage.sweep({self.base.name, self.now.name, self.base.pack.name, *kept})
+        kept = {name for pair in self.notes["undos"].values() for name in pair}
+        for one in (self._state(), *self.notes["accepts"].values()):
+            kept |= {one["base"], *(notes["committed"] for notes in one["repositories"].values())}
+        self.storage.sweep({self.now.name, self.base.pack.name, *kept})
 
     @contextmanager
     def unloaded(self) -> Iterator[None]:
@@ -93,116 +147,120 @@ class OpenDraft:
         self.now.folders = snapshots.load(self.storage, self.now.name, base).folders
         self.base.folders = dict(base.folders)
 
-    def save_notes(self) -> None:
-        copies.update_draft(self.ctx.store, self.row._replace(notes=json.dumps(self.notes)))
+    def remember(self, accept: int) -> None:
+        """Keep the draft's state as it was last saved, for an undo of the accept with that number."""
+        accepts = self.notes["accepts"]
+        stored = {row.session for row in copies.checkpoints(self.ctx.store, self.row.root)}
+        for expired in [number for number in accepts if int(number) not in stored]:
+            del accepts[expired]
+        accepts[str(accept)] = copy.deepcopy(self._state())
 
-    def changes(self, backwards: bool = False) -> Iterator[PathChange]:
-        """The changes to files. Those in `.git` are left out: the project's come as commits, others never."""
-        repositories = GitFolders(self.base, self.now)
-        for change in compare.changes(self.base, self.now, backwards):
-            inside = repositories.split(change.path)
-            is_git = inside and repository.is_dot_git(inside[0]) and (inside[1] or change.is_folder)
-            if not is_git and not (change.old and not change.old.mode):
+    def _state(self) -> BeforeAccept:
+        return {
+            "base": self.base.name,
+            "taken": self.notes["taken"],
+            "repositories": self.notes["repositories"],
+        }
+
+    def changes(self) -> Iterator[PathChange]:
+        """The changes to files. Those in a `.git` are left out: what matters there comes as refs."""
+        for change in compare.changes(self.base, self.now):
+            if not repository.is_dot_git(change.path) and not (change.old and not change.old.mode):
                 yield change
 
-    def other_repositories(self) -> list[str]:
-        """The git folders with commits of the agent's that `accept` cannot bring, such as a submodule's."""
-        found = []
-        for git in self.now.repositories:
-            is_projects = git == ".git" and self.notes["refs"] and ".git/reftable" not in self.now.folders
-            if repository.is_dot_git(git) and not is_projects:
-                known = set(compare.refs(self.base, git).values())
-                tables = (set(one.entries(f"{git}/reftable")) for one in (self.base, self.now))
-                refs = filter(is_object, compare.refs(self.now, git).values())
-                found += [git] * (not known.issuperset(refs) or next(tables) != next(tables))
+    def repositories(self) -> list[DraftRepository]:
+        known = self.notes["repositories"]
+        found = commits.find(self.row.root, self.base, self.now, () if known else self.notes["taken"])
+        for one in found:
+            one.notes = known.get(one.git, one.notes)
         return found
 
-    def commits(self) -> dict[str, str]:
-        """Those that the owner lacks, as `commits.waiting` gives them."""
-        return commits.waiting(self.now, self.notes["refs"], self.notes["taken"])
+    def files_with_work(self) -> list[PathChange]:
+        """The changes that have not reached the owner, as files or on a branch, and cannot be rebuilt."""
+        names = filter(None, (notes["committed"] for notes in self.notes["repositories"].values()))
+        committed = [snapshots.load(self.storage, name, self.now) for name in names]
 
-    def work(self) -> int:
-        """How many changes have not been accepted. A new folder of build output is none."""
-        files = sum(not (one.old is None and is_build_dir(one.new)) for one in self.changes())
-        return files + len(self.commits()) + len(self.other_repositories())
+        def is_work(change: PathChange) -> bool:
+            if is_rebuildable(change):
+                return False
+            if change.is_folder:  # one that only comes or goes with its contents is no work by itself
+                record = (self.now if change.new else self.base).folders[change.path]
+                return bool(change.old and change.new) or not (record[FILES] or record[SUBFOLDERS])
+            return not any(is_committed(one, self.now, change) for one in committed)
+
+        return list(filter(is_work, self.changes()))
+
+    def unseen(self) -> dict[str, str]:
+        """The folders that could not be looked at in full, and why. There may be work in them."""
+        found = ((path, why) for path, why in self.now.left_out() if why in _NOT_LOOKED_AT)
+        return {path: why for path, why in found if path in self.now.folders}
+
+    def settings(self) -> Settings:
+        """The agent's changes to git's config that `accept` can take, and that the project's config lacks."""
+        start, now = (
+            config_format.parse(os.fsdecode(one.read(one.get(CONFIG), config_changes.MAX_CONFIG) or b""))
+            for one in (self.base, self.now)
+        )
+        real = config_changes.parsed(path) if start != now and (path := self.real_config()) else {}
+        return {
+            name: given
+            for name, given in now.items()
+            if real and not name.startswith("branch.")
+            if given not in (start.get(name), real.get(name)) and setting_rules.may_go_back(name, given)
+        }
+
+    def real_config(self) -> str:
+        """The path of the project's git config. Empty if it is no repository."""
+        git = outside_folders.repository_of(self.row.root)
+        return f"{git.common()}/config" if git else ""
+
+    def has_new_remote(self) -> bool:
+        return any(config_format.split(name)[::2] == ("remote", "url") for name in self.settings())
+
+    def has_work_besides_files(self) -> bool:
+        in_git = any(one.problem or one.waiting() for one in self.repositories())
+        return in_git or bool(self.unseen()) or self.has_new_remote()
+
+    def has_work(self) -> bool:
+        """Whether the agent has made anything that has not reached the owner, and cannot be rebuilt."""
+        return bool(self.files_with_work()) or self.has_work_besides_files()
 
 
-def is_build_dir(entry: FileEntry | None) -> bool:
-    return entry is not None and entry.left_out == snapshots.BUILD_DIR
+def is_rebuildable(change: PathChange) -> bool:
+    """Whether it is a new folder of dependencies or build output, or a new socket or FIFO."""
+    if change.old or change.new is None:
+        return False
+    if change.is_folder:
+        return change.new.left_out == snapshots.BUILD_DIR
+    return bool(change.new.mode) and not (change.new.is_file or change.new.is_link)
+
+
+def is_committed(committed: Snapshot, now: Snapshot, change: PathChange) -> bool:
+    """Whether a snapshot of committed files has a file as the draft has it now."""
+    entry = committed.get(change.path)
+    return entry is not None and compare.same(committed, None if entry == DELETED else entry, now, change.new)
+
+
+@contextmanager
+def _locked(ctx: Context, number: int) -> Iterator[tuple[Draft, SnapshotStore] | None]:
+    """A draft's row as it is now, with its store, which is another each time that it starts afresh."""
+    while row := copies.draft(ctx.store, number):
+        with SnapshotStore(ctx.places, row.shelf) as storage:
+            if (current := copies.draft(ctx.store, number)) and current.shelf == row.shelf:
+                yield current, storage
+                return
+            empty(storage)
+    yield None
 
 
 @contextmanager
 def opened(ctx: Context, row: Draft) -> Iterator[OpenDraft]:
-    with SnapshotStore(ctx.places, row.shelf) as storage:
-        if (current := copies.draft(ctx.store, row.id)) is None:
+    with _locked(ctx, row.id) as found:
+        if found is None:
             raise Error(f"the draft of {row.name} has just been removed", "see `agentuser checkpoints`")
-        box = storage.open(DRAFT_BOX, os.O_PATH)
-        tree = open_by_force(box, DRAFT_TREE, FOLDER)
-        try:
-            yield OpenDraft(ctx, current, storage, tree)
-        finally:
-            os.close(tree)
-
-
-def make(ctx: Context, name: str, root: str, access: AgentAccess) -> Draft:
-    storage_name = f"drafts/{os.urandom(8).hex()}"
-    with SnapshotStore(ctx.places, storage_name) as storage:
-        try:
-            return _make(ctx, storage, Draft(0, name, root, storage_name, time.time(), time.time()), access)
-        except BaseException as error:
-            _empty(storage)
-            if not isinstance(error, OSError):
-                raise
-            why = f"{error.filename}: " * bool(error.filename) + (error.strerror or "").lower()
-            hint = f"a draft takes as much room in {layout.STATE_DIR} as the project"
-            raise Error(f"cannot make a draft of {root}: {why}", hint) from None
-
-
-def _make(ctx: Context, storage: SnapshotStore, row: Draft, access: AgentAccess) -> Draft:
-    root = row.root
-    with AsService():
-        os.mkdir(DRAFT_BOX, dir_fd=storage.fd)
-        os.chmod(DRAFT_BOX, 0o777, dir_fd=storage.fd)  # for the owner, who gets here by descriptor alone
-    box = storage.open(DRAFT_BOX, os.O_PATH)
-    os.mkdir(DRAFT_TREE, 0o755, dir_fd=box)
-    tree = storage.keep(os.open(DRAFT_TREE, FOLDER, dir_fd=box))
-    source = storage.keep(files.open_exact(root, os.O_RDONLY | os.O_DIRECTORY))
-    inner = [grant for grant in access.grants if grant.path != root and names.inside(grant.path, root)]
-    denied = {grant.path[len(root) + 1 :] for grant in inner if not grant.rights}
-    copy = Copier(ctx, storage, root, ClosedFiles(ctx, access), access.covered(root) | denied)
-    known = copy.copy(source, tree)
-    with Writer(tree, row.shelf, ProgressMeter(ctx.progress)) as writer:
-        _add_tracked_secrets(writer, root, set(copy.not_copied) - denied, denied)
-    options = ScanOptions(max_file_size=ctx.policy.checkpoint_file_size, git_objects=False)
-    base = Scanner(ctx, storage, root, known, options, False).run(tree)
-    base.save(storage)
-    notes: DraftNotes = {
-        "limits": {grant.path: grant.rights for grant in inner if not grant.rights & W},
-        "refs": compare.refs(base, ".git"),
-        "taken": [],
-        "merges": {},
-        "in_git": 0,
-        "undos": {},
-    }
-    return copies.add_draft(
-        ctx.store, row._replace(base=base.name, latest=base.name, notes=json.dumps(notes))
-    )
-
-
-def _add_tracked_secrets(writer: Writer, root: str, closed: set[str], denied: set[str]) -> None:
-    """Give the draft git's version of each closed file that git tracks, so that none looks deleted."""
-    if not (closed and (git := Repository.of_work_tree(root))):
-        return
-    paths = [f"{root}/{path}" for path in closed]
-    for version in tracked_secrets.versions(root, git, paths, lambda place: names.inside(place, root)):
-        path = version.path[len(root) + 1 :]
-        if denied.isdisjoint(upwards(path)):
-            for above in reversed(list(upwards(path))[1:]):
-                with suppress(WriteRefused):
-                    writer.put_folder(above, FileEntry(stat.S_IFDIR | 0o755), exists=False)
-            with suppress(WriteRefused):
-                mode = stat.S_IFREG | (0o755 if version.executable else 0o644)
-                writer.put(path, FileEntry(mode), version.content, None)
+        current, storage = found
+        tree = open_by_force(storage.open(DRAFT_BOX, os.O_PATH), DRAFT_TREE, FOLDER)
+        yield OpenDraft(ctx, current, storage, storage.keep(tree))
 
 
 def running_in(ctx: Context, row: Draft) -> list[int]:
@@ -216,10 +274,10 @@ def after_session(ctx: Context, row: Draft, is_throwaway: bool) -> None:
     with opened(ctx, row) as draft:
         seen = draft.now
         draft.look()
-        work = draft.work()
-        is_untouched = not work and not any(draft.changes()) and not draft.row.accepted
+        is_waiting = draft.has_work()
+        is_untouched = not is_waiting and not any(draft.changes()) and not draft.row.accepted
         draft.save(copies.UNTOUCHED if is_untouched else copies.WORKING)
-        if work and summary.of_session(ctx, row.root, seen, draft.now, [], asks_git=False)[0]:
+        if is_waiting and summary.of_session(ctx, row.root, seen, draft.now, [], asks_git=False)[0]:
             option = f"-a {row.name}"
             ctx.notice(
                 f"the work is in a draft; see `agentuser diff {option}`, then `agentuser accept {option}`"
@@ -228,30 +286,54 @@ def after_session(ctx: Context, row: Draft, is_throwaway: bool) -> None:
         delete(ctx, row)
 
 
+def accept_undone(ctx: Context, number: int) -> None:
+    """Call it before an accept is undone. What that one and all later ones took waits in the draft again."""
+    for row in copies.drafts(ctx.store):
+        if str(number) in notes_of(row)["accepts"]:
+            with opened(ctx, row) as draft:
+                accepts = draft.notes["accepts"]
+                before = accepts[str(number)]
+                draft.base = snapshots.load(draft.storage, before["base"], draft.now).copy()
+                draft.notes["taken"], draft.notes["repositories"] = before["taken"], before["repositories"]
+                accepts |= {later: before for later in accepts if int(later) > number}
+                draft.save(copies.WORKING, durably=True)
+            return
+    ctx.notice(
+        "no draft has this work any more, so from now on only this undo's checkpoint has it",
+        "to have it again, take the undo back before that checkpoint expires",
+    )
+
+
 def has_work(ctx: Context, row: Draft) -> bool:
-    """Whether it has work that was not accepted. A draft that cannot be read counts as having some."""
+    """A draft that cannot be read counts as having some."""
     try:
         with opened(ctx, row) as draft:
             draft.look()
-            return bool(draft.work())
+            return draft.has_work()
     except (OSError, Error):
         return True
 
 
 def delete(ctx: Context, row: Draft) -> None:
-    with SnapshotStore(ctx.places, row.shelf) as storage:
-        copies.delete_draft(ctx.store, row)
-        _empty(storage)
+    with _locked(ctx, row.id) as found:
+        if found:
+            copies.delete_draft(ctx.store, row)
+            empty(found[1])
 
 
-def expire(ctx: Context) -> list[str]:
-    """Delete old dropped drafts, those with neither work nor an agent, and what a crash left. Says which."""
-    done, rows = [], copies.drafts(ctx.store)
-    for row in rows:
+def expire(ctx: Context, is_routine: bool) -> list[str]:
+    """Delete old dropped drafts, those with neither work nor an agent, and what a crash left. Says which.
+
+    `is_routine` is for the timer's round. No draft that crowds the disk is kept only for an undo's sake.
+    """
+    done, rows, now = [], copies.drafts(ctx.store), time.time()
+    for row in reversed(rows):
         if row.dropped:
-            is_due = row.used + ctx.policy.checkpoint_ttl <= time.time()
+            is_due = row.used + ctx.policy.checkpoint_ttl <= now or _crowds_the_disk(ctx, row)
         else:
-            is_due = bool(row.first_session) and ctx.find(row.name) is None and not has_work(ctx, row)
+            is_spared = is_routine and now < notes_of(row)["accepted_at"] + _GRACE
+            is_due = bool(row.first_session) and ctx.find(row.name) is None
+            is_due = is_due and (not is_spared or _crowds_the_disk(ctx, row)) and not has_work(ctx, row)
         if is_due:
             delete(ctx, row)
             done.append(
@@ -261,14 +343,25 @@ def expire(ctx: Context) -> list[str]:
         if (storage := SnapshotStore(ctx.places, name)).acquire(wait=False):
             try:
                 if all(row.shelf != name for row in copies.drafts(ctx.store)):
-                    _empty(storage)
+                    empty(storage)
                     done.append("removed an unfinished draft")
             finally:
                 storage.release()
     return done
 
 
-def _empty(storage: SnapshotStore) -> None:
+def _crowds_the_disk(ctx: Context, row: Draft) -> bool:
+    """Whether its files take more room than the disk has left."""
+    with _locked(ctx, row.id) as found, suppress(OSError):
+        if found:
+            storage, disk = found[1], os.fstatvfs(found[1].fd)
+            if disk.f_bavail * 2 < disk.f_blocks:
+                tree = storage.keep(open_by_force(storage.open(DRAFT_BOX, os.O_PATH), DRAFT_TREE, FOLDER))
+                return storage.room() <= copier.room_taken(tree)
+    return False
+
+
+def empty(storage: SnapshotStore) -> None:
     with suppress(FileNotFoundError):
         box = storage.open(DRAFT_BOX, os.O_PATH)
         with suppress(FileNotFoundError):

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.copies.drafts.lifecycle import OpenDraft
-from agentuser.copies.store.snapshots import Snapshot
 from agentuser.copies.store.tree_paths import overlap
 from agentuser.copies.store.writer import reapply_grants
-from agentuser.git import config_changes, config_format, setting_rules
-from agentuser.git.config_format import Settings
+from agentuser.git import config_changes, config_format
 from agentuser.linux import opening
 from agentuser.model import guards, names
 from agentuser.protect import disarmed
@@ -21,7 +19,6 @@ from agentuser.quoting import quote
 from agentuser.store import copies
 from agentuser.store.git_changes import ConfigChange
 
-_CONFIG = ".git/config"
 _MAX_CHANGES = 200
 
 
@@ -59,17 +56,15 @@ def _withheld(ctx: Context, agent: str | None) -> list[Disarmed]:
 def accept_from_draft(
     draft: OpenDraft, request: requests.Accept, paths: Sequence[str], result: AcceptResult
 ) -> None:
-    config = f"{draft.row.root}/{_CONFIG}"
-    start, now, real = _settings(draft.base), _settings(draft.now), config_changes.parsed(config)
-    identity = opening.identity(names.parent(config))
+    if not (wanted := draft.settings()):
+        return
+    config = draft.real_config()
+    real, identity = config_changes.parsed(config), opening.identity(names.parent(config))
     changes = [
         ConfigChange(config, identity, draft.row.agent, draft.row.name, name, real.get(name, []), given)
-        for name, given in now.items()
-        if not name.startswith("branch.")
-        and given not in (start.get(name), real.get(name))
-        and setting_rules.may_go_back(name, given)
+        for name, given in wanted.items()
     ]
-    _take_settings(draft.ctx, changes[:_MAX_CHANGES] if real else [], request, paths, result)
+    _take_settings(draft.ctx, changes[:_MAX_CHANGES], request, paths, result)
 
 
 def _take_settings(
@@ -94,9 +89,3 @@ def _take_settings(
         config_changes.apply(ctx, named)
         config_changes.carry_back(ctx)
     return {change.config for change in named}
-
-
-def _settings(snapshot: Snapshot) -> Settings:
-    return config_format.parse(
-        os.fsdecode(snapshot.read(snapshot.get(_CONFIG), config_changes.MAX_CONFIG) or b"")
-    )

@@ -46,6 +46,8 @@ def undo(ctx: Context, request: requests.Undo) -> UndoResult:
     rows = snapshot_pairs.usable(ctx, chosen)
     for row in rows:
         refuse_while_written(ctx, row.root, row.session)
+    if rows[0].kind == "accept" and rows[0].session and not request.dry_run:
+        lifecycle.accept_undone(ctx, rows[0].session)
     for row in rows:
         _undo(ctx, row, paths, request.dry_run, result)
     result["changed"] = result["count"] > 0
