@@ -224,7 +224,7 @@ def _home_files(
 @functools.cache
 def _classifier() -> Classifier:
     path = f"{layout.DATA_DIR}/paths.toml"
-    return Classifier(lists.parse([(path, read_small(path) or b"")]), "/nonexistent")
+    return Classifier(lists.parse([(path, read_small(path) or b"")]), ())
 
 
 def _holds_secrets(name: str) -> bool:

@@ -9,7 +9,7 @@ from agentuser.git import config_format
 from agentuser.git.config_format import Settings
 from agentuser.model import credentials, tool_settings
 from agentuser.model.tool_settings import CA_BUNDLES, NPMRC, SettingsCleaner
-from agentuser.model.toolchains import LeftOutCredential
+from agentuser.model.toolchains import LeftOutCredential, NeededAccess
 from agentuser.protocol.requests import Run
 
 # Each file, with the variable that may name another.
@@ -44,6 +44,7 @@ _AUTHORITY_VARIABLES = (
         "npm_config_cafile",
     ),
 )
+_MAX_NAMED = 8
 _SYSTEM = ("/usr/", "/etc/", "/lib/")
 
 
@@ -79,6 +80,10 @@ def add_to(request: Run, caller: FrontEndUser, git: Settings) -> None:
     named = [dotfiles.variable(caller, name) for name in _AUTHORITY_VARIABLES] + cleaner.authorities
     named += [given[-1] or "" for name, given in git.items() if config_format.split(name)[2] == "sslcainfo"]
     request.authorities = _authorities(named, caller)
+    for source, names in cleaner.unknown.items():
+        listed = ", ".join(list(dict.fromkeys(names))[:_MAX_NAMED])
+        text = f"the session's copy of {source} lacks what may be secret: {listed[:300]}"
+        request.wants = [*request.wants, NeededAccess(text)]
     request.left_out = list(dict.fromkeys([*cleaner.left_out, *_git_logins(git)]))
 
 

@@ -85,6 +85,9 @@ class MountPlan:
             in_system = any(names.inside(path, folder) for folder in ctx.policy.system_paths)
             if in_system and not view.enclosing(self.mounts, path) and (closed := closed_ancestors(path)):
                 self.mounts[closed[-1]] = Mount(closed[-1], COVER)  # gives a way through, and shows nothing
+        for path in rules.outermost(validity.forbidden_places(ctx.policy, ctx.owner)):
+            if any(names.inside(path, folder) for folder in ctx.policy.system_paths) and not read_all:
+                self.mounts[path] = Mount(path, COVER)  # a session has the system folders without a grant
         self.stale = [row.path for row in held if row.id in stale and row.path not in self.mounts]
 
     def with_mounts(self, mounts: dict[str, Mount]) -> "MountPlan":

@@ -186,6 +186,7 @@ class Trees:
         inside = [guard for guard in every if names.inside(guard.path, root)]
         replaced |= repositories.now_tracked(self.store, inside, _repositories(every))
         alone = {guard.path for guard in inside if _needs_a_look(guard, since)}
+        alone |= repositories.configs_naming_more(inside, root, self.owner.home)
         if not (changed or replaced or alone):
             return
         stamps = index.still_there(known, root, difference)

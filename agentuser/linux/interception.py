@@ -6,8 +6,8 @@ import fcntl
 import os
 from typing import NamedTuple
 
-from agentuser.linux.libc import S32, S64, U8, U16, U32, U64, syscall
-from agentuser.linux.process import SockFprog
+from agentuser.linux.libc import S32, S64, U32, U64, syscall
+from agentuser.linux.process import SockFilter, SockFprog
 
 UTIME_NOW, UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
 
@@ -48,19 +48,13 @@ _MACHINES = {
     "x86_64": (317, _X86_64),
     **dict.fromkeys(("aarch64", "riscv64", "loongarch64"), (277, _GENERIC)),
 }
-_FCHMODAT2 = 452
+_ON_ALL = {"fchmodat2": 452, "setxattrat": 463, "removexattrat": 466}
 
 _BPF_LOAD_WORD, _BPF_JUMP_IF_EQUAL, _BPF_RETURN = 0x20, 0x15, 0x06
 _SECCOMP_RET_ALLOW, _SECCOMP_RET_USER_NOTIF = 0x7FFF0000, 0x7FC00000
 _SECCOMP_SET_MODE_FILTER, _FLAG_NEW_LISTENER, _FLAG_WAIT_KILLABLE_RECV = 1, 8, 32
 _NOTIF_RECV, _NOTIF_SEND, _NOTIF_SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _USER_NOTIF_FLAG_CONTINUE = _USER_NOTIF_FD_SYNC_WAKE_UP = 1
-
-
-class _SockFilter(ctypes.Structure):
-    """struct sock_filter: one BPF instruction."""
-
-    _fields_ = (("code", U16), ("jt", U8), ("jf", U8), ("k", U32))
 
 
 class _SeccompNotif(ctypes.Structure):
@@ -95,6 +89,12 @@ class TwoTimes(ctypes.Structure):
     _fields_ = (("atime_sec", S64), ("atime_nsec", S64), ("mtime_sec", S64), ("mtime_nsec", S64))
 
 
+class XattrArgs(ctypes.Structure):
+    """struct xattr_args, the argument of setxattrat(2)."""
+
+    _fields_ = (("value", U64), ("size", U32), ("flags", U32))
+
+
 class InterceptedCall(NamedTuple):
     id: int
     pid: int
@@ -109,11 +109,11 @@ class Listener:
         if os.uname().machine not in _MACHINES:
             raise OSError(errno.ENOSYS, "this kind of processor is not known")
         seccomp, numbers = _MACHINES[os.uname().machine]
-        self._names = {number: name for name, number in numbers.items()} | {_FCHMODAT2: "fchmodat2"}
+        self._names = {number: name for name, number in (numbers | _ON_ALL).items()}
         code = [(_BPF_LOAD_WORD, 0, 0, 0)]
         code += [(_BPF_JUMP_IF_EQUAL, len(self._names) - n, 0, call) for n, call in enumerate(self._names)]
         code += [(_BPF_RETURN, 0, 0, _SECCOMP_RET_ALLOW), (_BPF_RETURN, 0, 0, _SECCOMP_RET_USER_NOTIF)]
-        program = b"".join(bytes(_SockFilter(*step)) for step in code)
+        program = b"".join(bytes(SockFilter(*step)) for step in code)
         try:  # from Linux 5.19, a signal does not cut short a call that we have heard of
             self.fd = _load(seccomp, _FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV, program)
         except OSError:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agentuser.linux import files, inodes
 
-_MAX_LINKS = 40  # as the kernel has it
+_MAX_LINKS, _PATH_MAX = 40, 4096  # as the kernel has them
 
 
 def open_path(path: str) -> int:
@@ -80,6 +80,15 @@ def resolve(
         reached = "" if target.startswith("/") else reached
         pending += target.split("/")[::-1]
     return steps
+
+
+def real_path_inside(path: str, folder: str) -> str | None:
+    """Where a path that an agent may have chosen ends, after every symlink, if that is in the folder."""
+    try:
+        real = os.path.realpath(path) if len(path) <= _PATH_MAX else ""
+    except (OSError, RecursionError, ValueError):
+        return None
+    return real if f"{real}/".startswith(folder.rstrip("/") + "/") else None
 
 
 def spellings(path: str) -> list[str]:

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 
-from agentuser.linux.libc import U16, check, libc, prctl
+from agentuser.linux.libc import U8, U16, U32, check, libc, prctl
 
 CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWUTS, CLONE_NEWIPC = 0x00020000, 0x02000000, 0x04000000, 0x08000000
 CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET = 0x10000000, 0x20000000, 0x40000000
@@ -15,6 +15,12 @@ NAMESPACES += (CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET)
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER = 1, 15, 22, 36
 _SECCOMP_MODE_FILTER = 2
 _MIN_NICE = -20
+
+
+class SockFilter(ctypes.Structure):
+    """struct sock_filter: one BPF instruction."""
+
+    _fields_ = (("code", U16), ("jt", U8), ("jf", U8), ("k", U32))
 
 
 class SockFprog(ctypes.Structure):

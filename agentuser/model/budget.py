@@ -15,7 +15,17 @@ MAX_PRIVATE_COVERS = 2000  # beyond this many, an agent cannot read an owner-onl
 _SHALLOW = 24  # levels
 # Dropping a guard of these kinds lets an agent read or run nothing more, so each is cut off at the limit.
 _DISPENSABLE = frozenset(
-    {guards.PRIVATE, guards.WATCHED, guards.GIT, guards.MADE, guards.BUILD, guards.DISARMED, guards.SEARCHED}
+    {
+        guards.PRIVATE,
+        guards.WATCHED,
+        guards.GIT,
+        guards.MADE,
+        guards.BUILD,
+        guards.DISARMED,
+        guards.SEARCHED,
+        guards.DOTENV,
+        guards.SUBSTITUTE,
+    }
 )
 
 

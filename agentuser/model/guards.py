@@ -28,8 +28,12 @@ GIT = "git"  # a git folder of the owner's
 MADE = "made"  # would be closed, had the agent not made it itself
 BUILD = "build"  # `review` says when it changes
 NAMED = "named"  # a git setting or a protected symlink points here, whether or not it exists
+DOTENV = "dotenv"  # a secret that reads as a comment, so that the programs which load it start
+SUBSTITUTE = "substitute"  # NAME.agent, which a session sees in the place of a closed NAME
 DISARMED = "disarmed"
 INNER = "inner"  # a grant or deny inside another: when the owner replaces it, its mount must be made anew
+
+SUBSTITUTE_SUFFIX = ".agent"
 
 CHECKED_BY_CONTENT = frozenset({WATCHED, REWRITABLE})
 # No session's view depends on these:

@@ -1,5 +1,6 @@
 """The name lists of data/paths.toml, which a host and an owner can extend."""
 
+import re
 import zlib
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -8,9 +9,17 @@ from agentuser.errors import Error
 from agentuser.model import tomlfile
 
 KEYS = (
-    *("secret", "secret_folders", "secret_with_token", "not_secret", "home_secret"),
+    *("secret", "secret_files", "secret_folders", "secret_with_token", "not_secret", "dotenv", "home_secret"),
     *("protected", "git", "build", "vendored"),
 )
+_PLAIN_NAMES, _PLAIN_PATHS = ("git", "vendored"), ("home_secret",)  # these are compared, and not matched
+_MAX_ALTERNATIVES = 500
+
+# What editors and people add to the name of a copy: .env~, id_rsa.bak, .env.swp, #.env#, key.pem.1.
+_COPY_WORDS = ("bak", "bkp", "backup", "old", "orig", "save", "prev", "copy", "new", "tmp", "temp", "rej")
+_SWAP_WORDS = ("swp", "swo", "swx", "kate-swp", "crswap", "un~")  # of a hidden file: vim makes .NAME.swp
+_COPY_ENDS = ("~", "#", ")", "___", *"0123456789", *_COPY_WORDS, *_SWAP_WORDS)
+_COPY_END = rf"(?:~|[._ -](?:{'|'.join(_COPY_WORDS)})\d*|\.~?[\d_-]+~?| \(\d+\)|___jb_(?:tmp|old)___)$"
 
 
 class Patterns:
@@ -37,23 +46,29 @@ class Lists:
         self.home_secret = tables["home_secret"]
         self.vendored = frozenset(tables["vendored"])
         self.git = frozenset(name.lower() for name in tables["git"])
-        self.secret = Patterns(tables["secret"])
-        self.secret_folders = Patterns(tables["secret_folders"])
+        self.secret_files = Patterns(tables["secret"] + tables["secret_files"])
+        self.secret_folders = Patterns(tables["secret"] + tables["secret_folders"])
         self.secret_with_token = Patterns(tables["secret_with_token"])
         self.not_secret = Patterns(tables["not_secret"])
+        self.dotenv = Patterns(tables["dotenv"])
         self.protected = Patterns(tables["protected"])
         self.build = Patterns(tables["build"])
         # The folders on the way to a protected path, such as .vscode.
         self.leading = Patterns({"/".join(p[:n]) for p in self.protected.parts for n in range(1, len(p))})
         every = (
-            self.secret,
+            self.secret_files,
+            self.dotenv,
             self.secret_folders,
             self.secret_with_token,
             self.protected,
             self.build,
             self.leading,
         )
-        last = {parts[-1] for patterns in every for parts in patterns.parts} | {".git", "*.disarmed"}
+        last = {parts[-1] for patterns in every for parts in patterns.parts} | {
+            ".git",
+            "*.disarmed",
+            "*.agent",
+        }
         # In *-adminsdk-*.json the telling part is the middle: its end alone would let every .json through.
         middles = {name: name.split("*") for name in last if _has_middle(name)}
         self._middles = tuple(pieces[1] for pieces in middles.values())
@@ -68,26 +83,80 @@ class Lists:
         name = name.lower()
         if name in self._literals or name.startswith(self._starts) or name.endswith(self._ends):
             return True
-        return name.endswith(self._after_middles) and any(middle in name for middle in self._middles)
+        if name.endswith(self._after_middles) and any(middle in name for middle in self._middles):
+            return True
+        return name.endswith(_COPY_ENDS) and any(map(self.may_match, originals(name)))
 
 
-def parse(sources: Iterable[tuple[str, bytes]]) -> Lists:
-    """Later files add to earlier ones."""
+def originals(name: str) -> list[str]:
+    """The names that this one may be a backup of, or an editor's working copy."""
+    name = name.lower()
+    if not name.endswith(_COPY_ENDS):
+        return []
+    stem, _, end = name.rpartition(".")
+    if end in _SWAP_WORDS:
+        return [one for one in (stem, stem[1:] * stem.startswith(".")) if one]
+    if name[0] == name[-1] == "#":
+        return [name[1:-1]] * (len(name) > 2)
+    shorter = re.sub(_COPY_END, "", name)
+    return [shorter] if shorter and shorter != name else []
+
+
+def parse(sources: Iterable[tuple[str, bytes]], strictly: bool = False) -> Lists:
+    """Later files add to earlier ones.
+
+    A pattern that could never match is refused only if `strictly`. Earlier versions stored such files, and
+    taking access away must not fail on one.
+    """
     tables: dict[str, list[str]] = {key: [] for key in KEYS}
     for source, raw in sources:
         table = tomlfile.parse(raw, source)
         tomlfile.check_keys(table, KEYS, source)
         for key in KEYS:
             for pattern in tomlfile.strings(table, key, source):
-                parts = [
-                    part for part in pattern.strip().removeprefix("~/").split("/") if part not in ("", ".")
-                ]
-                if not parts or ".." in parts or len(pattern) > 255:
-                    raise Error(
-                        f"{source}: {key}: '{pattern[:80]}' is not a pattern", "write it like .tool/hooks"
-                    )
-                tables[key].append("/".join(parts))
+                for one in _alternatives(pattern.strip()) if len(pattern) <= 255 else [""]:
+                    parts = _parts(one)
+                    if fault := _fault(key, parts, strictly):
+                        hint = "write it like .tool/hooks, *.key or config/{a,b}.json"
+                        raise Error(f"{source}: {key}: '{pattern[:80]}' {fault}", hint)
+                    is_folder = key == "secret" and one.endswith("/")
+                    tables["secret_folders" if is_folder else key].append("/".join(parts))
     return Lists(tables)
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """As a shell expands {a,b}. Past a limit, braces are left, which is a fault."""
+    done, pending = list[str](), [pattern]
+    while pending and len(done) + len(pending) <= _MAX_ALTERNATIVES:
+        text = pending.pop()
+        if "{" in text and (found := re.search(r"\{([^{}]*,[^{}]*)\}", text)):
+            pending += [text[: found.start()] + one + text[found.end() :] for one in found[1].split(",")]
+        else:
+            done.append(text)
+    return [pattern] if pending else done
+
+
+def _parts(pattern: str) -> list[str]:
+    """A pattern matches at any depth, and a folder goes with its contents, so ** at an end is dropped."""
+    parts = [part for part in pattern.removeprefix("~/").split("/") if part not in ("", ".")]
+    if parts[1:] and parts[0] == "**":
+        del parts[0]
+    return [*parts[:-1], "*"] if parts[-1:] == ["**"] else parts
+
+
+def _fault(key: str, parts: list[str], strictly: bool) -> str:
+    text = "/".join(parts)
+    if not parts or ".." in parts:
+        return "is not a pattern"
+    if not strictly:
+        return ""
+    if "**" in parts:
+        return "has ** in its middle, which is not supported"
+    if text.startswith("!") or re.search(r"[{}\\]|\$\w", text):
+        return "would match only itself: !, \\, $VARIABLE and unpaired braces mean nothing here"
+    if key in _PLAIN_NAMES + _PLAIN_PATHS and (_is_glob(text) or (key in _PLAIN_NAMES and parts[1:])):
+        return f"must be a plain {'name' if key in _PLAIN_NAMES else 'path'} in this list"
+    return ""
 
 
 def _is_glob(text: str) -> bool:

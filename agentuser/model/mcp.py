@@ -1,5 +1,6 @@
 """The owner's MCP servers without their keys, and what each would need in a session."""
 
+import itertools
 import json
 import re
 from typing import Any
@@ -14,11 +15,14 @@ _KEPT = (
     *("startup_timeout_sec", "tool_timeout_sec", "enabled_tools", "disabled_tools", "includeTools"),
     *("excludeTools", "bearer_token_env_var", "env_vars", "env_http_headers"),
 )
-_KEYS_NAME = r"(?i)token|key|secret|pass|auth|cred|cookie|session|_pat$|_dsn$"
-_PLAIN_VALUE = r"[\w.-]{0,15}|[~.]?/[\w./-]{0,200}|https?://[\w.:-]+(/[a-z/.-]*\d?/?)?"
-# Some services put the key into the URL's query, or make it a part of the path.
-_KEY_IN_URL = r"://[^\s\"]*(\?|/(?=[\w=-]*\d)[\w=-]{20})"
-_KEY_AS_ARGUMENT = r"""(?i)"--?[\w-]*(token|key|secret|password|header)(=|", ")|"[\w]*(token|key|secret)="""
+_KEYS_NAME = r"(?i)token|key|secret|pass|auth|cred|cookie|session"  # of a header
+_PLAIN_VALUE = r"[\w.-]{0,40}|[~.]?/[\w./ -]{0,200}|https?://[\w.:-]+(/[\w/.-]*)?"
+# The last word in the name of a variable whose value may come along.
+_HARMLESS = """
+    level mode env debug verbose port host hostname region timeout dir directory path file root home url
+    endpoint database db lang tz format model transport version profile limit toolsets unbuffered
+"""
+_PASSWORD_FLAGS = r"-[pPaHk]|--(headers?|user|login)"  # mysql, redis-cli, curl
 _REGISTRIES = {"npx": "registry.npmjs.org", "bunx": "registry.npmjs.org", "uvx": "pypi.org"}
 _MAX_SERVERS = 100
 
@@ -33,7 +37,11 @@ def without_keys(servers: object, reference: str) -> tuple[Table, list[NeededAcc
         if not (url or command) or server.get("enabled") is False or server.get("disabled") is True:
             continue
         what, text = f"the MCP server {name[:60]}", json.dumps(server, default=str)
-        if credentials.found_in(text) or re.search(f"{_KEY_AS_ARGUMENT}|{_KEY_IN_URL}", text):
+        if (
+            credentials.found_in(text)
+            or credentials.without_keys_in_urls(text) != text
+            or _passes_key(server)
+        ):
             wants.append(NeededAccess(f"{what} is left out, since its URL or arguments may hold a key"))
             continue
         program = str(command[0] if isinstance(command, list) else command).rpartition("/")[2]
@@ -45,12 +53,44 @@ def without_keys(servers: object, reference: str) -> tuple[Table, list[NeededAcc
     return kept, wants
 
 
+def _passes_key(server: Table) -> bool:
+    """Whether any argument might be a key: by its looks, or by the flag or the name before it."""
+    words = [str(word) for field in ("command", "args") for word in _listed(server.get(field))]
+    for word, following in itertools.pairwise([*words, "-"]):
+        name, is_assigned, value = word.partition("=")
+        if is_assigned or word.startswith("-"):
+            is_telling = credentials.is_named_as_one(name) or re.fullmatch(_PASSWORD_FLAGS, name)
+            if is_telling and (value or not following.startswith("-")) and not (value or following).isdigit():
+                return True
+        if re.fullmatch(r"-p\w{4,}", word) or (
+            is_assigned and word[0] != "-" and not _is_harmless(name, value)
+        ):
+            return True
+        if any(map(credentials.looks_random, re.split(r"[^\w+-]", word))):
+            return True
+    return False
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [*str(value or "").split()]
+
+
+def _is_harmless(name: str, value: str) -> bool:
+    """Only a variable that is known to hold no key."""
+    if value.lower() in ("true", "false", "0", "1"):
+        return True
+    words = credentials.words_of(name)
+    is_known = words and words[-1] in _HARMLESS.split() and not credentials.is_named_as_one(name)
+    is_plain = re.fullmatch(_PLAIN_VALUE, value) and not any(map(credentials.looks_random, value.split("/")))
+    return bool(is_known and is_plain)
+
+
 def _variables(given: Table, server: Table, reference: str) -> list[str]:
-    """Only a value that is plainly no key comes along."""
+    """Returns those whose values stay behind."""
     needed = []
     for field in ("env", "environment"):
         for name, value in given[field].items() if isinstance(given.get(field), dict) else ():
-            if re.fullmatch(_PLAIN_VALUE, str(value)) and not re.search(_KEYS_NAME, name):
+            if _is_harmless(name, str(value)):
                 server.setdefault(field, {})[name] = value
             elif name.isidentifier():
                 needed.append(name)

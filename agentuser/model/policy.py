@@ -97,9 +97,20 @@ def _uid_range(value: Any, source: str) -> tuple[int, ...]:
 
 
 def _path(path: str, key: str, source: str) -> str:
-    """Absolute, or under `~`, which stands for each owner's home."""
-    parts = [part for part in path.strip().split("/") if part not in ("", ".")]
+    """Absolute. A forbidden one may be a glob, with `~` for each owner's home and $USER for its name."""
+    text = path.strip()
+    if key == "forbidden_paths":
+        text = text.replace("${USER}", "$USER").replace("${HOME}", "~").replace("$HOME", "~")
+    parts = [part for part in text.split("/") if part not in ("", ".")]
     in_home = key == "forbidden_paths" and parts[:1] == ["~"]
-    if not (in_home or path.strip().startswith("/")) or ".." in parts or not parts:
+    if not (in_home or text.startswith("/")) or ".." in parts or not parts:
         raise Error(f"{source}: {key}: '{path}' is not an absolute path below /", "write it like /srv/data")
+    if key == "forbidden_paths" and parts[-1] == "**":
+        parts[-1] = "*"
+    unknown = ("**", "{", "$", "\\") if key == "forbidden_paths" else ("*", "?", "{", "$")
+    if any(
+        sign in "/".join(parts).replace("$USER", "" if key == "forbidden_paths" else "$") for sign in unknown
+    ):
+        hint = "list each path. Only forbidden_paths may have *, ?, [a-z] and $USER"
+        raise Error(f"{source}: {key}: '{path}' has a pattern or a variable that is not supported", hint)
     return ("" if in_home else "/") + "/".join(parts)

@@ -8,6 +8,9 @@ from agentuser.model import units
 KINDS = {
     "disarmed": ("file that would run as you was disarmed", "files that would run as you were disarmed"),
     "deleted": ("file that runs as you was deleted", "files that run as you were deleted"),
+    "rebase": ("rebase would run a command", "rebases would run a command"),
+    "attributes": ("file of git attributes changed", "files of git attributes changed"),
+    "dotenv": ("dotenv file is the agent's", "dotenv files are the agent's"),
     "repository": ("new git repository", "new git repositories"),
     "symlink": ("symlink leaves the tree", "symlinks leave the tree"),
     "build": ("build or CI file changed", "build or CI files changed"),

@@ -1,4 +1,4 @@
-"""Taking credentials, and what works only outside, from the settings of package managers."""
+"""Copying the settings of package managers: only what is known to be harmless, and works in a session."""
 
 import re
 from typing import Any
@@ -26,7 +26,20 @@ _AUTHORITY_NAMES = ("cafile", "cert", "ca", "ca[]", "cainfo", "httpscafilepath",
 _OUTSIDE_NAMES = ("prefix", "userconfig", "globalconfig", "rustcwrapper")
 _PLACES = ("cache", "store", "dirs", "tmp", "log", "target", "global", "gopath", "gobin")
 _NPM_REGISTRY = "registry.npmjs.org"
-_CONDA_TOKEN = r"://[^/\s]+/t/[\w-]+/"
+# A setting comes along if its value is a switch, a small number or an address, or if its name has one of
+# these words. Any other may be a key under a name that we do not know.
+_PLAIN = r"""(?i)true|false|yes|no|on|off|auto|never|always|null|\{\}|\[\]|[|>]|\d{1,3}|[\w+]+://\S*|direct"""
+_HARMLESS = """
+    access after age allow approved args audit author before binary build builds channel channels color
+    concurrency constraint default dependencies dependency depth deprecation directory editor engine exclude
+    extra features flags format gates global goflags goinsecure gonoproxy gonosumcheck gonosumdb goos goarch
+    goprivate goproxy gosumdb gotoolchain govcs hoist host hosts ignore include index jobs level license
+    linker links lockfile loglevel maxtimeout mintimeout mirror mode name newer omit package packages
+    pattern platform policy preference prefix prerelease priority progress protocol python registry replace
+    resolution retries retry runner rustdocflags rustflags save scope scopes script scripts shell sockets
+    solver source strategy tag target timeout trusted upgrade url urls version
+"""
+_FREE_TABLES = ("alias", "profile", "tools")  # cargo's and mise's, whose keys the owner makes up
 _ASSIGNMENT = r"""[ \t]*(?:-[ \t]+)?["']?((?:[^\s="']*[^\s=:"'])?)["']?[ \t]*[=: \t][ \t]*(.*)"""
 
 
@@ -37,9 +50,10 @@ class SettingsCleaner:
         self._home = home
         self.left_out: list[LeftOutCredential] = []
         self.authorities: list[str] = []  # each a path, or PEM
+        self.unknown: dict[str, list[str]] = {}  # by source, the settings that may be keys and were left out
 
     def value(self, source: str, text: str, for_npm: bool = False) -> str:
-        """Without the logins in its URLs."""
+        """Without the logins and keys in its URLs."""
         cleaned = credentials.without_logins(text)
         for url in re.findall(r"https?://[^\s\"',]+", text) if cleaned != text else ():
             if (bare := credentials.without_logins(url)) != url:
@@ -50,11 +64,13 @@ class SettingsCleaner:
                     host = place.partition("/")[0]
                     line = f"machine {re.sub(r':[0-9]+$', '', host)} login token password {{}}"
                     self.left_out.append(LeftOutCredential(source, host, "basic", NETRC, line))
-        return cleaned
+        if (bare := credentials.without_keys_in_urls(cleaned)) != cleaned:
+            self.unknown.setdefault(source, []).append("a key in a URL")
+        return bare
 
     def lines(self, source: str, text: str, for_npm: bool = False) -> str:
         """For ini, YAML and the like. What is indented beneath a setting goes with it."""
-        kept, dropped_at = [], None
+        kept, dropped_at, above = [], None, ""
         for line in text.removeprefix("\ufeff").splitlines():
             indent, bare = len(line) - len(line.lstrip()), line.strip()
             if (
@@ -68,16 +84,19 @@ class SettingsCleaner:
                 place = name.rpartition(":")[0] or f"//{_npm_registry(text)}/"
                 self._npm_login(source, place, "bearer" if _word(name) == "authtoken" else "basic")
             line = self.value(source, line, for_npm)
-            stays = self._stays(name, value) and not _holds_one(line)
+            # An item of a list, or a value's further line, belongs to the setting above.
+            is_item = bool(above) and (
+                bare.startswith("- ") or (indent and not re.search(r"=|:(\s|$)", bare))
+            )
+            above = above if is_item else name
+            stays = self._stays(name, value) and not credentials.found_in(line)
+            stays = stays and (bare[0] == "[" or self._is_known(source, above, bare if is_item else value))
             dropped_at = None if stays else indent
             kept += [line + "\n"] * stays
         return "".join(kept)
 
     def toml(self, source: str, text: str, only: tuple[str, ...] = ()) -> str:
-        """Most files have nothing to take out, and are then not parsed."""
-        plain = "".join(f"{line}\n" for line in text.splitlines() if line.strip()[:1] not in ("", "#"))
-        if not only and "{" not in plain and SettingsCleaner(self._home).lines(source, text) == plain:
-            return plain
+        """With `only`, just those of its tables."""
         from agentuser.model import tomlfile
 
         try:
@@ -88,19 +107,38 @@ class SettingsCleaner:
             self._cleaned(source, {k: v for k, v in table.items() if k in only or not only})
         )
 
-    def _cleaned(self, source: str, item: Any) -> Any:
+    def _cleaned(self, source: str, item: Any, name: str = "", is_free: bool = False) -> Any:
         if isinstance(item, dict):
             inner = {
-                k: self._cleaned(source, v)
+                k: self._cleaned(source, v, f"{name}.{k}".lstrip("."), is_free or k in _FREE_TABLES)
                 for k, v in item.items()
                 if self._stays(k, str(v), type(v) is dict)
             }
-            return {key: value for key, value in inner.items() if value is not None}
+            return {key: value for key, value in inner.items() if value not in (None, {}) or item[key] == {}}
         if isinstance(item, list):
-            return [value for value in (self._cleaned(source, one) for one in item) if value is not None]
-        if isinstance(item, str):
-            return None if credentials.found_in(item := self.value(source, item)) else item
-        return item
+            return [
+                value
+                for value in (self._cleaned(source, one, name, is_free) for one in item)
+                if value is not None
+            ]
+        if isinstance(item, str) and credentials.found_in(item := self.value(source, item)):
+            return None
+        if name.startswith("env."):  # cargo gives these to every build, under any name
+            self.unknown.setdefault(source, []).append(name)
+            return None
+        return item if is_free or self._is_known(source, name, str(item)) else None
+
+    def _is_known(self, source: str, name: str, value: str) -> bool:
+        values = [one for one in re.split(r"""[\s,"']+""", value.removeprefix("- ")) if one]
+        last = re.split(r"[:.]", name)[-1]
+        is_listed = any(word in _HARMLESS.split() for word in credentials.words_of(last))
+        is_known = is_listed and not credentials.is_named_as_one(last)
+        if all(
+            re.fullmatch(_PLAIN, one) or (is_known and not credentials.looks_random(one)) for one in values
+        ):
+            return True
+        self.unknown.setdefault(source, []).append(name)
+        return False
 
     def _stays(self, name: str, value: str, is_table: bool = False) -> bool:
         word = _word(name)
@@ -149,14 +187,7 @@ def _npm_registry(text: str) -> str:
     return place.rstrip("/") or _NPM_REGISTRY
 
 
-def _holds_one(line: str) -> bool:
-    return credentials.found_in(line) or ("/t/" in line and bool(re.search(_CONDA_TOKEN, line)))
-
-
-# Where systems keep the certificates that they trust.
-
-
-# Debian and Arch, Fedora, SUSE, Alpine.
+# Where systems keep the certificates that they trust: Debian and Arch, Fedora, SUSE, Alpine.
 CA_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",

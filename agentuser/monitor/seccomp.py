@@ -14,13 +14,32 @@ _DENIED = """
     kexec_load keyctl lookup_dcookie modify_ldt open_by_handle_at perf_event_open quotactl quotactl_fd reboot
     request_key swapoff swapon syslog uselib userfaultfd vhangup
 """
-_NESTING = (
-    "chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree pivot_root setns umount2"
-)
+_NESTING = """
+    chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree open_tree_attr pivot_root
+    setns umount2
+"""
 # Callers fall back to older calls on ENOSYS. No filter can see the arguments of these.
 _ABSENT = "io_uring_enter io_uring_register io_uring_setup"
 _NOT_FOR_CHECKER = "clone connect execve execveat fork pidfd_getfd ptrace sendmmsg sendmsg vfork"
 _CHECKERS_MARK_FLAGS = {fanotify.FAN_MARK_ADD, fanotify.FAN_MARK_IGNORED_MASK, fanotify.FAN_MARK_EVICTABLE}
+# An older libseccomp knows these by no name. From 424 on, a call has the same number on every architecture.
+_NUMBERS = {
+    "io_uring_setup": 425,
+    "io_uring_enter": 426,
+    "io_uring_register": 427,
+    "open_tree": 428,
+    "move_mount": 429,
+    "fsopen": 430,
+    "fsconfig": 431,
+    "fsmount": 432,
+    "fspick": 433,
+    "clone3": 435,
+    "pidfd_getfd": 438,
+    "mount_setattr": 442,
+    "quotactl_fd": 443,
+    "open_tree_attr": 467,
+}
+_LAST_KNOWN = 467  # nobody has looked at what later calls can do, so they get ENOSYS, as on an older kernel
 _LAST_FAMILY, _SOCK_TYPE_MASK = 63, 0xF
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so the filter must too
 
@@ -58,8 +77,9 @@ def _compile(path: str, nested: bool, read_all: bool, is_checker: bool) -> None:
             pyseccomp.Arg(index, pyseccomp.MASKED_EQ, mask, value) for index, mask, value in conditions
         ]
         for call in calls.split():
-            if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, call) >= 0:
-                rules.add_rule(pyseccomp.ERRNO(code), call, *arguments)
+            number = _NUMBERS.get(call) or pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, call)
+            if number >= 0:  # or else this architecture has no such call
+                rules.add_rule(pyseccomp.ERRNO(code), number, *arguments)
 
     refuse(errno.EPERM, _DENIED)
     refuse(errno.ENOSYS, _ABSENT)
@@ -81,5 +101,18 @@ def _compile(path: str, nested: bool, read_all: bool, is_checker: bool) -> None:
         refuse(errno.EPERM, "fanotify_mark", (1, fanotify.FAN_MARK_IGNORED_MASK, 0))
         for flag in {1 << bit for bit in range(32)} - _CHECKERS_MARK_FLAGS:
             refuse(errno.EPERM, "fanotify_mark", (1, flag, flag))
-    with open(path, "wb") as file:
+    with open(path, "wb", buffering=0) as file:
+        file.write(_refusing_newer_calls())
         rules.export_bpf(file)
+
+
+def _refusing_newer_calls() -> bytes:
+    """BPF to go before libseccomp's, which has no rule for a range, and which kills x32's calls."""
+    load_number, jump_if_above, give, ret_errno, last_native = 0x20, 0x25, 0x06, 0x00050000, 0x3FFFFFFF
+    steps = (
+        (load_number, 0, 0, 0),
+        (jump_if_above, 2, 0, last_native),
+        (jump_if_above, 0, 1, _LAST_KNOWN),
+        (give, 0, 0, ret_errno | errno.ENOSYS),
+    )
+    return b"".join(bytes(process.SockFilter(*step)) for step in steps)

@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 from agentuser.git import config_format, repository
-from agentuser.linux import inodes, leases, walker
+from agentuser.linux import inodes, leases, opening, walker
 from agentuser.model import acl, guards, names, rules, targets
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.records import Guard
@@ -21,7 +21,6 @@ from agentuser.store import versions
 from agentuser.store.versions import KeptFile, PendingDisarm
 from agentuser.tree import acls, decide
 from agentuser.tree.acls import Node
-from agentuser.tree.apply import leads_inside
 from agentuser.tree.executor import Executor
 from agentuser.tree.state import DirState
 
@@ -269,7 +268,7 @@ class ContentCheck:
             (row for row in self.config.former if row.agent in case.suspects), case.node.path
         )
         top = grant.path if grant else self.config.root
-        return leads_inside(os.path.join(case.parent.path, relative), top)
+        return bool(opening.real_path_inside(os.path.join(case.parent.path, relative), top))
 
 
 def _age(node: Node) -> float:

@@ -1,20 +1,18 @@
 """The part that protected files play in a walk: `tree.state.ProtectedFiles`."""
 
 import os
-from functools import cached_property
 
-from agentuser.git import config_format
-from agentuser.linux import inodes, opening
-from agentuser.model import budget, guards, targets, tomlfile
-from agentuser.model.records import Guard
+from agentuser.git import named_paths, repository
+from agentuser.linux import inodes
+from agentuser.model import budget, guards, targets
 from agentuser.model.rights import W
 from agentuser.protect import known_versions, set_aside
 from agentuser.protect.check_content import Case, ContentCheck
 from agentuser.protect.protection import INERT, ProtectConfig, Protection, ProtectResult
+from agentuser.protect.repositories import leading_into
 from agentuser.store.versions import KeptFile
 from agentuser.tree import acls, decide
 from agentuser.tree.acls import Node
-from agentuser.tree.apply import leads_inside
 from agentuser.tree.executor import Executor
 from agentuser.tree.facts import Decision, Inode, Particulars
 from agentuser.tree.state import DirState
@@ -47,12 +45,15 @@ class WalkProtection(Protection):
         # A file that an agent can write in place may have changed since its content was checked.
         is_rewritable = inode.uid not in self.parties.agents and self.is_rewritable(node)
         is_open = is_rewritable and targets.holders(inode.acl, self.own.started.keys(), W)
-        if decision.is_guarded and decision.baseline and in_writable and not is_open:
+        if not (decision.is_guarded and decision.baseline) or is_open:
+            return
+        if in_writable:
             is_watched = any(scope.reason == guards.WATCHED for scope in decision.scopes)
             self._note_version(node, parent, decision.baseline.mode, is_watched)
-            if agents := [scope.grant.agent for scope in in_writable if scope.rights and not is_disarmed]:
-                for path in self._named_by(node, parent):
-                    self._result.guard(Guard(agent, path, guards.NAMED, "") for agent in agents)
+        # Under a read-only grant too, since a config that is included may hold a password.
+        if not is_disarmed and any(scope.rights for scope in decision.scopes):
+            for path in self._named_by(node, parent):
+                self._result.guard_for(decision.scopes, path, guards.NAMED)
 
     def _note_version(self, node: Node, parent: DirState, mode: int, is_watched: bool) -> None:
         """Note one of the owner's own versions. The content is kept too, where git could replace it."""
@@ -77,35 +78,6 @@ class WalkProtection(Protection):
     def _named_by(self, node: Node, parent: DirState) -> list[str]:
         """The paths in the tree that a protected symlink or a git config of the owner's points at."""
         pointed = [node.path] if node.is_link else []
-        is_config = (
-            parent.kind.git_folder and node.name.startswith("config") and not node.name.endswith(INERT)
-        )
-        if node.is_file and is_config:
-            content = acls.content(node, self.config.ctx.monitor, tomlfile.MAX_SIZE) or b""
-            text = content.decode(errors="replace")
-            trees = [
-                os.path.join(parent.path, path) for path in config_format.values(text, "core", "worktree")
-            ]
-            top = trees[-1] if trees else parent.path.removesuffix("/.git")
-            hooks = config_format.values(text, "core", "hookspath") or self._global_hooks
-            includes = config_format.values(text, "include", "path") + config_format.values(
-                text, "includeif", "path"
-            )
-            pointed += [os.path.join(top, self._expand(path)) for path in hooks]
-            pointed += [os.path.join(parent.path, self._expand(path)) for path in includes]
-        real = (os.path.realpath(path) for path in pointed if leads_inside(path, self.config.root))
-        return [path for path in real if path != self.config.root]
-
-    def _expand(self, path: str) -> str:
-        return self.parties.owner.home + path[1:] if path.startswith("~/") else path
-
-    @cached_property
-    def _global_hooks(self) -> list[str]:
-        found = []
-        for path in ("/etc/gitconfig", "~/.config/git/config", "~/.gitconfig"):
-            try:
-                text = (opening.read_small(self._expand(path)) or b"").decode(errors="replace")
-            except OSError:
-                continue
-            found += config_format.values(text, "core", "hookspath")
-        return found
+        if node.is_file and parent.kind.git_folder and node.name in repository.CONFIGS:
+            pointed += named_paths.of_repository(parent.path, self.parties.owner.home)
+        return leading_into(self.config.root, pointed)

@@ -56,6 +56,24 @@ def named_paths(found: Iterable[Guard]) -> set[str]:
     return {guard.path for guard in found if guard.kind == guards.NAMED}
 
 
+def leading_into(root: str, paths: Iterable[str]) -> list[str]:
+    """The real paths of those that end beneath the root."""
+    return [real for path in paths if (real := opening.real_path_inside(path, root)) and real != root]
+
+
+def configs_naming_more(known: Iterable[Guard], root: str, home: str) -> set[str]:
+    """The git configs that have come to point at more in the tree, through a file that they include."""
+    from agentuser.git import named_paths as pointed_at
+
+    named = named_paths(known := list(known))
+    folders = sorted({guard.path for guard in known if guard.kind == guards.GIT}, key=len)[:MAX_ASKED]
+    return {
+        f"{folder}/config"
+        for folder in folders
+        if not named.issuperset(leading_into(root, pointed_at.of_repository(folder, home)))
+    }
+
+
 def now_tracked(store: Store, known: Iterable[Guard], repositories: Collection[str]) -> set[str]:
     """The protected paths that have a mount, though git must be able to replace them."""
     mounted = [g.path for g in known if g.kind == guards.PROTECTED and "/.git/" not in f"{g.path}/"]

@@ -3,15 +3,19 @@
 from collections.abc import Mapping, Sequence
 
 from agentuser.errors import Error, printable
+from agentuser.git import stand_ins
+from agentuser.grants.plan import MountPlan
 from agentuser.model import hosts, names, rights
+from agentuser.model.guards import SUBSTITUTE_SUFFIX
 from agentuser.model.hosts import Rule
 from agentuser.model.records import Grant
 from agentuser.model.toolchains import NeededAccess
 from agentuser.quoting import quote
 from agentuser.running.live import LiveSession
+from agentuser.session import substitutes
 from agentuser.store import notices_shown, tokens, traffic
 
-_MAX_LISTED = 20
+_MAX_LISTED, _MAX_CLOSED = 20, 5
 _MAX_WANTS = 50
 _NOTE = """\
 # You are in a sandbox
@@ -41,6 +45,22 @@ def note(session: LiveSession, grants: Sequence[Grant]) -> str:
         hosts="any" if session.record.bare else _listed([rule.text for rule in _granted(session)]),
         tokens=_listed([f"{secret.name} (for {secret.hosts})" for _, secret in held]),
     )
+
+
+def name_closed(session: LiveSession, plan: MountPlan, folder: str) -> None:
+    """Tell the owner which files in the session's folder are closed and have no substitute."""
+    closed = [
+        path[len(folder) + 1 :]
+        for path in sorted(stand_ins.closed_files(plan), key=len)
+        if names.inside(path, folder) and not plan.mounts[path].stand_in.startswith(substitutes.OWNERS)
+    ]
+    subject = f"{0 if session.agent.throwaway else session.agent.uid}: closed in {folder}"
+    if closed and notices_shown.is_news(session.ctx.store, subject):
+        more = f" and {len(closed) - _MAX_CLOSED} more" * (len(closed) > _MAX_CLOSED)
+        session.ctx.notice(
+            f"closed to the agent: {', '.join(closed[:_MAX_CLOSED])}{more}",
+            f"to give it other values, write them in {quote(closed[0] + SUBSTITUTE_SUFFIX)}",
+        )
 
 
 def name_wants(session: LiveSession, wants: Sequence[NeededAccess], environment: Mapping[str, str]) -> None:

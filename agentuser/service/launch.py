@@ -13,6 +13,7 @@ from agentuser.model.records import Agent, SessionRecord
 from agentuser.model.toolchains import COMMAND, PROJECT, REMOTE, TOOL
 from agentuser.network import requests as network
 from agentuser.network.live import Network
+from agentuser.protect import leftovers
 from agentuser.protocol.news import Over
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
@@ -67,7 +68,8 @@ class Launch:
         copies.announced(record.id)
         self.session = LiveSession(ctx, agent, record)
         self.session.has_terminal = any(request.terminals)
-        reviews.begin(ctx.store, agent, survey.now())
+        self._began = survey.now()
+        reviews.begin(ctx.store, agent, self._began)
         flags = {name: True for name in ("bare", "nested") if getattr(record, name)}
         ctx.record(agent.name, "run", {"session": record.id, "command": record.command, **flags})
         self.view = LiveMounts(self.session, request.read_all, handle.private, request.store)
@@ -177,8 +179,10 @@ class Launch:
                 ctx.record(self.agent.name, "exit", {"session": record.id}, result)
         finally:
             self.handle.release()
+        leftovers.note(ctx, self.agent, self.view.plan.guards, self._began)
         self.copies.before_handback(self.agent)
         recover(ctx, self.agent.name)
+        leftovers.name(ctx, self.agent)
         self.view.git.finish()
         self.copies.finish(self.agent)
         recover_all(ctx)
@@ -266,6 +270,8 @@ class Launch:
         # A script hears about the project's git folder and venv only if its command fails.
         wordy = command.terminals[2] or bool(self.request.profiles)
         self._name_unmet(COMMAND, PROJECT * wordy, TOOL * self.is_first, REMOTE * (wordy and self.is_first))
+        if self.is_first and self.request.profiles:
+            briefing.name_closed(self.session, self.view.plan, command.cwd)
         briefing.name_wants(self.session, self.request.wants, command.environment)
         if not command.terminals[2]:
             return

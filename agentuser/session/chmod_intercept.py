@@ -10,7 +10,15 @@ as xz and many editors make for a file's replacement, succeeds and changes nothi
 
 import os
 
-from agentuser.linux.interception import UTIME_NOW, UTIME_OMIT, InterceptedCall, Listener, TwoTimes, Utimbuf
+from agentuser.linux.interception import (
+    UTIME_NOW,
+    UTIME_OMIT,
+    InterceptedCall,
+    Listener,
+    TwoTimes,
+    Utimbuf,
+    XattrArgs,
+)
 from agentuser.linux.libc import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
 from agentuser.protocol.session import Answer, ChmodRequest, NeedsChmodServer
 from agentuser.protocol.wire import Channel
@@ -89,15 +97,16 @@ class _CallingThread:
     def __init__(self, call: InterceptedCall) -> None:
         self._name, self._arguments = call.name, call.arguments
         self._proc = b"/proc/%d/" % call.pid
-        self._is_at = call.name in ("fchmodat", "fchmodat2", "fchownat", "futimesat", "utimensat")
+        self._is_at = call.name.endswith(("at", "at2"))
 
     def target(self) -> tuple[bytes, bool]:
         """A path that leads us there, and whether to follow a symlink at its end."""
-        name, (first, second, _, fourth, fifth, _) = self._name, self._arguments
+        name, (first, second, third, fourth, fifth, _) = self._name, self._arguments
         if name[0] == "f" and not self._is_at:
             return self._folder(first), True
         start, address = (first, second) if self._is_at else (AT_FDCWD, first)
         given = {"fchmodat2": fourth, "utimensat": fourth, "fchownat": fifth}
+        given |= {"setxattrat": third, "removexattrat": third}
         flags = given.get(name, AT_SYMLINK_NOFOLLOW * (name[0] == "l"))
         path = self._text(address) if address else b""
         if not path:
@@ -123,6 +132,10 @@ class _CallingThread:
         name, (value, *more) = self._name, self._arguments[1 + self._is_at :]
         if "chmod" in name:
             return ChmodRequest(mode=value & 0o7777)
+        if name.endswith("xattrat"):  # its flags come first, and the new value is in a struct
+            value, address = more[:2]
+            raw = self._read(address, len(bytes(XattrArgs()))) if name == "setxattrat" else bytes(XattrArgs())
+            more = [(given := XattrArgs.from_buffer_copy(raw)).value, given.size]
         if "xattr" in name:
             attribute = self._text(value)
             if attribute == _ACCESS and "set" in name and 0 < more[1] <= _XATTR_SIZE_MAX:

@@ -24,6 +24,7 @@ from agentuser.protocol.session import StandIns
 from agentuser.quoting import quote
 from agentuser.running.live import KILLED, LiveSession
 from agentuser.running.mounts import Mounts
+from agentuser.session import substitutes
 
 _WATCH_AFTER = 0.05  # closing an inotify queue takes longer than many a command
 _POLL = 0.2  # when the kernel has no watch left
@@ -146,6 +147,8 @@ class GitView:
 
     def _open(self, stand_in: str) -> tuple[int, bool]:
         own = self._session.files
+        if stand_in.startswith(substitutes.OWNERS):
+            return substitutes.open_owners(stand_in), True
         if stand_in.startswith(PRIVATE):
             return files.open_exact(stand_in.removeprefix(PRIVATE), dir_fd=self._private), False
         if stand_in.startswith(LINK):

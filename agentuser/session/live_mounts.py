@@ -18,6 +18,7 @@ from agentuser.running.mounts import Mounts
 from agentuser.session import package_store
 from agentuser.session.git_view import GitView
 from agentuser.session.open_checker import OpenCheckerLink
+from agentuser.session.substitutes import Substitutes
 from agentuser.store import reviews
 
 _SLICE = 0.01  # seconds of mounting, between which the supervisor does its other work
@@ -30,6 +31,7 @@ class LiveMounts:
         self._private, self._store = private, os.path.realpath(store) if store and private >= 0 else ""
         self.git = GitView(session, private, self._plan_again)
         self.opens = OpenCheckerLink(session, read_all)
+        self._substitutes = Substitutes(session.files)
         self.read_all = read_all
         self._mounter: Mounter | None = None
         self._steps: Generator[None, None, None] | None = None
@@ -148,4 +150,5 @@ class LiveMounts:
         self.record()
         session_config.ignore(session.files, plan.mounts, plan.guards)
         self.opens.follow(plan, (one.folder for one in stand_ins.repositories(plan) if one.configs))
-        return self.git.with_stand_ins(package_store.added(plan, self._store) if self._store else plan)
+        plan = self.git.with_stand_ins(package_store.added(plan, self._store) if self._store else plan)
+        return plan if session.record.bare else self._substitutes.added(plan)

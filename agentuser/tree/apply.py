@@ -7,10 +7,11 @@ from typing import NamedTuple
 from agentuser.linux import inodes, opening
 from agentuser.model import budget, guards, names, rules
 from agentuser.model.acl import Entries
+from agentuser.model.guards import SUBSTITUTE_SUFFIX
 from agentuser.model.records import Guard
 from agentuser.model.rights import W
 from agentuser.model.rules import Scope
-from agentuser.tree import acls, decide, memo, survey
+from agentuser.tree import acls, decide, memo
 from agentuser.tree.acls import Node
 from agentuser.tree.executor import Executor
 from agentuser.tree.facts import Decision, Inode, Particulars
@@ -73,6 +74,8 @@ class Applier:
         self._protected.remember(node, parent, inode, decision)
         if known.kind.build and not decision.is_guarded and len(node.path) <= budget.MAX_STORED_PATH:
             result.guard_for((s for s in decision.scopes if s.grant.rights & W), node.path, guards.BUILD)
+        if node.is_file and node.name.endswith(SUBSTITUTE_SUFFIX) and inode.uid == config.parties.owner.uid:
+            result.guard_for(decision.scopes, node.path, guards.SUBSTITUTE, inodes.lasting_identity(node.fd))
         if decision.skipped == "busy":
             result.unsettled.add(parent.path)
             decision = decision._replace(skipped="")
@@ -172,19 +175,11 @@ class Applier:
         agent = node.stat.st_uid
         if node.is_link:
             grant = rules.nearest((row for row in self.config.former if row.agent == agent), node.path)
-            if not leads_inside(node.path, grant.path if grant else self.config.root):
+            if not opening.real_path_inside(node.path, grant.path if grant else self.config.root):
                 self.result.find(agent, node.path, "symlink", os.readlink("", dir_fd=node.fd))
+        elif known.kind.dotenv and known.kind.secret:
+            self.result.find(agent, node.path, guards.DOTENV)
         elif node.is_file and known.kind.build and not parent.kind.protected:
             self.result.find(agent, node.path, guards.BUILD)
         elif node.is_file and memo.is_new_program(parent.inherited, node.stat.st_mode):
             self.result.find(agent, node.path, "executable")
-
-
-def leads_inside(path: str, folder: str) -> bool:
-    """Whether a path that an agent may have chosen ends in the folder, after every symlink."""
-    if len(path) > survey.MAX_PATH:
-        return False
-    try:
-        return names.inside(os.path.realpath(path), folder)
-    except (OSError, RecursionError, ValueError):
-        return False

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from agentuser.git import repository
 from agentuser.model import credentials, names
-from agentuser.model.lists import Lists
+from agentuser.model.lists import Lists, Patterns, originals
 
 MAX_SEARCHED = 128 << 10  # bytes of a settings file that are searched for a credential
 
@@ -23,6 +23,7 @@ class PathKind(NamedTuple):
     secret: bool = False  # by its own name or place
     in_secret: bool = False  # beneath a folder that is a secret
     settings: bool = False  # a file that is a secret only while `holds_credential` says so
+    dotenv: bool = False  # a file of variables, which programs load as they start
     protected: bool = False  # it runs as the owner, or lies in a folder that does
     on_the_way: bool = False  # a folder whose name begins a protected path, such as .vscode
     git_folder: bool = False
@@ -78,18 +79,23 @@ class Classifier:
             or (name.lower() == ".git" and not is_folder)
         )
         secret = not is_link and path in self.secret_places
-        settings = on_the_way = build = False
+        settings = stat.S_ISREG(mode) and path in self.named  # as a config that git's includes
+        dotenv = on_the_way = build = False
         if not parent.dependency and lists.may_match(name):
             on_the_way = lists.leading.match(path)
             protected = protected or lists.protected.match(path) or (is_link and on_the_way)
             build = not is_folder and lists.build.match(path)
             if not is_link and not lists.not_secret.match(path):
-                secret = secret or (lists.secret_folders if is_folder else lists.secret).match(path)
-                settings = stat.S_ISREG(mode) and not secret and lists.secret_with_token.match(path)
+                secret = secret or _or_its_copy(
+                    lists.secret_folders if is_folder else lists.secret_files, path
+                )
+                settings = stat.S_ISREG(mode) and (settings or _or_its_copy(lists.secret_with_token, path))
+                dotenv = not is_folder and lists.dotenv.match(path)
         return PathKind(
             secret,
             parent.secret or parent.in_secret,
-            settings,
+            settings and not secret,
+            dotenv,
             protected,
             is_folder and on_the_way,
             git_folder,
@@ -110,6 +116,12 @@ class Classifier:
         for folder in reversed([one for one in names.ancestors(path) if names.inside(one, top)]):
             kind = self.classify(folder, stat.S_IFDIR, kind, look_into(folder))
         return self.classify(path, mode, kind, look_into(path))
+
+
+def _or_its_copy(patterns: Patterns, path: str) -> bool:
+    """Whether the path matches, or is a backup of one that does."""
+    folder, _, name = path.rpartition("/")
+    return patterns.match(path) or any(_or_its_copy(patterns, f"{folder}/{one}") for one in originals(name))
 
 
 def above(top: str) -> PathKind:

@@ -338,6 +338,8 @@ def _scopes(
         scopes.append(scope)
         if kind:
             needed.append((agent, kind))
+        if kind and known.kind.dotenv:
+            needed.append((agent, guards.DOTENV))
     return tuple(scopes), tuple(needed)
 
 

@@ -46,8 +46,10 @@ def sources(ctx: Context) -> list[tuple[str, bytes]]:
 
 def check(ctx: Context) -> None:
     """Before access is given."""
-    if (own := _list_files(ctx.owner)) != grants.owners_lists(ctx.store):
-        _parse(_with_others(ctx, own))
+    own = _list_files(ctx.owner)
+    if added := _with_others(ctx, own)[1:]:
+        _parse(added, strictly=True)
+    if own != grants.owners_lists(ctx.store):
         grants.set_owners_lists(ctx.store, own)
 
 
@@ -56,10 +58,10 @@ def _with_others(ctx: Context, own: list[tuple[str, bytes]]) -> list[tuple[str, 
     return [packaged_lists(), *hosts, *own]
 
 
-def _parse(files: list[tuple[str, bytes]]) -> "Lists":
+def _parse(files: list[tuple[str, bytes]], strictly: bool = False) -> "Lists":
     from agentuser.model import lists  # most launches walk nothing
 
-    return lists.parse(files)
+    return lists.parse(files, strictly)
 
 
 @functools.cache

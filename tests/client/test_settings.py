@@ -20,7 +20,8 @@ LINES = {
     "npmScopes:\n  a:\n    npmAuthToken: >\n      hunter2\n  b: {}\n": "npmScopes:\n  a:\n  b: {}\n",
     'npmScopes: {a: {npmAuthToken: "hunter22"}}\n': "",
     '"//a.org/:_authToken" "x"\nregistry "https://a.org"\n': 'registry "https://a.org"\n',
-    "channels:\n  - https://conda.org/t/ab-0123-hunter2/x\n  - defaults\n": "channels:\n  - defaults\n",
+    "channels:\n  - https://c.org/t/ab-hunter2/x\n": "channels:\n  - https://c.org/t/KEY-LEFT-OUT/x\n",
+    "channels:\n  - conda-forge\n  - defaults\n": "channels:\n  - conda-forge\n  - defaults\n",
     "GOPROXY=https://me:x@a.org,direct\nGOMODCACHE=/home/me/m\n": "GOPROXY=https://a.org,direct\n",
     "find-links = /home/me/w\nno-cache-dir = true\n": "find-links = /home/me/w\nno-cache-dir = true\n",
 }

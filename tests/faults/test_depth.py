@@ -126,7 +126,10 @@ def test_a_folder_with_too_many_secrets_is_closed_whole(alice):
     project = world.make_project(alice)
     alice.sh("mkdir keys; cd keys; touch plain; seq -f %g.pem 5100 | xargs touch", cwd=project)
     assert f"{project}/keys is closed" in alice.au("grant", project, "rwx").stderr
-    alice.run("touch new && ! cat keys/plain && ! cat keys/1.pem && ! mv keys x && ! cat .env", cwd=project)
+    alice.run(
+        "touch new && ! cat keys/plain && ! cat keys/1.pem && ! mv keys x && ! grep -x '# .env' .env",
+        cwd=project,
+    )
     alice.sh("rm keys/??*.pem", cwd=project)
     alice.au("sync")
     alice.run("cat keys/plain && ! cat keys/1.pem", cwd=project)

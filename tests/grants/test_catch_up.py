@@ -54,8 +54,8 @@ def test_default_acls_are_for_git_and_for_grants_that_ask(alice, project, public
     for tree, options in ((project, []), (project, ["--traverse"]), (public, []), (public, ["--no-inherit"])):
         assert "default ACLs" not in alice.au("grant", tree, "rw", *options).stderr
         assert with_defaults(tree) == {".git"}
-    alice.sh("umask 077; ssh-keygen -qN '' -t ed25519 -f key", cwd=public)
-    assert (public / "key").stat().st_mode & 0o777 == 0o600
+    alice.sh("umask 077; ssh-keygen -qN '' -t ed25519 -f new-key", cwd=public)
+    assert (public / "new-key").stat().st_mode & 0o777 == 0o600
     assert "whatever your umask" in alice.au("grant", public, "rw", "--inherit").stderr
     assert with_defaults(public) == {".", ".git", "src"}
     shown = {grant["path"]: (grant["inherit"], grant["no_inherit"]) for grant in alice.json("show")["grants"]}

@@ -75,7 +75,7 @@ def test_secrets_are_closed_by_name_and_by_place(alice, project):
     for name in closed + opened:
         alice.write(f"proj/{name}", "text")
     alice.sh("ln -s proj/dotfiles/ssh .ssh")
-    script = f"for f in {' '.join(closed + opened)}; do cat $f >/dev/null 2>&1 && echo $f; done; true"
+    script = f"for f in {' '.join(closed + opened)}; do grep -qsx text $f && echo $f; done; true"
     alice.au("grant", "proj", "rw")
     assert alice.run(script, cwd="proj").stdout.split() == opened
     assert can(alice, "! mv src elsewhere && ! mv dotfiles elsewhere && mv src/main.py . && ln main.py src/")
@@ -99,14 +99,14 @@ def test_dropping_include_private_closes_again(alice, project):
 def test_a_secret_made_after_the_grant_is_closed_at_the_next_launch(alice, project):
     alice.au("grant", "proj", "rw")
     alice.sh("echo KEY=1 > .env; echo text > plain", cwd="proj")
-    assert can(alice, "cat plain && ! cat .env")
+    assert can(alice, "cat plain && ! grep KEY .env")
 
 
 def test_a_tree_made_under_umask_077_is_opened(alice, snapshot):
     alice.sh("umask 077; mkdir -p proj/src; echo a > proj/src/a; echo b > proj/.env")
     before = snapshot(alice.home / "proj")
     alice.au("grant", "proj", "rw", umask=0o077)
-    assert can(alice, "cat src/a && echo new > new && ! cat .env")
+    assert can(alice, "cat src/a && echo new > new && ! grep -x b .env")
     alice.au("revoke", "proj")
     assert snapshot(alice.home / "proj") == before | {"new": ("-rw-------", alice.uid, alice.gid, None, None)}
 

@@ -85,6 +85,7 @@ def test_the_watcher_opens_new_files_while_the_agent_runs(alice, project, wait_f
     shell = Shell(alice, cwd="proj")
     shell.do("mkdir -p a/b; echo 1 > a/b/f; chmod 600 a/b/f; chmod 711 a; chmod 750 a/b; touch g")
     wait_for(lambda: succeeds(alice, "cat a/b/f && echo 2 >> a/b/f && echo 2 >> g && touch a/b/owners"))
+    wait_for(lambda: has_acl(project / "a/b/owners"))
     shell.do("mv a moved && install -m 600 /dev/null moved/b/later")
     wait_for(lambda: succeeds(alice, "cat moved/b/later"))
     assert shell.can("chmod 644 moved/b/f && cat moved/b/owners")
@@ -99,7 +100,7 @@ def test_the_watcher_repairs_drift_and_closes_new_secrets(alice, project, wait_f
     wait_for(lambda: shell.can("echo more >> README.md"))
     alice.sh("mv ../in .; echo KEY=1 > src/.env", cwd="proj")
     wait_for(lambda: shell.can("echo 2 >> in/deep/file && grep -q 'proj/src/.env ' /proc/self/mountinfo"))
-    assert shell.can("! cat src/.env && ! rm -f src/.env")
+    assert shell.can("! grep KEY src/.env && ! rm -f src/.env")
 
 
 def test_at_the_kernels_limit_the_watcher_says_so_and_goes_on(alice, project, wait_for):

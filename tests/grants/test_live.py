@@ -24,7 +24,9 @@ def test_grants_denies_and_revokes_reach_a_running_session(alice, project, snaps
     ):
         alice.au(*command.split())
         assert (shell.can(read), shell.can(write)) == expected, command
-        assert not shell.can(f"cat {project}/.env") and not shell.can(f"mv {project}/.git {project}/away")
+        assert not shell.can(f"grep KEY {project}/.env") and not shell.can(
+            f"mv {project}/.git {project}/away"
+        )
     assert shell.end()[0] == 0 and snapshot(project) == before
 
 
@@ -52,6 +54,7 @@ def test_a_session_that_holds_a_revoked_path_is_ended(alice, project, use):
 def test_keep_running_says_that_the_revoke_is_partial(alice, project):
     alice.au("grant", "proj", "rw")
     shell = Shell(alice, cwd="proj")
+    assert shell.can("cat README.md")
     assert "partial" in alice.au("revoke", "proj", "--keep-running").stderr
     assert shell.can(f"cat README.md && ! touch new && ! cat {project}/README.md")
 

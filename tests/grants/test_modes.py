@@ -5,7 +5,7 @@ import os
 import pytest
 
 from support.same import COMMIT, INIT, Case, assert_same
-from support.shell import Shell, mode
+from support.shell import Shell, can, mode
 
 OLD = "touch -d 2001-02-03 "
 TWO = f"echo new > a; chmod 755 a; {OLD}a; echo old > b"
@@ -130,6 +130,29 @@ def test_what_the_agent_could_not_replace_keeps_its_mode_and_times(alice, projec
     assert shell.can(f"chmod 755 README.md . && {OLD}README.md . && setfacl -m u:daemon:rw src/main.py")
     shell.end()
     assert "daemon" not in alice.call("getfacl", project / "src/main.py").stdout
+
+
+_ACL_BY_XATTRAT = """
+import ctypes, struct, sys
+libc = ctypes.CDLL(None, use_errno=True)
+acl = struct.pack("I" + "HHi" * 3, 2, 1, 7, -1, 4, 5, -1, 32, 5, -1)  # u::rwx,g::rx,o::rx
+value = ctypes.create_string_buffer(acl)
+at = ctypes.c_long(-100), sys.argv[1].encode(), 0, b"system.posix_acl_access"
+given = struct.pack("QII", ctypes.addressof(value), len(acl), 0)
+for call in (463, *at, given, ctypes.c_long(len(given))), (466, *at):  # setxattrat, removexattrat
+    print(libc.syscall(*call) and ctypes.get_errno())
+"""
+
+
+def test_the_newer_calls_that_set_an_acl_are_handled_as_the_older_are(alice, project):
+    alice.sh("touch ../outside one", cwd=project)
+    if alice.call("python3", "-c", _ACL_BY_XATTRAT, "outside").stdout.split() != ["0", "0"]:
+        pytest.skip("this kernel has no setxattrat")
+    alice.au("grant", project, "rwx")
+    done = alice.au("run", "--", "python3", "-c", _ACL_BY_XATTRAT, "one", cwd=project)
+    assert done.stdout.split() == ["0", "0"] and can(alice, "./one")
+    alice.au("revoke", project)
+    assert mode(project / "one") == 0o755
 
 
 def test_an_agents_chmod_opens_nothing_to_an_agent_that_is_denied(alice, project):

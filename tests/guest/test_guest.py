@@ -46,6 +46,18 @@ def a_grant_and_an_undo_over_ssh(guest):
     assert "No such file" in said and said.endswith("alice new\nkept")
 
 
+def a_secret_that_is_added_during_a_session(guest):
+    said = guest.sh(
+        "alice",
+        """cd proj; poll='touch up; until test -e stop; do cat .env* note; done 2>/dev/null | sort -u; :'
+        agentuser run -- sh -c "$poll" > ../read & until test -e up; do sleep 0.1; done
+        for n in 1 2 3 4 5 6 7 8 9; do echo K=$n > .env.tmp; mv .env.tmp .env; sleep 0.2; done
+        echo plain > note; sleep 2; touch stop; wait; grep -v '^#' ../read; rm .env up stop note
+        agentuser exposure --files""",
+    )
+    assert "K=" not in said and "plain" in said and "/proj/note" in said, said
+
+
 def a_host_and_a_token(guest):
     guest.sh(
         "root",
@@ -166,6 +178,7 @@ def removal_hands_everything_back(guest):
 STEPS = (
     doctor,
     a_grant_and_an_undo_over_ssh,
+    a_secret_that_is_added_during_a_session,
     a_host_and_a_token,
     hard_limits,
     a_session_stays_under_its_units_limits,

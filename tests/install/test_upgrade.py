@@ -133,7 +133,12 @@ def test_two_owners_state_of_0_2_opens_whole_with_checkpoints_and_drafts(fresh_h
     bob.sh("echo owner >>src/main.py", cwd=drafted)
 
     before = [views(user, ("checkpoints",)) for user in owners]
+    assert "system.posix_acl_default" in os.listxattr(outside / "in")
     assert f"install {layout.INSTALL}" in upgrade(fresh_host).stdout
+    assert "system.posix_acl_default" not in os.listxattr(outside / "in")
+    for view in before:  # the one field whose value the upgrade changes
+        for grant in (grant for shown in view for grant in shown.get("grants", ())):
+            grant["no_inherit"] = True
     assert differences(before, [views(user, ("checkpoints",)) for user in owners]) == []
 
     assert alice.json("undo", cwd=wrecked)["skipped"] == []

@@ -32,7 +32,7 @@ def test_a_pattern_matches_the_end_of_a_path_in_any_case(patterns, names, data):
         )
         for globs in patterns
     )
-    key = data.draw(st.sampled_from(["secret", "secret_folders", "protected", "build"]))
+    key = data.draw(st.sampled_from(["secret_files", "secret_folders", "protected", "build"]))
     parsed = lists.parse([("paths.toml", f"{key} = {json.dumps(list(map('/'.join, patterns)))}".encode())])
     assert getattr(parsed, key).match("/" + "/".join(names)) == expected
     assert parsed.may_match(names[-1]) or not expected
@@ -56,7 +56,7 @@ SECRET = "a.auto.tfvars .streamlit/secrets.toml service-account-ci.json Key.p8 a
 
 
 def kind_of(name, mode=stat.S_IFREG):
-    return classify.Classifier(SHIPPED, "/nonexistent").classify_below("/p", f"/p/{name}", mode)
+    return classify.Classifier(SHIPPED, ()).classify_below("/p", f"/p/{name}", mode)
 
 
 def holds_token(name, text):

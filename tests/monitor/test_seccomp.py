@@ -13,9 +13,11 @@ NEVER = """
     kexec_load keyctl lookup_dcookie modify_ldt open_by_handle_at perf_event_open quotactl quotactl_fd reboot
     request_key swapoff swapon syslog uselib userfaultfd vhangup
 """
-MOUNTING = (
-    "chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree pivot_root setns umount2"
-)
+OPEN_TREE_ATTR = 467
+MOUNTING = f"""
+    chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree {OPEN_TREE_ATTR} pivot_root
+    setns umount2
+"""
 CLONE_NEW = {"NS": 17, "CGROUP": 25, "UTS": 26, "IPC": 27, "USER": 28, "PID": 29, "NET": 30}  # bit numbers
 CLONE_FILES = 0x400
 TIOCSTI, TIOCGWINSZ, TIOCLINUX = 0x5412, 0x5413, 0x541C
@@ -53,6 +55,13 @@ def test_io_uring_seems_absent(alice, session):
     if "ENOSYS" in answers(alice, calls, carry_out=True).values():
         pytest.skip("this kernel has no io_uring")
     assert answers(alice, calls, session, carry_out=True) == dict.fromkeys(calls, "ENOSYS")
+
+
+def test_calls_that_are_newer_than_the_filter_seem_absent(alice):
+    calls = ["468", "469"]  # file_getattr and file_setattr
+    if "ENOSYS" in answers(alice, calls, carry_out=True).values():
+        pytest.skip("this kernel has no call that is newer than the filter")
+    assert answers(alice, calls, (), carry_out=True) == dict.fromkeys(calls, "ENOSYS")
 
 
 @every_kind_of_session

@@ -10,20 +10,14 @@ import pytest
 
 from support import wait_for
 from support.remote import Shell
+from support.watcher import await_watcher
 
 # Tries every file that it can find, as a dev server's watcher does, and prints what it has read.
 POLLER = """
-import os, sys
-seen, renames = set(), sys.argv[1:] == ["rename"]
-known = set(os.listdir("."))
+import os
+seen = set()
 print("polling", flush=True)
 while not os.path.exists("stop"):
-    for name in set(os.listdir(".")) - known - {"stop"} if renames else ():
-        known.add(moved := f"moved{len(known)}")
-        try:
-            os.rename(name, moved)
-        except OSError:
-            pass
     for folder, folders, names in os.walk("."):
         folders[:] = [name for name in folders if name not in ("objects", "hooks")]
         for name in names:
@@ -48,11 +42,11 @@ for number, temporary in enumerate([".env.tmp", "4913", "sedx8Fq2a", ".goutputst
 """
 
 
-def poll(alice, project, work, *arguments, rights="rwx"):
+def poll(alice, project, work, rights="rwx"):
     """What the poller read while the owner ran the script."""
     (project / "poller.py").write_text(POLLER.replace('b"MARK"', 'b"MA" + b"RK"'))
     alice.au("grant", project, rights)
-    poller = alice.start("run", "--", "python3", "poller.py", *arguments, cwd=project)
+    poller = alice.start("run", "--", "python3", "poller.py", cwd=project)
     assert poller.stdout.readline() == "polling\n"
     alice.sh(f"set -e; {work}\nsleep 0.3; touch stop", cwd=project)
     read, said = poller.communicate()
@@ -60,9 +54,9 @@ def poll(alice, project, work, *arguments, rights="rwx"):
     return read.split()
 
 
-def checker_of(shell):
+def process_of(shell, name="agentuser-open"):
     children = psutil.Process(shell.process.pid).children(recursive=True)
-    return next(child for child in children if child.name() == "agentuser-open")
+    return next(child for child in children if child.name() == name)
 
 
 @pytest.mark.parametrize("rights", ["rwx", "rx"])
@@ -77,12 +71,23 @@ def test_a_poller_never_reads_a_new_secret(alice, project, rights):
 
 
 def test_renaming_a_new_secret_first_does_not_open_it(alice, project):
-    work = """echo MARK-ordinary > src/notes.md
-        for name in .env id_rsa 4913; do echo MARK-$name > ~/new; mv ~/new $name; sleep 0.1; done
-        mkdir ~/folder; echo MARK-folder > ~/folder/config; mv ~/folder .aws; sleep 2"""
-    assert poll(alice, project, work, "rename") == ["MARK-ordinary"]
+    alice.au("grant", project, "rwx")
+    shell = Shell(alice, cwd=project)
+    await_watcher(alice, project)
+    watcher = process_of(shell, "agentuser-watch")
+    watcher.suspend()  # so that the agent is always first
+    alice.sh(
+        """echo MARK-ordinary > src/notes.md; mkdir .aws; echo MARK-folder > .aws/config
+        for name in .env id_rsa 4913; do echo MARK-$name > $name; done""",
+        cwd=project,
+    )
+    shell("n=0; for name in .env id_rsa 4913 .aws; do mv $name moved$((n += 1)); done")
     moved = sorted(path.name for path in project.glob("moved*"))
-    assert len(moved) == 4
+    assert len(moved) == 4 and shell("grep -rhs MARK- .") == "MARK-ordinary"
+    watcher.resume()
+    await_watcher(alice, project)
+    assert shell("grep -rhs MARK- .") == "MARK-ordinary"
+    shell.close()
     later = alice.au("run", "--", "sh", "-c", "grep -rhs MARK- . | sort", cwd=project)
     assert later.stdout.split() == ["MARK-ordinary"]
     assert "renamed it" in alice.au("why", project / moved[0]).stdout
@@ -144,7 +149,7 @@ def test_opens_wait_for_the_checker_and_a_revoke_does_not(alice, project):
         alice.au("grant", path, "rwx")
     shell = Shell(alice, cwd=project)
     assert shell("cat README.md") == "# proj"
-    checker = checker_of(shell)
+    checker = process_of(shell)
     assert checker.uids().real not in (0, alice.uid, alice.json("show")["uid"])
     checker.suspend()
     assert (project / "src/main.py").read_text()  # the owner's own opens never wait

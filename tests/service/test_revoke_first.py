@@ -108,7 +108,7 @@ def test_a_grant_with_many_guards_is_taken_in_one_step(alice, project):
     assert works(shell, "path")
     assert alice.json("revoke", project, "--keep-running")["partial"] and not works(shell, "path")
     alice.au("grant", project, "rwx")
-    assert works(shell, "path") and shell("cat $PROJ/300/.env; echo $?").endswith("1")
+    assert works(shell, "path") and shell("cat $PROJ/300/.env").startswith("# closed")
 
 
 def test_a_bare_session_ends_if_the_walk_is_late(alice, project):

@@ -47,8 +47,8 @@ print(json.dumps({label: answer(call, carry_out) for label, call in calls.items(
 
 
 def number(name):
-    """Negative if this architecture has no such call."""
-    return pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name)
+    """Negative if this architecture has no such call. One that libseccomp may not know is given by number."""
+    return int(name) if name.isdigit() else pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name)
 
 
 def answers(user, calls, session=None, carry_out=False):

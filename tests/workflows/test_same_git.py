@@ -138,7 +138,7 @@ def test_the_owners_copy_of_a_tracked_secret_never_shows(alice, project):
     alice.sh("echo A=test > .env.test; git add .; git commit -qm Env; echo A=real-1 > .env.test", cwd=project)
     alice.write("proj/.env", "A=real-2")
     shell = Shell(alice, *GRANT, cwd=project)
-    assert shell("cat .env.test; git status -s; cat .env 2>/dev/null").split() == ["A=test"]
+    assert shell("cat .env.test; git status -s; grep -s real .env").split() == ["A=test"]
     alice.sh("echo A=real-3 >> .env.test", cwd=project)
     shell("echo more >> README.md; git commit -qam More")
     assert "real" not in shell("cat .env.test; git log -p")

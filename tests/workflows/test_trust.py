@@ -23,8 +23,8 @@ def test_a_nested_namespace_lifts_no_cover_and_no_protection(alice, project):
     alice.write("proj/.env", "SECRET=1")
     config = (project / ".git/config").read_text()
     script = f"""mount -t tmpfs none src && echo mounted
-        umount .env; cat .env; umount -l .git/config; mount -o remount,bind,rw .git/config
-        echo x >> .git/config; mv .git moved; mkdir /tmp/b; mount --bind . /tmp/b; cat /tmp/b/.env
+        umount .env; grep SECRET .env; umount -l .git/config; mount -o remount,bind,rw .git/config
+        echo x >> .git/config; mv .git moved; mkdir /tmp/b; mount --bind . /tmp/b; grep SECRET /tmp/b/.env
         cat {alice.home}/notes.txt; true"""
     done = alice.au("run", "--rm", "--nested", "--", "unshare", "-rm", "sh", "-c", script, cwd=project)
     assert done.stdout == "mounted\n"
