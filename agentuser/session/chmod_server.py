@@ -110,7 +110,7 @@ class _ChmodServer:
             return bool(current.allows(self._agent) & W) and _change_set_aside(
                 fd, found, current, grant, request
             )
-        inode = _Inode(ctx, fd, found)
+        inode = _ChmodTarget(ctx, fd, found)
         if not inode.is_open_to(grant) or (
             not inode.baseline.user & W and self._is_guarded(grant, path, is_folder)
         ):  # `chmod -R u+w` on the agent's own clone changes nothing there, and need not fail
@@ -169,7 +169,7 @@ class _ChmodServer:
         return links[found.st_ino] == found.st_nlink
 
 
-class _Inode:
+class _ChmodTarget:
     """A file or folder of the owner's, with its ACL."""
 
     def __init__(self, ctx: Context, fd: int, found: os.stat_result) -> None:

@@ -19,7 +19,7 @@ UNKNOWN = (0, 0)
 Stamps = dict[str, tuple[int, int]]  # a folder's path to its inode number and ctime
 
 
-class Index(NamedTuple):
+class FolderIndex(NamedTuple):
     began: float  # files with an earlier ctime were in line with the grants
     paths: list[bytes]  # relative to the root, and kept as they are given to the kernel
     inodes: list[int]
@@ -32,10 +32,10 @@ class Difference(NamedTuple):
     gone: set[str]
 
 
-def load(store: Store, root: str) -> Index | None:
+def load(store: Store, root: str) -> FolderIndex | None:
     raw = grants.folder_index(store, root)
     try:
-        return Index(*marshal.loads(raw)) if raw else None
+        return FolderIndex(*marshal.loads(raw)) if raw else None
     except (ValueError, EOFError, TypeError):  # written by another Python
         return None
 
@@ -51,7 +51,7 @@ def save(store: Store, root: str, began: float, stamps: Stamps | None) -> None:
     grants.set_folder_index(store, root, raw)
 
 
-def still_there(index: Index, root: str, difference: Difference) -> Stamps:
+def still_there(index: FolderIndex, root: str, difference: Difference) -> Stamps:
     paths = (_whole(root, path) for path in index.paths)
     stamps = dict(zip(paths, zip(index.inodes, index.times, strict=True), strict=True))
     for path in difference.replaced | difference.gone:
@@ -65,7 +65,7 @@ def stamp(found: os.stat_result, began: float) -> tuple[int, int]:
     return found.st_ino, 0 if is_vague else found.st_ctime_ns
 
 
-def compare(index: Index, root: str) -> Difference:
+def compare(index: FolderIndex, root: str) -> Difference:
     """A path may lead through a symlink here. That harms nothing, and its folder shows as changed."""
     found = Difference(set(), set(), set())
     top, stat = files.open_exact(root), os.lstat
