@@ -79,6 +79,8 @@ def test_commits_arrive_with_every_version_of_a_large_file(alice, project, git_l
     assert accept(alice, "-a", "one")["fast_forwarded"] == "main"
     assert "damaged" in accept(alice, "-a", "two", code=1)["conflicts"][0]["reason"]
     assert "two" not in git(alice, "branch") and is_kept(alice, "two")
+    draft(alice, "rm $(cat ~/at)", "two")
+    assert "lacks their Git LFS" in accept(alice, "-a", "two", "--dry-run", code=1)["conflicts"][0]["reason"]
     draft(alice, "cp ~/kept $(cat ~/at)", "two")
     accept(alice, "-a", "two")
     alice.sh("agentuser destroy one && agentuser destroy two")
@@ -142,6 +144,16 @@ def test_a_branch_moves_only_with_all_that_its_commits_hold(alice, project):
     assert git(alice, "status -s") == "" and (project / "early").exists()
     draft(alice, "git rm -q plain; git commit -q --amend -m rewritten")
     assert "rewritten" in accept(alice, code=1)["held"][0]["reason"] and (project / "plain").exists()
+
+
+def test_a_commit_writes_nothing_outside_the_project(alice, project):
+    """An agent that once wrote the real repository may have left a tree there that git never checked."""
+    plant = r"""inner=$(printf "100644 blob $(echo x | git hash-object -w --stdin)\tout\n" | git mktree)
+        git tag planted $(git commit-tree -p HEAD -m bad $(printf "040000 tree $inner\t..\n" | git mktree))"""
+    alice.sh(plant, cwd=project)
+    draft(alice, "git update-ref HEAD planted")
+    assert "no path in a work tree" in accept(alice, code=1)["held"][0]["reason"]
+    assert not (alice.home / "out").exists() and git(alice, "log --format=%s") == "First commit\n"
 
 
 def test_a_submodules_commits_arrive_before_the_commit_that_names_them(alice, project):

@@ -125,7 +125,8 @@ def test_a_draft_keeps_holes_and_is_refused_if_it_would_not_fit(alice, project, 
     assert (project / "image").stat().st_blocks < 100
 
 
-@pytest.mark.parametrize("way", ["gc", "destroy"])
+@pytest.mark.parametrize("way", ["gc", "destroy", "run"])
+@pytest.mark.matrix
 def test_a_draft_that_fills_the_state_disk_fails_to_be_accepted_and_can_be_freed(
     alice, project, state_disk, way
 ):
@@ -133,6 +134,10 @@ def test_a_draft_that_fills_the_state_disk_fails_to_be_accepted_and_can_be_freed
     done = alice.au("accept", "small", cwd=project, check=False)
     assert (done.returncode == 0) == (project / "small").exists() and "internal" not in done.stderr
     assert alice.au("accept", cwd=project, check=False).returncode == 1 or (project / "large").exists()
+    if way == "run":
+        draft(alice, "rm large")
+        assert accept(alice)["complete"] and (project / "small").read_text() == "five\n"
+        return
     alice.au("gc")
     assert shutil.disk_usage(state_disk.point).free < 5 << 20
     alice.au("undo", "-a", "one", cwd=project)

@@ -140,6 +140,8 @@ class BranchMerge:
     def _check_path(self, path: str, new: TreeEntry | None) -> None:
         """A file that runs as the owner needs naming, and must be the very one that `diff` shows."""
         rules, now = self._target.rules, self._draft.now
+        if not {"", ".", ".."}.isdisjoint(path.split("/")):  # only the new objects have been checked
+            raise Error(f"they change {path}, which is no path in a work tree")
         obstacle = rules.obstacle(path, by_name=False)
         if obstacle is Obstacle.PROTECTED:
             is_named = rules.obstacle(path) is None and self._is_file_of(now.get(path), new)

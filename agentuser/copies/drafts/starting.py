@@ -106,8 +106,8 @@ class DraftStart:
                     ctx.notice(f"the draft of {name} now has all of {root}, with its work so far")
                     return
                 ctx.notice(
-                    f"the draft of {name} cannot grow to all of {root} while it runs or has a conflict",
-                    f"stop it, and then: agentuser accept -a {name}",
+                    f"the draft of {name} cannot grow to {root}: it is in use, or has work that cannot move",
+                    f"once no session runs in it: agentuser accept -a {name}",
                 )
             limits = old_limits if row.root in old_limits else {}
             if distance.is_stale and not is_in_use and self._renew(row, row.root, limits):
@@ -182,6 +182,8 @@ def _carry_over(old: OpenDraft, new: OpenDraft) -> bool:
         merge.carry_out(writer)
     if merge.conflicts or merge.held:
         return False
+    if merge.steps:  # the old draft is about to go
+        new.base.save(new.storage, durably=True)
     for path, why in old.now.left_out():
         folder, _, name = path.rpartition("/")
         with ExitStack() as opened, suppress(OSError):  # the project has one of its own, or no place for it
