@@ -28,6 +28,7 @@ ROWS = {
     "copies-memory": copies.memory,
     "reflinks": copies.reflinks,
     "inside": sessions.inside,
+    "beside": sessions.beside,
     "tunnel": network.tunnel,
     "swap": network.swap,
     "memory": memory.memory,

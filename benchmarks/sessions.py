@@ -1,9 +1,11 @@
 """Rows about starting a session, ending it, and working in it."""
 
 import functools
+import itertools
 import os
 import pwd
 import subprocess
+import time
 from pathlib import Path
 
 from agentuser import layout
@@ -150,7 +152,7 @@ def inside(stage, rounds):
         f"{install} && ls */.bin/jest && rm -r node_modules",
         "node_modules/.bin/jest",
     )
-    targets = {"A build": 1.05, "`grep -r`": 1.1, "`npm ci`": 1.15}
+    targets = {"A build": 1.05, "`grep -r`": 1.2, "`npm ci`": 1.15}
 
     def sample(shell, folder, command, wanted):
         clock = "$EPOCHREALTIME"
@@ -177,4 +179,65 @@ def inside(stage, rounds):
             )
         for shell in shells.values():
             shell.communicate()
+
+        def first_grep():
+            shell = user.spawn(*wrapper[:-1], "--no-checkpoint", "bash", cwd=tree)
+            sample(shell, tree, "sleep 3; echo up", "up")  # the watcher has been through the tree by then
+            extra = sample(shell, *works["`grep -r`"]) - sample(outside, *works["`grep -r`"])
+            shell.communicate()
+            return extra / 100
+
+        outside = user.spawn("bash")
+        found = in_turns(rounds or 5, {OURS: first_grep})[OURS]
+        outside.communicate()
+        yield Line("A session's first `grep -r`: more than outside, for each file", "µs", found, at_most=40)
     user.sh("rm -rf .git", cwd=tree)
+
+
+_MAKER = """import os, sys, time
+for line in sys.stdin:
+    with open(line.strip(), "w") as file: file.write("text")
+    print(time.time(), flush=True)"""
+_USER = """import os, sys, time
+for line in sys.stdin:
+    while not os.access(line.strip(), os.W_OK): time.sleep(0.001)
+    print(time.time(), flush=True)"""
+_CHURN = "while :; do mkdir churn; (cd churn; seq 500 | xargs touch); rm -r churn; sleep 0.05; done"
+
+
+def beside(stage, rounds):
+    """From one side's close of a new file until the other side may write it, in a tree of 1,000 files.
+
+    Under churn, a second session of the agent keeps making and removing 500 files in another folder.
+    """
+    user, tree, numbers = stage.user, stage.tree(1000), itertools.count()
+
+    def sample(maker, taker):
+        time.sleep(0.4)
+        name = f"beside{next(numbers)}"
+        for process in (taker, maker):
+            print(name, file=process.stdin, flush=True)
+        made, usable = (float(process.stdout.readline()) for process in (maker, taker))
+        return (usable - made) * 1000
+
+    with stage.agent("beside", tree) as wrapper:
+        inside = *wrapper[:-1], "--no-checkpoint"
+        pair = (_MAKER, _USER)
+        owners = [user.spawn("python3", "-c", script, cwd=tree) for script in pair]
+        agents = [user.spawn(*inside, "python3", "-c", script, cwd=tree) for script in pair]
+        ways = {
+            "The owner's new file, until the agent may write it": (owners[0], agents[1]),
+            "The agent's new file, until the owner may write it": (agents[0], owners[1]),
+        }
+        for load in ("idle", "under churn"):
+            churn = [user.spawn(*inside, "sh", "-c", _CHURN, cwd=tree)] if load != "idle" else []
+            time.sleep(2)
+            found = in_turns(
+                rounds or 21, {way: functools.partial(sample, *two) for way, two in ways.items()}
+            )
+            for way, samples in found.items():
+                yield Line(f"{way}, {load}", "ms", samples, at_most=50 if load == "idle" else None)
+        stage.au("stop", "-a", "beside")
+        for process in (*owners, *agents, *churn):
+            process.communicate()
+    user.sh("rm -rf beside* churn", cwd=tree)

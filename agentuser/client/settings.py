@@ -25,13 +25,20 @@ _FILES = {
     ".config/go/env": "GOENV",
     ".condarc": "CONDARC",
     ".config/mise/config.toml": "MISE_GLOBAL_CONFIG_FILE",
+    ".config/jj/config.toml": "JJ_CONFIG",
+    ".jjconfig.toml": "",
 }
-_ONLY = {".config/mise/config.toml": ("tools", "settings")}  # its [env] may hold anything
+# The tables that come along. mise's [env] may hold anything, and the agent has no key for jj's [signing].
+_ONLY = {
+    ".config/mise/config.toml": ("tools", "settings"),
+    **dict.fromkeys((".config/jj/config.toml", ".jjconfig.toml"), ("user",)),
+}
 _AS_THEY_ARE = (".ssh/known_hosts", ".tool-versions")
 _VARIABLES = (
     *("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "UV_INDEX", "UV_DEFAULT_INDEX"),
     *("UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "NPM_CONFIG_REGISTRY", "npm_config_registry"),
     *("YARN_NPM_REGISTRY_SERVER", "GOPROXY", "GOPRIVATE", "GONOSUMDB", "GONOPROXY", "GOSUMDB"),
+    *("JJ_USER", "JJ_EMAIL"),
 )
 _AUTHORITY_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "PIP_CERT"),

@@ -32,6 +32,7 @@ _HARMLESS = {
     "pull": "rebase ff",
     "push": "default autosetupremote",
     "commit": "gpgsign",
+    "index": "sparse",
     "gc": "auto",
     "lfs": "repositoryformatversion",
 }

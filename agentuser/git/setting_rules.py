@@ -17,7 +17,7 @@ _PRIVATE_KEYS = (
 )
 _PRIVATE_ENDS = ("token", "password", "passwd", "passphrase", "secret", "apikey", "api-key")
 _TRACKING = ("remote", "merge", "pushremote", "rebase")
-_SPARSE = ("core.sparsecheckout", "core.sparsecheckoutcone", "extensions.worktreeconfig")
+_SPARSE = ("core.sparsecheckout", "core.sparsecheckoutcone", "index.sparse", "extensions.worktreeconfig")
 _REF = r"refs/(?!.*\.\.)[^\0- ~^:?*\[\\\x7f]+"
 _MAX_TEXT = 2000  # of one change, which the owner is to read
 _OUTSIDE_ONLY = ("include", "includeif", "safe", "maintenance")  # sections

@@ -8,10 +8,10 @@ import os
 import stat
 from bisect import bisect_left, insort
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 
 from agentuser.errors import Error
-from agentuser.linux import files, inodes, opening, walker
+from agentuser.linux import descriptors, files, inodes, opening, walker
 from agentuser.linux.fsuid import AsService
 from agentuser.model import names, rules, view
 from agentuser.model.view import COVER, READ_ONLY, WRITABLE, Mount
@@ -19,6 +19,7 @@ from agentuser.protocol.operations import Step
 from agentuser.running.mounts import Mounts
 
 _AT_ONCE = 200  # mounts that are removed one by one, to learn whether a path is in use
+_FOLLOWED = 200  # of the latest guards, which are found again if the owner renames their files
 
 
 class Mounter:
@@ -27,13 +28,16 @@ class Mounter:
         self.present: dict[str, Mount] = {}
         self._paths: list[str] = []  # the same, sorted
         self._busy: list[str] = []
+        self._wanted: dict[str, Mount] = {}
+        self._followed: dict[str, int] = {}  # a guard's path, and a descriptor of its mount
+        self._is_running = False  # the first mounts have been made
 
     def take_away(self, after: dict[str, Mount], narrowed: list[str], keep_running: bool) -> list[str]:
         """Returns the busy mounts, and stops at the first unless `keep_running`.
 
         An agent decides how many guards there are, so past a number this does not go through them.
         """
-        self._busy = []
+        self._busy, self._wanted = [], after
         for top in rules.outermost(narrowed):
             changed = [p for p in (top, *self._below(top)) if self.present.get(p) not in (None, after.get(p))]
             if len(changed) > _AT_ONCE and top in after and after[top].kind != COVER:
@@ -53,6 +57,7 @@ class Mounter:
 
     def follow(self, after: dict[str, Mount]) -> Generator[None, None, None]:
         """All other changes, one at each step. It may be given up between any two."""
+        self._wanted = after
         for path in self._paths[::-1]:
             if self.present[path] != after.get(path):
                 self._change(path, after.get(path), must_be_idle=False)
@@ -63,6 +68,13 @@ class Mounter:
         for top, paths in view.pins(after).items():
             yield from self._pin(top, paths)
         self.mounts.step("unpin")
+        self._is_running = True
+
+    def is_deleted(self, path: str) -> bool:
+        """Whether what the session has mounted there has lost its last name."""
+        with suppress(OSError), ExitStack() as opened:
+            return not os.fstat(_kept(opened, self.mounts.open(path))).st_nlink
+        return False
 
     def _change(self, path: str, new: Mount | None, must_be_idle: bool) -> None:
         old = self.present[path]
@@ -78,6 +90,8 @@ class Mounter:
         return self._paths[bisect_left(self._paths, path + "/") : bisect_left(self._paths, path + "0")]
 
     def _forget(self, path: str) -> Mount:
+        if path in self._followed:
+            os.close(self._followed.pop(path))
         del self._paths[bisect_left(self._paths, path)]
         return self.present.pop(path)
 
@@ -99,14 +113,15 @@ class Mounter:
                         continue
                     raise
                 try:
-                    self.mounts.step("pin", place)
+                    with _unless_deleted(place):
+                        self.mounts.step("pin", place)
                 finally:
                     os.close(place)
                 yield
 
     def _add(self, mount: Mount) -> None:
         with ExitStack() as opened:
-            source = None if mount.kind == COVER else _open_source(opened, mount)
+            source = None if mount.kind == COVER else self._open_source(opened, mount)
             if source is None and mount.kind != COVER:
                 return
             try:
@@ -121,21 +136,41 @@ class Mounter:
             ):
                 return  # replaced just now, which the watcher hears of
             inner = self._children(opened, mount.path)
-            if source is None:
-                self.mounts.cover(place, mount.stand_in)
-            else:
-                step: Step = "map" if mount.draft else "bind"
-                self.mounts.step(step, source, place, read_only=mount.kind == READ_ONLY, check_opens=True)
-            self.present[mount.path] = mount
-            insort(self._paths, mount.path)
-            self._put_back(opened, inner)
+            with _unless_deleted(place, source):
+                if source is None:
+                    self.mounts.cover(place, mount.stand_in)
+                else:
+                    step: Step = "map" if mount.draft else "bind"
+                    self.mounts.step(step, source, place, read_only=mount.kind == READ_ONLY, check_opens=True)
+                self.present[mount.path] = mount
+                insort(self._paths, mount.path)
+                if self._is_running and not mount.granted:
+                    self._keep_track(mount.path, place)
+            self._put_back(inner if mount.path in self.present else {})
+
+    def _keep_track(self, path: str, place: int) -> None:
+        """A mount goes with its file. Many a file is made as 0600, and then opened up and renamed."""
+        with suppress(OSError):
+            self._followed[path] = self.mounts.open(os.readlink(descriptors.link_to(place)))
+        if len(self._followed) > _FOLLOWED:
+            os.close(self._followed.pop(next(iter(self._followed))))
+
+    def _whereabouts(self, path: str) -> str:
+        """Where the mount that was made at `path` is now, unless another is wanted there."""
+        with suppress(OSError, KeyError), ExitStack() as opened:
+            now = os.readlink(descriptors.link_to(own := self._followed[path]))
+            is_same = descriptors.mount_id(_kept(opened, self.mounts.open(now))) == descriptors.mount_id(own)
+            if is_same and now not in self._wanted and now not in self.present:
+                return now
+        return path
 
     def _remove(self, path: str, must_be_idle: bool) -> None:
         with ExitStack() as opened:
             inner = self._children(opened, path)
-            for fd in inner.values():
-                self.mounts.step("park", fd)
-            old = self._forget(path)
+            for child, fd in list(inner.items()):
+                if not self._move("park", child, fd):
+                    del inner[child]
+            path, old = self._whereabouts(path), self._forget(path)
             folder, _, name = path.rpartition("/")
             try:
                 parent = _kept(opened, self.mounts.open(folder))
@@ -154,12 +189,12 @@ class Mounter:
                 is_grant = old.granted or error.errno == errno.EACCES
                 if must_be_idle and error.errno != errno.ENOTEMPTY and is_grant:
                     self._busy.append(path)  # it has moved: what cannot be unmounted counts as in use
-            self._put_back(opened, inner)
+            self._put_back(inner)
 
     def _change_flags(self, mount: Mount) -> bool:
         """False if it must be mounted anew."""
         with ExitStack() as opened:
-            if (source := _open_source(opened, mount)) is None:
+            if (source := self._open_source(opened, mount)) is None:
                 return True
             if mount.kind != READ_ONLY and not _is_owners(source):
                 return False
@@ -168,7 +203,7 @@ class Mounter:
                 self.mounts.step("flag", place, source, read_only=mount.kind == READ_ONLY)
             except OSError as error:
                 if error.errno != errno.EBUSY:
-                    raise
+                    return False
                 self._busy.append(mount.path)
         return True
 
@@ -185,24 +220,49 @@ class Mounter:
                 found[child] = fd
         return found
 
-    def _put_back(self, opened: ExitStack, inner: dict[str, int]) -> None:
+    def _put_back(self, inner: dict[str, int]) -> None:
         for path, fd in inner.items():
-            self.mounts.step("move", fd, _kept(opened, self.mounts.place(path, fd)))
+            self._move("move", path, fd)
 
+    def _move(self, step: Step, path: str, fd: int) -> bool:
+        """False for a guard whose file has gone. The kernel has dropped it, or it stays parked."""
+        try:
+            with ExitStack() as opened:
+                places = [_kept(opened, self.mounts.place(path, fd))] if step == "move" else []
+                self.mounts.step(step, fd, *places)
+        except OSError:
+            mount = self.present[path]
+            if mount.granted or opening.identity(path) == mount.identity:
+                raise
+            return False
+        return True
 
-def _open_source(opened: ExitStack, mount: Mount) -> int | None:
-    """None for a guard that has gone, and for a symlink, which needs its pin alone."""
-    if mount.draft:
-        with AsService():
-            return _kept(opened, opening.open_path(os.path.realpath(mount.draft)))
-    try:
-        fd = _kept(opened, opening.open_path(mount.path))
-        if not mount.granted or inodes.identity(fd) == mount.identity:
-            return None if stat.S_ISLNK(os.fstat(fd).st_mode) else fd
-    except OSError as error:
-        if not mount.granted and error.errno in walker.GONE:
+    def _open_source(self, opened: ExitStack, mount: Mount) -> int | None:
+        """None for what has gone since it was planned, and for a symlink, which needs its pin alone."""
+        if mount.draft:
+            with AsService():
+                return _kept(opened, opening.open_path(os.path.realpath(mount.draft)))
+        try:
+            fd = _kept(opened, opening.open_path(mount.path))
+            if not mount.granted or inodes.identity(fd) == mount.identity:
+                return None if stat.S_ISLNK(os.fstat(fd).st_mode) else fd
+        except OSError as error:
+            if not mount.granted and error.errno in walker.GONE:
+                return None
+        if self._is_running and mount.kind == WRITABLE:  # so leaving it out gives the agent nothing more
             return None
-    raise Error(f"{mount.path} changed while the session was being set up", "try again")
+        raise Error(f"{mount.path} changed while the session was being set up", "try again")
+
+
+@contextmanager
+def _unless_deleted(*fds: int | None) -> Iterator[None]:
+    """Nothing can be mounted on or from a name that the owner has just removed. The watcher hears of that."""
+    try:
+        yield
+    except FileNotFoundError:  # an agent can end a name in "(deleted)", so the errno must say so too
+        known = (fd for fd in fds if fd is not None)
+        if not any(os.readlink(descriptors.link_to(fd)).endswith(" (deleted)") for fd in known):
+            raise
 
 
 def _is_owners(fd: int) -> bool:

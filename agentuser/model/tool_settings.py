@@ -39,7 +39,7 @@ _HARMLESS = """
     resolution retries retry runner rustdocflags rustflags save scope scopes script scripts shell sockets
     solver source strategy tag target timeout trusted upgrade url urls version
 """
-_FREE_TABLES = ("alias", "profile", "tools")  # cargo's and mise's, whose keys the owner makes up
+_FREE_TABLES = ("alias", "profile", "tools", "user")  # of cargo, mise and jj, whose text the owner makes up
 _ASSIGNMENT = r"""[ \t]*(?:-[ \t]+)?["']?((?:[^\s="']*[^\s=:"'])?)["']?[ \t]*[=: \t][ \t]*(.*)"""
 
 

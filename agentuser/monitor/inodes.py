@@ -49,6 +49,8 @@ def _make(fd: int, wanted: op.InodeChange, owner: int) -> int:
     """The owner changes last, so after a crash the inode is still the agent's and is taken again."""
     path = descriptors.link_to(fd)
     try:
+        if wanted.if_mode is not None and os.fstat(fd).st_mode != wanted.if_mode:
+            return 0
         if wanted.mode is not None:
             if wanted.group is not None:  # first, so that a setgid bit never lands on the old group
                 descriptors.chown(fd, -1, wanted.group)

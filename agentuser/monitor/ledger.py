@@ -11,14 +11,16 @@ from typing import Any
 
 from agentuser import layout
 from agentuser.errors import Error
+from agentuser.linux import subordinate
 from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
 from agentuser.protocol import wire
 from agentuser.protocol.wire import Channel, Done, Message
 
 FORMAT = 2
-# Ranges that systemd, sssd and subordinate ids leave alone. A container may map only the last.
-UID_RANGES = ((1879048192, 2147352575), (65536, 99999), (60578, 61183))
+# Ranges that systemd, sssd and subordinate ids leave alone, in the order in which they are used up. The
+# second does not fit into a ustar archive, as `make dist` writes. A container may map only the last.
+UID_RANGES = ((65536, 99999), (1879048192, 2147352575), (60578, 61183))
 FULL_DISK = "check that its disk is not full; if an agent has filled it, stop it, then reset or destroy it"
 
 
@@ -46,14 +48,15 @@ class Ledger(Message, tag="Ledger"):
     upgrading: bool = False  # format 1's file still holds something
 
     def next_uid(self, policy: Policy) -> tuple[int, int, int]:
-        """The lowest uid above all that were given out, and the first and last of its range."""
-        with open("/proc/self/uid_map") as lines:
-            mapped = [(int(start), int(start) + int(size) - 1) for start, _, size in map(str.split, lines)]
-        for first, last in (policy.uid_range,) if policy.uid_range else UID_RANGES:
-            if any(start <= first and last <= end for start, end in mapped):
-                lowest = max([first, *(end + 2 for start, end in self._runs() if start <= last)])
-                return lowest, first, last
-        raise Error("this host maps no uid range that agents could use", f"set uid_range in {layout.CONFIG}")
+        """A free uid above all that were given out in its range, and the range's first and last.
+
+        When all are used up, it is past the end of the last range.
+        """
+        for first, last in _ranges(policy):
+            lowest = max([first, *(end + 2 for start, end in self._runs() if start <= last)])
+            if (uid := next(filter(_is_free, range(lowest, last, 2)), last + 1)) < last:
+                break
+        return uid, first, last
 
     def _runs(self) -> Iterator[tuple[int, int]]:
         """The first and last uid of each run that was given out, to agents or to a service."""
@@ -62,12 +65,29 @@ class Ledger(Message, tag="Ledger"):
             yield entry.service, entry.service
 
     def fresh_uid(self, policy: Policy) -> int:
-        lowest, first, last = self.next_uid(policy)
-        for uid in range(lowest, last, 2):
-            if not any(known(look_up, n) for look_up in (pwd.getpwuid, grp.getgrgid) for n in (uid, uid + 1)):
-                return uid
-        hint = f"set another uid_range in {layout.CONFIG}"
-        raise Error(f"all uids from {first} to {last} have been used", hint)
+        uid, first, last = self.next_uid(policy)
+        if uid > last:
+            hint = f"set another uid_range in {layout.CONFIG}"
+            raise Error(f"all uids from {first} to {last} have been used", hint)
+        return uid
+
+
+def _ranges(policy: Policy) -> list[tuple[int, ...]]:
+    with open("/proc/self/uid_map") as lines:
+        mapped = [(int(start), int(start) + int(size) - 1) for start, _, size in map(str.split, lines)]
+    ranges = (
+        [policy.uid_range]
+        if policy.uid_range
+        else [one for one in UID_RANGES if not subordinate.user_of(*one)]
+    )
+    usable = [one for one in ranges if any(start <= one[0] and one[1] <= end for start, end in mapped)]
+    if not usable:
+        raise Error("this host maps no uid range that agents could use", f"set uid_range in {layout.CONFIG}")
+    return usable
+
+
+def _is_free(uid: int) -> bool:
+    return not any(known(look_up, n) for look_up in (pwd.getpwuid, grp.getgrgid) for n in (uid, uid + 1))
 
 
 def known(look_up: Callable[[Any], Any], key: int | str) -> Any:

@@ -22,10 +22,8 @@ from agentuser.protocol.opens import CheckerStart, OpenRules, RecordIncomplete
 from agentuser.protocol.wire import Channel
 from agentuser.tree import classify
 from agentuser.tree.renames import RenameLog
+from agentuser.tree.survey import NEW, QUIET
 
-# An editor saves under a temporary name, closes the file and renames it. So an open of a new file waits until
-# the file has had no writer for a moment. Logs and databases stay open, so it never waits past that age.
-_QUIET, _NEW = 0.03, 1.0
 _LONGEST = 3.0  # seconds that an open waits for the watcher to give a file its entry
 _STEP = 10  # milliseconds between looks at the opens that wait
 _MAX_REMEMBERED = 100_000  # inodes of each kind; and marks, where the kernel cannot drop them by itself
@@ -118,9 +116,7 @@ class OpenChecker:
             return OpenAnswer.ALLOW if found.st_size else OpenAnswer.ALLOW_ONCE
         if self._is_closed(fd, path, place):
             return OpenAnswer.DENY
-        if found.st_ctime >= self._start.began - _NEW and (
-            held := self._hold(fd, path, found, place, waited)
-        ):
+        if found.st_ctime >= self._start.began - NEW and (held := self._hold(fd, path, found, place, waited)):
             return held
         if place.grant:
             self._record.add(path)
@@ -150,7 +146,7 @@ class OpenChecker:
             return None
         number, born_ns = inodes.born(fd)
         born, moment = born_ns / 1e9 or found.st_ctime, time.time()
-        if born <= moment < born + _NEW and waited < _NEW and not self._is_quiet(fd, f"{number}:{born_ns}"):
+        if born <= moment < born + NEW and waited < NEW and not self._is_quiet(fd, f"{number}:{born_ns}"):
             return OpenAnswer.WAIT
         gets_entry = found.st_uid == self._start.owner and found.st_nlink <= 1
         if not (place.grant and place.grant.rights & W and gets_entry) or self._has_entry(fd):
@@ -160,7 +156,7 @@ class OpenChecker:
         # No walk has checked this name yet, and the agent may have chosen it. See `tree/renames.py`.
         if not found.st_nlink and path not in self._record:
             return OpenAnswer.DENY
-        if found.st_ctime != found.st_mtime and moment < found.st_ctime + _QUIET and waited < _NEW:
+        if found.st_ctime != found.st_mtime and moment < found.st_ctime + QUIET and waited < NEW:
             return OpenAnswer.WAIT  # a rename shows before its event comes
         self.hear_renames()
         if self._log.renamed_at(fd, found.st_ctime) or born <= self._log.known_since():
@@ -175,7 +171,7 @@ class OpenChecker:
             return False
         if identity not in self._quiet_since:
             _remember(self._quiet_since, identity, now())
-        return now() >= self._quiet_since[identity] + _QUIET
+        return now() >= self._quiet_since[identity] + QUIET
 
     def _has_entry(self, fd: int) -> bool:
         with suppress(OSError):

@@ -154,24 +154,21 @@ class ContentCheck:
         self._open_folder(parent)
         baseline = self._inherited(case, set_aside.intended_mode(node.stat, case.current))
         target = self._target(case, baseline)
+        is_owners_repository, identity = not parent.inherited.in_agents_repository, ""
+
+        def note(fd: int) -> None:
+            nonlocal identity
+            identity = inodes.identity(fd)
+            if case.is_gits and is_owners_repository and node.name != "config":
+                self.protection.note_made(fd)  # a mount on it would stop git's next change
+
         if not set_aside.replace_inode(
-            node, parent.fd, content, target, lambda: lease is None or leases.is_held(lease)
+            node, parent.fd, content, target, note, lambda: lease is None or leases.is_held(lease)
         ):
             return False
-        fd = os.open(node.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent.fd)
-        try:
-            if case.is_gits:  # noted, so that it does not pass for the owner's under another name
-                self.noted.kept.append(
-                    KeptFile(node.path, inodes.identity(fd), False, baseline.mode, content)
-                )
-                if (
-                    node.name != "config" and not parent.inherited.in_agents_repository
-                ):  # a mount would stop git's next change
-                    self.protection.note_made(fd)
-            elif not parent.inherited.in_agents_repository and self.protection.versions.is_tracked(node.path):
-                self.noted.kept.append(KeptFile(node.path, inodes.identity(fd), True, baseline.mode, content))
-        finally:
-            os.close(fd)
+        # One of git's is noted so that it does not pass for the owner's under another name.
+        if case.is_gits or (is_owners_repository and self.protection.versions.is_tracked(node.path)):
+            self.noted.kept.append(KeptFile(node.path, identity, not case.is_gits, baseline.mode, content))
         parent.pending.append(node.name)
         return True
 

@@ -6,8 +6,16 @@ import stat
 from collections.abc import Callable, Iterable
 
 from agentuser.git import repository
-from agentuser.linux import files, inotify
-from agentuser.linux.inotify import IN_ATTRIB, IN_CREATE, IN_DELETE, IN_ISDIR, IN_MOVED_FROM, IN_MOVED_TO
+from agentuser.linux import files, inotify, opening
+from agentuser.linux.inotify import (
+    IN_ATTRIB,
+    IN_CLOSE_WRITE,
+    IN_CREATE,
+    IN_DELETE,
+    IN_ISDIR,
+    IN_MOVED_FROM,
+    IN_MOVED_TO,
+)
 from agentuser.model import names
 from agentuser.protect.protection import INERT
 from agentuser.tree import classify, survey
@@ -15,10 +23,10 @@ from agentuser.tree.classify import ORDINARY, Classifier, PathKind
 
 MAX_NAMES = 32 << 20  # characters, in the paths of all folders that are watched or wait for it
 
-_SEQUENCES = ("/rebase-merge", "/rebase-apply", "/sequencer")
+_SEQUENCES = ("rebase-merge", "rebase-apply", "sequencer")
 
 
-class Changed:
+class HeardChanges:
     """What has changed, for the watcher."""
 
     def __init__(self) -> None:
@@ -26,14 +34,17 @@ class Changed:
         self.deep: set[str] = set()  # new or moved
         self.urgent: set[str] = set()  # may need a mount
         self.lost = False  # not all is known, so the trees need a survey
-        self.in_sequence = False  # git is replaying commits, and would take a new ctime for an edit
 
     def __bool__(self) -> bool:
         return bool(self.folders or self.deep or self.urgent or self.lost)
 
     def bound(self) -> None:
         if max(len(self.folders), len(self.deep), len(self.urgent)) > survey.MAX_CHANGED:
-            self.folders, self.deep, self.urgent, self.lost = set(), set(), set(), True
+            self.clear()
+            self.lost = True
+
+    def clear(self) -> None:
+        self.folders, self.deep, self.urgent, self.lost = set(), set(), set(), False
 
 
 class FileEvents:
@@ -43,7 +54,11 @@ class FileEvents:
         self.classifier = classifier
         self.on_limit = on_limit
         self.queue: int | None = None  # None once the kernel's limit is reached: then scans are repeated
-        self.changed = Changed()
+        self.changed = HeardChanges()
+        self.by_owner = (
+            HeardChanges()
+        )  # where the owner has added something, for which the agent may be waiting
+        self.in_sequence = False  # git is replaying commits, and would take a new ctime for an edit
         self.suspect: set[str] = set()  # paths that may be protected; with a final slash, all in that folder
         self.blocked: set[str] = set()  # folders that could not be listed
         self.unwatched: set[str] = set()  # folders whose paths are too long for what they hold
@@ -130,8 +145,12 @@ class FileEvents:
     def _note(self, number: int, name: str, mask: int) -> None:
         folder, kind = self._watches[number]
         path, changed = f"{folder}/{name}", self.changed
-        changed.folders.add(folder)
-        changed.in_sequence = changed.in_sequence or folder.endswith(_SEQUENCES)
+        is_owners = not kind.in_git and mask & (IN_CREATE | IN_MOVED_TO | IN_CLOSE_WRITE) and _is_owners(path)
+        if is_owners:
+            self.by_owner.folders.add(folder)
+        else:
+            changed.folders.add(folder)
+        self.in_sequence |= kind.in_git and (name in _SEQUENCES or folder.endswith(_SEQUENCES))
         if name in repository.SIGNS and mask & (IN_CREATE | IN_MOVED_TO):  # it may have become a git folder
             self._watches[number] = folder, (kind := kind._replace(git_folder=True))
             self.suspect.update(f"{folder}/{setting}" for setting in self.classifier.lists.git)
@@ -142,7 +161,7 @@ class FileEvents:
                 self.blocked.remove(path)
                 self.size -= len(path)
             if mask & (IN_CREATE | IN_MOVED_TO) or (was_blocked and mask & IN_ATTRIB):
-                changed.deep.add(path)
+                (self.by_owner if is_owners else changed).deep.add(path)
                 self._scan_later(path, kind)
         elif self._may_be_protected(folder, kind, name):
             self._suspect(path)
@@ -185,3 +204,9 @@ class FileEvents:
                 self.queue, self._watches = None, {}
                 self.on_limit()
             return None
+
+
+def _is_owners(path: str) -> bool:
+    """It decides only how soon the watcher hears of the path."""
+    found = opening.lstat(path)
+    return found is not None and found.st_uid == os.geteuid()

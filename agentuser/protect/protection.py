@@ -116,9 +116,9 @@ class Protection:
 
     def was_made(self, node: Node) -> bool:
         """Whether an agent made this repository or file of git's. A submodule's `.git` counts as such."""
-        return versions.inode_key(node.stat.st_ino) in self._made and versions.is_made(
-            self.store, inodes.identity(node.fd)
-        )
+        # Folders are many, so they go by a list. The event reader may have noted a file since that was read.
+        may_be = not node.is_folder or versions.inode_key(node.stat.st_ino) in self._made
+        return may_be and versions.is_made(self.store, inodes.identity(node.fd))
 
     def note_made(self, fd: int) -> None:
         """Call it before the inode changes hands, since only its uid shows who made it."""

@@ -76,12 +76,24 @@ def is_in_place(node: Node, folder: int, name: str = "") -> bool:
 
 
 def replace_inode(
-    node: Node, folder: int, content: bytes, target: Acl, is_unchanged: Callable[[], bool]
+    node: Node,
+    folder: int,
+    content: bytes,
+    target: Acl,
+    note: Callable[[int], object],
+    is_unchanged: Callable[[], bool],
 ) -> bool:
-    """Put the content in a fresh inode, which no descriptor or mapping of the agent's leads to."""
+    """Put the content in a fresh inode, which no descriptor or mapping of the agent's leads to.
+
+    `note` gets the new inode before any walk can find it under the file's name.
+    """
     name = f".{os.urandom(6).hex()}{SUFFIX}"
     _create(folder, name, content, target, os.fstat(node.fd).st_mtime_ns)
     try:
+        with open(
+            os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb", 0
+        ) as fresh:
+            note(fresh.fileno())
         if not is_in_place(node, folder):
             return False
         files.exchange(name, node.name, folder)

@@ -102,6 +102,7 @@ class InodeChange(Message, tag="Change"):
     group: int | None = None  # with this, the inode becomes the owner's
     access: str | None = None
     default: str | None = None
+    if_mode: int | None = None  # nothing is changed unless this is still the inode's st_mode
 
 
 class ChangeInodes(Operation[Numbers], tag="ChangeInodes"):

@@ -11,7 +11,7 @@ from agentuser import layout
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import pending, validity
-from agentuser.linux import process
+from agentuser.linux import process, subordinate
 from agentuser.linux.fsuid import AsService
 from agentuser.model import health, names, units
 from agentuser.model.health import SETUP, Caution
@@ -91,13 +91,8 @@ def _uids(ctx: Context) -> str:
     for account in pwd.getpwall():
         if first <= account.pw_uid <= last and not account.pw_dir.startswith(layout.AGENTS_DIR + "/"):
             raise Caution(f"the account {account.pw_name} is inside the agents' range {first}-{last}", fix)
-    if os.path.exists("/etc/subuid"):
-        with open("/etc/subuid", errors="replace") as lines:
-            for name, *numbers in (line.strip().split(":") for line in lines):
-                if len(numbers) == 2 and all(map(str.isdecimal, numbers)):
-                    start, count = map(int, numbers)
-                    if start <= last and first < start + count:
-                        raise Error(f"/etc/subuid lets {name} act as uids in {first}-{last}", fix)
+    if name := subordinate.user_of(first, last):
+        raise Error(f"/etc/subuid or /etc/subgid lets {name} act as ids in {first}-{last}", fix)
     return f"{first}-{last}, with room for {left:,} more agents"
 
 

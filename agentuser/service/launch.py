@@ -270,7 +270,7 @@ class Launch:
         # A script hears about the project's git folder and venv only if its command fails.
         wordy = command.terminals[2] or bool(self.request.profiles)
         self._name_unmet(COMMAND, PROJECT * wordy, TOOL * self.is_first, REMOTE * (wordy and self.is_first))
-        if self.is_first and self.request.profiles:
+        if self.request.profiles:
             briefing.name_closed(self.session, self.view.plan, command.cwd)
         briefing.name_wants(self.session, self.request.wants, command.environment)
         if not command.terminals[2]:

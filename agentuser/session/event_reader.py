@@ -14,13 +14,14 @@ from agentuser.grants.trees import Trees
 from agentuser.linux import loop, opening
 from agentuser.model import budget, guards, names
 from agentuser.model.records import Agent
-from agentuser.protect.file_events import MAX_NAMES, Changed, FileEvents
+from agentuser.protect.file_events import MAX_NAMES, FileEvents
 from agentuser.protect.in_walk import WalkProtection
 from agentuser.protect.protection import ProtectConfig, ProtectResult
 from agentuser.protect.quick_check import QuickCheck
 from agentuser.protocol.wire import AnyText, Channel, M, Message
 from agentuser.running import control
 from agentuser.store import grants, reviews, versions
+from agentuser.tree import survey
 from agentuser.tree.executor import Executor
 from agentuser.tree.state import WalkResult
 
@@ -30,8 +31,11 @@ MAX_ARMED_PATH, MAX_ARMED, ARMED_WINDOW = 20, 300, 30.0
 
 _GATHER = 0.01  # seconds between looks, on average; git has then finished the file that it was writing
 _SLICE = 0.02  # of scanning, between two reads of the events
-_QUIET = 0.3  # lets a burst of changes share one walk
-_LONGEST, _LONGEST_IN_SEQUENCE = 1.5, 10.0  # that changes wait for quiet
+# Each walk is followed by a rest of so many times its length, in which changes gather. So a single change
+# is dealt with at once, and a build or an install is hardly slowed.
+_REST_FOR_OWNER, _REST = 1, 12
+_QUIET = 0.3  # ends a rest
+_LONGEST, _LONGEST_IN_SEQUENCE = 1.5, 10.0  # that changes wait
 _POLL = 2.0  # between scans, when the kernel has no watches left
 _MAX_BEHIND = 60.0
 _AT_LIMIT = (
@@ -47,12 +51,35 @@ class ToEventReader(Message, tag="ToEventReader"):
 
 
 class Changes(Message, tag="Changes"):
-    """To the watcher. The fields are those of `Changed`."""
+    """To the watcher. The fields are those of `HeardChanges`."""
 
     folders: list[AnyText]
     deep: list[AnyText]
     urgent: list[AnyText]
     lost: bool = False
+    is_all: bool = False  # no other change is waiting
+
+
+class Pace:
+    """When one kind of changes is next passed on."""
+
+    def __init__(self, rest: int) -> None:
+        self._rest = rest
+        self._rests_until = self._sent = 0.0
+        self.first = 0.0  # when the oldest change that waits was heard of
+
+    def due(self, last_event: float, in_sequence: bool) -> float:
+        if in_sequence:
+            return min(last_event + _QUIET, self.first + _LONGEST_IN_SEQUENCE)
+        rested = min(self._rests_until, last_event + _QUIET, self.first + _LONGEST)
+        return max(rested, self.first + survey.QUIET)
+
+    def sent(self) -> None:
+        self.first, self._sent = 0.0, loop.now()
+
+    def walked(self) -> None:
+        if self._sent:
+            self._rests_until, self._sent = loop.now() + (loop.now() - self._sent) * self._rest, 0.0
 
 
 def all_waiting(channel: Channel, family: type[M]) -> list[M] | None:
@@ -73,7 +100,8 @@ class EventReader:
         self.events = FileEvents(self.trees.classifier(), lambda: ctx.notice(*_AT_LIMIT))
         self.roots: list[str] = []
         self.is_wanted = False  # the watcher waits for changes
-        self.first_event = self.last_event = 0.0  # of those that the watcher has yet to get
+        self.last_event = 0.0
+        self.pace, self.owners_pace = Pace(_REST), Pace(_REST_FOR_OWNER)
         self.caught_up = 0.0  # when no folder last waited for a scan
         self.next_poll = loop.now() + _POLL
         self.armed: deque[tuple[float, int, str]] = deque()  # when, by which agent, and where
@@ -102,8 +130,11 @@ class EventReader:
         if events.queue is not None:
             waiting.register(events.queue, select.POLLIN)
         is_polling = events.queue is None or events.unwatched
-        idle = 50 if events.changed or self.shut else 500 if is_polling else None
-        ready = dict(waiting.poll(0 if events.waiting else _GATHER * 1000 if events.suspect else idle))
+        paces = (pace for pace in (self.pace, self.owners_pace) if pace.first and self.is_wanted)
+        waits = [max(pace.due(self.last_event, events.in_sequence) - loop.now(), 0) for pace in paces]
+        waits += [0] if events.waiting else [_GATHER] if events.suspect else [0.05] if self.shut else []
+        waits += [0.5] if is_polling else []
+        ready = dict(waiting.poll(min(waits) * 1000 if waits else None))
         if events.queue in ready:
             self.last_event = loop.now()
             # At a moment that an agent cannot foresee, or it could take its file away just in time.
@@ -111,7 +142,10 @@ class EventReader:
         if self.watcher.fileno() in ready:
             if (said := all_waiting(self.watcher, ToEventReader)) is None:
                 return False
-            self.is_wanted = self.is_wanted or any(message.wants_changes for message in said)
+            if any(message.wants_changes for message in said):
+                self.is_wanted = True
+                self.pace.walked()
+                self.owners_pace.walked()
             self._follow_grants()
         return True
 
@@ -204,19 +238,24 @@ class EventReader:
 
     def _pass_on(self) -> None:
         """The watcher is reading by now, so sending cannot block for long."""
-        changed, now = self.events.changed, loop.now()
-        changed.bound()
-        self.first_event = (self.first_event or now) if changed else 0.0
-        if not (changed and self.is_wanted):
+        events, now, message = self.events, loop.now(), Changes([], [], [])
+        kinds = (events.changed, self.pace), (events.by_owner, self.owners_pace)
+        for changed, pace in kinds:
+            changed.bound()
+            pace.first = (pace.first or max(self.last_event, now - survey.QUIET)) if changed else 0.0
+        if not self.is_wanted:
             return
-        longest = _LONGEST_IN_SEQUENCE if changed.in_sequence else _LONGEST
-        is_due = now >= self.last_event + _QUIET or now >= self.first_event + longest
-        if is_due and not (changed.lost and self.events.waiting):  # a survey must come after the watches
-            self.watcher.send(Changes([*changed.folders], [*changed.deep], [*changed.urgent], changed.lost))
-            self.events.changed, self.first_event = Changed(), 0.0
-        elif changed.urgent:
-            self.watcher.send(Changes([], [], [*changed.urgent]))
-            changed.urgent = set()
-        else:
-            return
-        self.is_wanted = False
+        message.urgent, events.changed.urgent = [*events.changed.urgent], set()
+        for changed, pace in kinds:
+            is_due = changed and now >= pace.due(self.last_event, events.in_sequence)
+            if is_due and not (changed.lost and events.waiting):  # a survey must come after the watches
+                message.folders += changed.folders
+                message.deep += changed.deep
+                message.lost |= changed.lost
+                changed.clear()
+                pace.sent()
+        if message != Changes([], [], []):
+            message.is_all = not (events.changed or events.by_owner)
+            events.in_sequence &= not message.is_all
+            self.watcher.send(message)
+            self.is_wanted = False

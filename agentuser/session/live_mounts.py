@@ -65,7 +65,7 @@ class LiveMounts:
         """Returns the paths that the session may still be using though it has lost them."""
         nested, old = self.session.record.nested, self.plan
         self.plan = self._plan()
-        narrowed = view.narrowed(old.grants, self.plan.grants)
+        narrowed = [path for path in view.narrowed(old.grants, self.plan.grants) if not self._is_spent(path)]
         if narrowed and self.session.record.bare and self.session.cuts and not keep_running:
             self.session.loop.call_in(_BARE_PATIENCE, self._end_if_still_open)
         if self._mounter is None or old.mounts == self.plan.mounts:
@@ -82,6 +82,10 @@ class LiveMounts:
         except OSError as error:
             raise Error(f"its mounts could not be changed: {error}") from None
         return narrowed if nested else busy + self._connected(old, narrowed)
+
+    def _is_spent(self, path: str) -> bool:
+        """Whether the owner has deleted or replaced a granted path, so that its old inode is of no use."""
+        return bool(self._mounter and path in self.plan.stale and self._mounter.is_deleted(path))
 
     def _connected(self, old: MountPlan, narrowed: list[str]) -> list[str]:
         """The revoked sockets to which the session may still be connected, since that outlasts a mount."""

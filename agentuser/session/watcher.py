@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 Recover = Callable[[Context, str, bool], object]
 
 _START_AFTER = 0.15  # most commands are over by then
-_SETTLE = 0.5  # a new file is left alone for this long
+_AGAIN, _AGAIN_AT_LAST = 0.005, 0.16  # seconds until a file that was in flux gets another look; it doubles
 _BACKLOG = 1.5  # a message from the event reader has all that happened this long before it came
 _RESTARTS = 3
 
@@ -106,15 +106,15 @@ def _watch(own: Context, agent: Agent, supervisor: Channel, recover: Recover) ->
     reader = ctx.start_child("agentuser-event", read_events, [supervisor.fileno()]).channel
     reader.limit = wire.MAX_REPLY
     os.nice(5)
-    events, unsettled = select.poll(), set[str]()
+    events, unsettled, again = select.poll(), set[str](), _AGAIN
     for channel in (supervisor, reader):
         events.register(channel, select.POLLIN)
     with _reporting(ctx):
         reader.send(ToEventReader(wants_changes=True))
         while True:
-            wait = _SETTLE if unsettled else 30.0
+            wait = again if unsettled else 30.0
             if deadline := agents.next_deadline(ctx.store, agent.uid):
-                wait = min(wait, max(deadline - time.time(), _SETTLE / 5))
+                wait = min(wait, max(deadline - time.time(), 0.1))
             ready = dict(events.poll(wait * 1000))
             if supervisor.fileno() in ready:
                 if event_reader.all_waiting(supervisor, _GrantsChanged) is None:
@@ -127,6 +127,7 @@ def _watch(own: Context, agent: Agent, supervisor: Channel, recover: Recover) ->
                 with _uninterrupted():
                     recover(ctx, agent.name, False)
             if changes.folders or not ready:
+                again = _AGAIN if changes.folders else min(2 * again, _AGAIN_AT_LAST)
                 changes.folders, unsettled = [*changes.folders, *unsettled], set()
             if changes != Changes([], [], []):
                 unsettled |= _walk_changes(ctx, agent, changes)
@@ -162,8 +163,8 @@ def _walk_changes(ctx: Context, agent: Agent, changes: "Changes") -> set[str]:
         with trees.holding(root) as outermost, _uninterrupted():
             if outermost == root:
                 focus = survey.Focus(frozenset(folders), since, False, frozenset(deep), frozenset(alone))
-                unsettled |= trees.walk(root, focus._replace(until=survey.now() - _SETTLE)).unsettled
-                if folders and not unsettled and covered > since:
+                unsettled |= trees.walk(root, focus._replace(until=time.time())).unsettled
+                if changes.is_all and folders and not unsettled and covered > since + 1:
                     trees.mark(root, covered, checked=True)
                 granting.remount(ctx, trees.remount)
                 trees.remount.clear()

@@ -4,6 +4,7 @@ This is the only place that says so. The walk, the file events, the copier, `acc
 """
 
 import os
+import re
 import stat
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class PathKind(NamedTuple):
     git_folder: bool = False
     git_config: bool = False  # a git folder's file of settings, or the lock file that is to replace it
     in_git: bool = False  # a git folder that is also named as one, or anything beneath it
+    in_jj: bool = False  # a Jujutsu store, or anything beneath it
     dependency: bool = False  # node_modules or the like, or anything beneath it
     build: bool = False  # a file that runs when the owner builds, tests or pushes
 
@@ -39,6 +41,11 @@ ORDINARY = PathKind()
 def holds_credential(content: bytes) -> bool:
     """Give it up to MAX_SEARCHED + 1 bytes. A file that is too large to search counts as a secret."""
     return len(content) > MAX_SEARCHED or credentials.found_in(content.decode("latin-1"))
+
+
+def is_jj_record(start: bytes) -> bool:
+    """jj makes its records owner-only for no reason. They are binary or an id, unlike most keys."""
+    return bool(re.search(rb"[\0-\x08\x0e-\x1a\x80-\xbf]|\A(?:[0-9a-f]{20}|[0-9a-f]{128})?\Z", start))
 
 
 def on_disk(folder: str) -> Has:
@@ -76,7 +83,7 @@ class Classifier:
             or path in self.named
             or (is_link and path in self._leading_to_named)
             or (parent.git_folder and name.lower() in lists.git)
-            or (name.lower() == ".git" and not is_folder)
+            or (not is_folder and (name.lower() == ".git" or (parent.in_jj and name == "repo")))  # pointers
         )
         secret = not is_link and path in self.secret_places
         settings = stat.S_ISREG(mode) and path in self.named  # as a config that git's includes
@@ -104,6 +111,7 @@ class Classifier:
             and name.removesuffix(".lock") in repository.CONFIGS,
             # An agent can make any folder look like git's, so the name must say so too.
             parent.in_git or (git_folder and name.endswith(".git")),
+            parent.in_jj or (is_folder and name == ".jj"),
             parent.dependency or (is_folder and name in lists.vendored),
             build,
         )

@@ -191,7 +191,10 @@ def lend(parties: Parties, inode: Inode, wants: Entries) -> tuple[Write, ...]:
     if not is_sticky and all(current.allows(u) == rights for u, rights in entries.items() if u != inode.uid):
         return ()
     mode = inode.mode & (stat.S_ISGID | 0o777) if is_sticky else None
-    return (_write(acl.add(baseline, entries), Acl(baseline.user, 0, baseline.other), True, mode=mode),)
+    write = _write(acl.add(baseline, entries), Acl(baseline.user, 0, baseline.other), True, mode=mode)
+    if write.by_root and not is_folder:  # a linker's chmod may come at any moment, and must not be undone
+        write = write._replace(by_root=InodeChange(access=write.by_root.access, if_mode=inode.mode))
+    return (write,)
 
 
 def _take(
@@ -326,7 +329,7 @@ def _scopes(
     # In a folder that an agent can write, each inode of the owner's gets an entry once a walk has seen it.
     is_unchecked = inode.uid == parties.owner.uid and bool(parent.writers) and not readers & parent.writers
     facts = facts._replace(
-        owner_only=not baseline.mode & 0o077,
+        owner_only=not (baseline.mode & 0o077 or known.is_jj_record),
         secret=known.kind.secret,
         renamed=known.history.is_closed_as_renamed or (known.was_renamed and is_unchecked),
         readers=readers,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from agentuser.errors import Error
 from agentuser.model import acl
+from agentuser.tree import survey
 from agentuser.tree.acls import Node
 from agentuser.tree.by_root import ByRoot
 from agentuser.tree.facts import Write
@@ -72,7 +73,8 @@ class Executor:
                         raise
                     access = b""
                 decision = routine(mode, uid, gid, access)
-                if decision is None or links != 1 or number in journalled or 0 < until < found.st_ctime:
+                is_busy = until and survey.is_in_flux(fd, found, until)
+                if decision is None or links != 1 or number in journalled or is_busy:
                     left.append(position)
                     continue
                 for write in decision.writes:

@@ -101,9 +101,10 @@ class Particulars(NamedTuple):
     too_deep: bool = False
     is_lock: bool = False  # an empty file that is named as one
     is_git_lock: bool = False
+    is_jj_record: bool = False
     is_new: bool = False  # made since the last walk
     was_renamed: bool = False  # by a session, or a folder above it was, since it was made
-    is_busy: bool = False  # made just now, and its maker may chmod it next
+    is_busy: bool = False  # made just now, and its maker has not done with it
     must_stay: bool = False  # an agent's file that cannot be handed back while the agent runs
     shared: Entries | None = None  # for a file with several names, the rights that all of them allow
 

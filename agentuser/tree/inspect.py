@@ -9,14 +9,14 @@ from agentuser.linux import inodes, opening
 from agentuser.model import acl, budget, guards, names, rules
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
-from agentuser.tree import acls, classify
+from agentuser.tree import acls, classify, survey
 from agentuser.tree.acls import Node
 from agentuser.tree.facts import AtPath, History, Inherited, Inode, NewFiles, Particulars
 from agentuser.tree.journal import Baselines
 from agentuser.tree.memo import Decisions
 from agentuser.tree.state import DirState, ProtectedFiles, WalkConfig
 
-_BUSY_TIME = 1.0  # seconds more, after which even a file that keeps changing gets its entries
+_ENOUGH_TO_TELL = 256  # bytes
 _NOWHERE, _NO_HISTORY = AtPath(), History()
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -102,11 +102,16 @@ class Inspector:
             self._protected.treatment(node, parent) if known.kind.protected else "mounted",
             is_lock=node.is_file and not node.stat.st_size and node.name.endswith("lock"),
             is_git_lock=_is_git_lock(parent, node.name),
+            is_jj_record=known.kind.in_jj and self._is_jj_record(node),
             is_new=born >= self._last_walk,
             was_renamed=node.is_file and node.stat.st_nlink == 1 and self._was_renamed(node, parent),
-            is_busy=0 < until < node.stat.st_ctime and born > until - _BUSY_TIME,
+            is_busy=bool(until) and survey.is_in_flux(node.fd, node.stat, until),
             must_stay=node.stat.st_nlink != 1 or node.name == ".git",
         )
+
+    def _is_jj_record(self, node: Node) -> bool:
+        content = acls.content(node, self.config.ctx.monitor, _ENOUGH_TO_TELL) if node.is_file else None
+        return content is not None and classify.is_jj_record(content)
 
     def renamed_at(self, node: Node, parent: DirState) -> float:
         renames = self.config.renames
@@ -119,7 +124,7 @@ class Inspector:
     def notable_in(self, folder: DirState) -> Callable[[str], bool]:
         """Says whether an entry's name alone can give it particulars. That is false for nearly all."""
         may_match, marked = self.config.classifier.lists.may_match, self.marked.get(folder.path)
-        if folder.kind.protected or folder.kind.git_folder:
+        if folder.kind.protected or folder.kind.git_folder or folder.kind.in_jj:
             return lambda _: True
         return (lambda name: name in marked or may_match(name)) if marked else may_match
 

@@ -5,17 +5,23 @@ set. So new names are found by looking at folders alone.
 """
 
 import os
+import stat
 import time
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from agentuser.linux import descriptors, files, inodes, walker
+from agentuser.linux import descriptors, files, inodes, leases, walker
 from agentuser.linux.walker import Folder
 
 # Beneath a longer path, a walk takes everything: keeping a path for each level would take quadratic memory.
 MAX_PATH = 4096
 
 MAX_CHANGED = 20_000  # folders; a survey stops noting them here, and a walk must take everything
+
+# An editor saves under a temporary name, closes the file and renames it. So a new file is left alone until
+# it has been closed and unchanged for QUIET seconds. Logs and databases stay open, so that ends at age NEW.
+QUIET, NEW = 0.03, 1.0
+_QUIET_IF_PRIVATE = 0.5  # mkstemp's files are owner-only until their maker has done with them
 
 _CLOCK_REALTIME_COARSE = 5
 _COUNTS_SUBFOLDERS = frozenset({inodes.EXT4_SUPER_MAGIC, inodes.XFS_SUPER_MAGIC, inodes.TMPFS_MAGIC})
@@ -30,7 +36,7 @@ class Focus(NamedTuple):
     deep: frozenset[str] = frozenset()  # walk all that lies beneath these
     alone: frozenset[str] = frozenset()  # and apply the rules to these, but nothing in them
     indexed: Container[str] | None = None  # if given, a folder that it lacks is new, and walked whole
-    until: float = 0.0  # if given, what was made since is left alone for now: its maker may chmod it next
+    until: float = 0.0  # if given, the time at which the watcher looks: see `is_in_flux`
 
 
 def now() -> float:
@@ -41,6 +47,21 @@ def now() -> float:
 def newer(stamp: float, since: float) -> bool:
     """Some filesystems keep whole seconds only."""
     return stamp >= since or stamp == int(since)
+
+
+def is_in_flux(fd: int, found: os.stat_result, moment: float) -> bool:
+    """Whether a new file's maker may yet write, chmod or rename it."""
+    if found.st_ctime < moment - NEW or inodes.born(fd)[1] / 1e9 < moment - NEW:
+        return False
+    if found.st_ctime > moment - (QUIET if found.st_mode & 0o077 else _QUIET_IF_PRIVATE):
+        return True
+    if found.st_uid != os.geteuid() or not stat.S_ISREG(found.st_mode):  # only its owner can ask for a writer
+        return False
+    try:
+        with open(os.open(descriptors.link_to(fd), os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+            return not leases.take(file.fileno())
+    except OSError:
+        return False
 
 
 def changed_folders(

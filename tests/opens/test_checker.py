@@ -81,9 +81,11 @@ def test_renaming_a_new_secret_first_does_not_open_it(alice, project):
         for name in .env id_rsa 4913; do echo MARK-$name > $name; done""",
         cwd=project,
     )
-    shell("n=0; for name in .env id_rsa 4913 .aws; do mv $name moved$((n += 1)); done")
+    shell("n=0; for name in .env id_rsa 4913; do mv $name moved$((n += 1)); done")
+    assert shell("cat moved* src/notes.md 2>/dev/null") == "MARK-ordinary"
+    assert "MARK" not in shell("mv .aws moved4; cat moved4/config")
     moved = sorted(path.name for path in project.glob("moved*"))
-    assert len(moved) == 4 and shell("grep -rhs MARK- .") == "MARK-ordinary"
+    assert len(moved) == 4
     watcher.resume()
     await_watcher(alice, project)
     assert shell("grep -rhs MARK- .") == "MARK-ordinary"

@@ -8,16 +8,19 @@ from pathlib import Path
 from agentuser.store.locks import TreeLock
 from agentuser.store.places import Places
 from support import wait_for
-from support.shell import has_acl
+from support.shell import ACCESS, has_acl
 
 
 def await_watcher(owner, granted, folder=None):
-    """The watcher hears changes in order, so once it has granted a new file it has seen all before that.
+    """A new file that stays open gets its entry last of all, and an entry that is lost comes back in turn.
 
     The file is made in `folder`, which is by default the top of the `granted` tree.
     """
     beacon = owner.write(Path(folder or granted, "beacon"), "")
-    wait_for(lambda: has_acl(beacon))
+    with beacon.open("a"):
+        wait_for(lambda: has_acl(beacon))
+        os.removexattr(beacon, ACCESS)
+        wait_for(lambda: has_acl(beacon))
     with TreeLock(Places(owner.uid)).of(str(granted)):  # held until the end of the walk that did it
         beacon.unlink()
 
