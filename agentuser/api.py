@@ -80,6 +80,7 @@ class RunOptions(TypedDict, total=False):
     cpus: float | None
     bare: bool
     nested: bool
+    gpu: bool
     accept_exposure: bool
     sign: bool
     draft: bool

@@ -13,7 +13,7 @@ from agentuser.grants import granting
 from agentuser.grants.checks import Target
 from agentuser.linux import opening, walker
 from agentuser.model import hosts, lifetimes, names, rights, rules, units, view
-from agentuser.model.records import Agent, SessionRecord
+from agentuser.model.records import DEVICE, Agent, SessionRecord
 from agentuser.network import requests as network
 from agentuser.protocol import requests
 from agentuser.protocol.asking import ApproveResult, RequestInfo, RequestsResult
@@ -113,7 +113,9 @@ def _check_path(ctx: Context, ask: Ask, session: SessionRecord, agent: Agent) ->
         raise refuse(reason)
     target = granting.check(ctx, ask.target, ask.rights)
     path, classifier = target.path, name_lists.classifier(ctx)
-    if not (os.path.isdir(path) or os.path.isfile(path)):
+    if target.identity == DEVICE and session.bare:
+        raise Error(f"cannot approve {path}: a bare session gets no device", "start one without --bare")
+    if target.socket_user is not None:
         raise refuse("it is a socket")
     # A grant's own top is never closed or protected, whatever its name or mode.
     way = {path: os.stat(path).st_mode} | dict.fromkeys(names.ancestors(path), stat.S_IFDIR)
@@ -174,6 +176,8 @@ def _what_leaves(ctx: Context, agent: Agent, rule: hosts.Rule) -> str:
 
 def _what_opens(path: str, ask: Ask) -> str:
     verbs = "read, change and delete" if ask.rights & rights.W else "read"
+    if names.inside(path, "/dev"):
+        return f"it can {'use' if ask.rights & rights.W else 'read'} the device {path}, and reach its driver"
     if not os.path.isdir(path):
         return f"it can {verbs} the file {path}"
     count = 0

@@ -61,7 +61,7 @@ def grant(
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> None:
-    """Give an agent a file or folder."""
+    """Give an agent a file, a folder, a socket or a device."""
     result = output.client(owner).grant(
         path,
         rights,
@@ -83,7 +83,7 @@ def _print_grant(result: results.GrantResult, dry_run: bool) -> None:
     top = result["path"]
     verb = "already has" if not result["changed"] else "would get" if dry_run else "now has"
     until = f", expiring {output.time_left(result['expires'])}" if result["expires"] else ""
-    size = units.count(result["opened"], "file")
+    size = "a device" if top.startswith("/dev/") else units.count(result["opened"], "file")
     output.line(f"{result['agent']} {verb} {result['rights']} on {top} ({size}{until})")
     most = len(result["closed"]) + len(result["protected"]) if dry_run else _LISTED
     if result["closed"]:

@@ -65,6 +65,7 @@ def _print(found: ProfileInfo) -> None:
         + [f"~/{name}: its MCP servers, without keys" for name in found["mcp"]],
         "briefs it in": [f"~/{name}" for name in found["instructions"]],
         "allows": ["nested sandboxes"] * found["nested"]
+        + ["the GPUs"] * found["gpu"]
         + ["signing commits"] * found["sign"]
         + ["reading every file"] * found["read_all"],
     }

@@ -41,6 +41,7 @@ class RunSettings(NamedTuple):
     draft: bool = False
     checkpoint: bool | None = None
     cpus: float | None = None
+    gpu: bool = False
 
 
 def launch(
@@ -115,6 +116,7 @@ def _request(run: RunSettings, owner: str | None, fds: relay.Fds) -> requests.Ru
         cpu_percent=None if run.cpus is None else round(run.cpus * 100),
         bare=run.bare,
         nested=run.nested,
+        gpu=run.gpu,
         accept_exposure=run.accept_exposure,
         draft=run.draft,
         checkpoint=run.checkpoint,

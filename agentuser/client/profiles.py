@@ -108,6 +108,7 @@ def add_to(request: Run, caller: FrontEndUser, profile: Profile, given: Iterable
     request.wants, request.instructions, request.own_hosts = wants, profile.instructions, profile.own_hosts
     request.settings = _copies(caller, profile)
     request.nested = profile.nested or request.nested
+    request.gpu = profile.gpu or request.gpu
     request.read_all = profile.read_all
 
 

@@ -48,6 +48,7 @@ class ProfileInfo(TypedDict):
     path: Sequence[str]
     own_hosts: Sequence[str]
     nested: bool
+    gpu: bool
     read_all: bool
     sign: bool
 

@@ -153,7 +153,7 @@ class RunCopies:
             g
             for g in by_path.values()
             if not (g.rights and validity.forbidden_by(ctx.policy, ctx.owner, g.path))
-            if g.socket_user is None
+            if g.socket_user is None and not g.is_device
         ]
 
 

@@ -13,6 +13,7 @@ from agentuser.linux import descriptors, inodes, opening
 from agentuser.model import acl, filesystems, names, rights
 from agentuser.model.owner import Owner
 from agentuser.model.policy import Policy
+from agentuser.model.records import DEVICE
 from agentuser.model.rights import R, W, X
 from agentuser.quoting import quote
 from agentuser.tree import acls
@@ -79,11 +80,13 @@ def grantable(
         raise refuse(
             "it is a system folder", "grant a project's folder; sessions already see the system's programs"
         )
-    is_socket = not for_copy and (there := opening.lstat(real)) is not None and stat.S_ISSOCK(there.st_mode)
+    mode = there.st_mode if not for_copy and (there := opening.lstat(real)) else 0
+    is_socket = stat.S_ISSOCK(mode)
+    is_device = names.inside(real, "/dev") and (stat.S_ISCHR(mode) or stat.S_ISBLK(mode))
     is_served = is_socket and names.inside(real, "/run") and not names.inside(real, layout.RUN_DIR)
-    if any(names.inside(real, folder) for folder in _KERNELS) and not is_served:
+    if any(names.inside(real, folder) for folder in _KERNELS) and not (is_served or is_device):
         raise refuse(
-            "nothing under /proc, /sys, /dev or /run can be granted",
+            "nothing under /proc, /sys, /dev or /run can be granted, but for single devices and sockets",
             "copy what the agent needs into a project",
         )
     if any(names.inside(real, ours) or names.inside(ours, real) for ours in map(os.path.realpath, _OURS)):
@@ -93,6 +96,12 @@ def grantable(
             f"host policy forbids granting {forbidden}",
             f"grant a narrower path, or ask an admin ({layout.CONFIG})",
         )
+    if is_device:
+        from agentuser.grants import devices  # few grants are of one
+
+        if obstacle := devices.obstacle(real, wanted, policy):
+            raise refuse(*obstacle)
+        return Target(real, DEVICE, False)
     if wanted & W and names.inside(os.path.realpath(owner.home), real):
         raise refuse("with a writable home folder, sshd would refuse your login", "grant a folder inside it")
     try:

@@ -14,6 +14,7 @@ from agentuser.errors import Error
 from agentuser.linux import descriptors, files, inodes, opening, walker
 from agentuser.linux.fsuid import AsService
 from agentuser.model import names, rules, view
+from agentuser.model.records import DEVICE
 from agentuser.model.view import COVER, READ_ONLY, WRITABLE, Mount
 from agentuser.protocol.operations import Step
 from agentuser.running.mounts import Mounts
@@ -31,6 +32,7 @@ class Mounter:
         self._wanted: dict[str, Mount] = {}
         self._followed: dict[str, int] = {}  # a guard's path, and a descriptor of its mount
         self._is_running = False  # the first mounts have been made
+        self._still_open: set[str] = set()  # devices that were in use when their node was replaced
 
     def take_away(self, after: dict[str, Mount], narrowed: list[str], keep_running: bool) -> list[str]:
         """Returns the busy mounts, and stops at the first unless `keep_running`.
@@ -78,6 +80,8 @@ class Mounter:
 
     def _change(self, path: str, new: Mount | None, must_be_idle: bool) -> None:
         old = self.present[path]
+        if old.identity == DEVICE:
+            return self._change_device(path, new, must_be_idle)
         same_inode = new and COVER not in (old.kind, new.kind) and new.identity == old.identity
         if new and same_inode and self._change_flags(new):
             self.present[path] = new
@@ -85,6 +89,20 @@ class Mounter:
             self._remove(path, must_be_idle)
             if new:
                 self._add(new)
+
+    def _change_device(self, path: str, new: Mount | None, must_be_idle: bool) -> None:
+        """A node's mode holds its rights, so other rights take a new node.
+
+        A descriptor of the old one lives on unseen, so such a device counts as in use from then on.
+        """
+        before = len(self._busy)
+        self._remove(path, must_be_idle=True)
+        if len(self._busy) > before:
+            self._still_open.add(self._busy.pop())
+        if must_be_idle and path in self._still_open:
+            self._busy.append(path)
+        if new:
+            self._add(new)
 
     def _below(self, path: str) -> list[str]:
         return self._paths[bisect_left(self._paths, path + "/") : bisect_left(self._paths, path + "0")]
@@ -140,8 +158,9 @@ class Mounter:
                 if source is None:
                     self.mounts.cover(place, mount.stand_in)
                 else:
-                    step: Step = "map" if mount.draft else "bind"
-                    self.mounts.step(step, source, place, read_only=mount.kind == READ_ONLY, check_opens=True)
+                    step: Step = "map" if mount.draft else "device" if mount.identity == DEVICE else "bind"
+                    read_only, is_checked = mount.kind == READ_ONLY, not names.inside(mount.path, "/sys")
+                    self.mounts.step(step, source, place, read_only=read_only, check_opens=is_checked)
                 self.present[mount.path] = mount
                 insort(self._paths, mount.path)
                 if self._is_running and not mount.granted:
@@ -244,7 +263,7 @@ class Mounter:
                 return _kept(opened, opening.open_path(os.path.realpath(mount.draft)))
         try:
             fd = _kept(opened, opening.open_path(mount.path))
-            if not mount.granted or inodes.identity(fd) == mount.identity:
+            if not mount.granted or mount.identity in (DEVICE, inodes.identity(fd)):
                 return None if stat.S_ISLNK(os.fstat(fd).st_mode) else fd
         except OSError as error:
             if not mount.granted and error.errno in walker.GONE:

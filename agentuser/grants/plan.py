@@ -47,6 +47,15 @@ def _without_real_files(held: list[Grant], drafts: Collection[str], home: str) -
     return held
 
 
+def _refused_devices(ctx: Context, held: list[Grant]) -> dict[str, tuple[str, str]]:
+    """Since its grant, a device may have gone, and host policy or the owner's access may have changed."""
+    if not (granted := [grant for grant in held if grant.is_device and grant.rights]):
+        return {}
+    from agentuser.grants import devices  # few sessions have one
+
+    return {g.path: why for g in granted if (why := devices.obstacle(g.path, g.rights, ctx.policy))}
+
+
 class MountPlan:
     """What a session of this agent sees, as the state file and the owner's files stand now."""
 
@@ -75,6 +84,8 @@ class MountPlan:
             g.path for g in held if g.rights and validity.forbidden_by(ctx.policy, ctx.owner, g.path)
         ]
         held = [grant._replace(rights=0) if grant.path in self.forbidden else grant for grant in held]
+        self.refused_devices = _refused_devices(ctx, held)  # for each path: why, and a hint
+        held = [grant for grant in held if grant.path not in self.refused_devices]
         stale = validity.stale(grant for grant in held if grant.path not in drafts)
         self.grants: list[Grant] = [] if read_all else rules.reachable(held, stale)
         if drafts:
@@ -88,6 +99,12 @@ class MountPlan:
         for path in rules.outermost(validity.forbidden_places(ctx.policy, ctx.owner)):
             if any(names.inside(path, folder) for folder in ctx.policy.system_paths) and not read_all:
                 self.mounts[path] = Mount(path, COVER)  # a session has the system folders without a grant
+        if granted := [grant.path for grant in self.grants if grant.is_device and grant.rights]:
+            from agentuser.grants import gpus  # few sessions have a device
+
+            for path in gpus.sys_folders(granted):
+                if not validity.forbidden_by(ctx.policy, ctx.owner, path):
+                    self.mounts[path] = Mount(path, view.READ_ONLY, opening.identity(path), granted=True)
         self.stale = [row.path for row in held if row.id in stale and row.path not in self.mounts]
 
     def with_mounts(self, mounts: dict[str, Mount]) -> "MountPlan":

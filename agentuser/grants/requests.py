@@ -35,6 +35,11 @@ def grant(ctx: Context, request: requests.GrantPath) -> results.GrantResult:
         inherit=request.inherit,
         sensitive=request.sensitive,
     )
+    if new.is_device and (new.unprotect or new.traverse or new.inherit):
+        raise usage(
+            f"{target.path} is a device, which takes no --unprotect, --traverse or --inherit",
+            "leave that out",
+        )
     passed = _passable(ctx, target.path) if request.traverse else []
     old = _lasting(ctx, found, target.path)
     if found and request.sensitive and not (old and old.sensitive):
@@ -230,6 +235,8 @@ def _passable(ctx: Context, path: str) -> list[str]:
 
 
 def _advise(ctx: Context, agent: str, grant: Grant, result: WalkResult, passed: list[str]) -> None:
+    if grant.is_device:
+        return
     if grant.rights & W and not grant.rights & X and result.executables:
         count = units.count(result.executables, "executable file")
         ctx.notice(f"{count} will not run for the agent with rw; rwx would let them run")

@@ -46,7 +46,9 @@ class Trees:
 
     def read_state(self) -> None:
         self.running = frozenset(session.agent for session in control.running(self.ctx))
-        self.rows = [*grants.every(self.store), *self._proposed]
+        every = [*grants.every(self.store), *self._proposed]
+        self.rows = [row for row in every if not row.is_device]
+        self._devices = {row.path for row in every if row.is_device}  # roots with nothing to walk
         self._stale: set[int] | None = None
 
     @contextmanager
@@ -78,6 +80,8 @@ class Trees:
 
     def root_of(self, path: str) -> str | None:
         """The outermost grant over `path` on its mount. Walks start there, so all agree on every inode."""
+        if path in self._devices:
+            return path
         over = [
             r.path for r in self.rows if r.rights and names.inside(path, r.path) and r.id not in self.stale
         ]
@@ -100,6 +104,8 @@ class Trees:
         """Bring the tree, or the part in focus, in line with the grants."""
         from agentuser.tree.state import WalkResult  # most launches walk nothing
 
+        if root in self._devices:
+            return WalkResult()
         with self.holding(root) as outermost:
             if outermost is None:
                 return WalkResult()

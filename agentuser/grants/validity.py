@@ -13,7 +13,12 @@ from agentuser.model.records import Grant
 
 def stale(grants: Iterable[Grant]) -> list[int]:
     """The ids of grants whose path no longer leads to what was granted. A deny is for a name, and holds."""
-    return [grant.id for grant in grants if grant.rights and identity(grant.path) != grant.identity]
+    return [grant.id for grant in grants if grant.rights and not _is_in_place(grant)]
+
+
+def _is_in_place(grant: Grant) -> bool:
+    found = identity(grant.path)
+    return bool(found) if grant.is_device else found == grant.identity
 
 
 def forbidden_by(policy: Policy, owner: Owner, path: str) -> str | None:

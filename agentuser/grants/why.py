@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from agentuser.context import Context
-from agentuser.grants import checks, granting
+from agentuser.grants import checks, devices, granting
 from agentuser.grants.plan import MountPlan, stale_notice
 from agentuser.linux import opening
 from agentuser.model import guards, names, rights, rules, view
@@ -87,6 +87,10 @@ class _Why:
         mount = view.serving(plan.mounts, path) if plan else None
         if self.agent and names.inside(path, self.agent.home):
             return []
+        if names.inside(path, "/dev") and (found := opening.lstat(path)) and stat.S_ISCHR(found.st_mode):
+            return self._device()
+        if mount and names.inside(path, "/sys"):
+            return [Limit(R | X, "it comes with a GPU, and is read-only"), *self._on_disk(mount.path)]
         if mount and mount.kind == view.COVER and grant:
             return [self._covered(mount.path, grant)]
         if mount is None or grant is None:
@@ -103,6 +107,24 @@ class _Why:
         elif guards.WATCHED in self._kinds(path):
             limits.append(self._read_only(path, grant))
         return limits + self._on_disk(mount.path)
+
+    def _device(self) -> list[Limit]:
+        path, grant = self.path, self.grant
+        limits = [Limit(R | W, "it is a device")]
+        if devices.is_in_every_session(path):
+            return limits
+        has = grant.rights if grant else 0
+        for bit, wanted in ((R, R), (W, R | W)):
+            if has & bit:
+                continue
+            if obstacle := devices.obstacle(path, wanted, self.ctx.policy):
+                limits.append(Limit(RWX & ~bit, obstacle[0]))
+            elif grant:
+                limits.append(self._granted(grant, RWX & ~bit, wanted))
+            else:
+                reason = "no grant covers it, so a session does not have it"
+                limits.append(Limit(RWX & ~bit, reason, self._grant(path, wanted)))
+        return limits
 
     def _grant(self, path: str, wanted: int, option: str = "") -> str:
         """A grant replaces the one before it, so the options that it had are repeated."""

@@ -30,16 +30,16 @@ def make_private() -> None:
     check(libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None), "mount --make-rprivate")
 
 
-def clone(fd: int, flags: int, *, recursive: bool = False, ids: int = 0) -> int:
+def clone(fd: int, flags: int, *, recursive: bool = False, ids: int = 0, clear: int = 0) -> int:
     """A detached, private bind mount of what `fd` names, with `flags` added to the source's own.
 
-    `ids` is a user namespace, through whose map the mount shows owners.
+    `ids` is a user namespace, through whose map the mount shows owners. The flags in `clear` are taken off.
     """
     depth = _AT_RECURSIVE if recursive else 0
     how = _OPEN_TREE_CLONE | os.O_CLOEXEC | AT_EMPTY_PATH | depth
     tree = syscall("open_tree", SYS_OPEN_TREE, fd, b"", how)
     flags |= _MOUNT_ATTR_IDMAP if ids else 0
-    attributes = bytes(_MountAttr(attr_set=flags, propagation=_MS_PRIVATE, userns_fd=ids))
+    attributes = bytes(_MountAttr(attr_set=flags, attr_clr=clear, propagation=_MS_PRIVATE, userns_fd=ids))
     syscall("mount_setattr", SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH | depth, attributes, len(attributes))
     return tree
 

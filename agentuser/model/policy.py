@@ -7,6 +7,16 @@ from agentuser.errors import Error
 from agentuser.model import tomlfile, units
 from agentuser.model.owner import Owner
 
+# NVIDIA's, AMD's and Intel's compute nodes. /dev/dri/card* is left out, since it shows the screen.
+GPU_NODES = (
+    "/dev/nvidia[0-9]*",
+    "/dev/nvidiactl",
+    "/dev/nvidia-uvm",
+    "/dev/nvidia-uvm-tools",
+    "/dev/kfd",
+    "/dev/dri/renderD*",
+)
+
 
 class Policy(NamedTuple):
     """Durations are seconds and sizes bytes; 0 means no limit."""
@@ -20,6 +30,7 @@ class Policy(NamedTuple):
     max_token_ttl: int = 12 * 3600
     forbidden_paths: tuple[str, ...] = ()
     socket_paths: tuple[str, ...] = ()  # those of root's sockets that may be granted
+    device_paths: tuple[str, ...] = (*GPU_NODES, "/dev/kvm")  # the devices that may be granted
     forbidden_hosts: tuple[str, ...] = ()
     allow_bare: bool = True
     allow_nested: bool = True
@@ -107,10 +118,12 @@ def _path(path: str, key: str, source: str) -> str:
         raise Error(f"{source}: {key}: '{path}' is not an absolute path below /", "write it like /srv/data")
     if key == "forbidden_paths" and parts[-1] == "**":
         parts[-1] = "*"
-    unknown = ("**", "{", "$", "\\") if key == "forbidden_paths" else ("*", "?", "{", "$")
+    if key == "device_paths" and (parts[0] != "dev" or len(parts) < 2):
+        raise Error(f"{source}: {key}: '{path}' is not a device in /dev", "write it like /dev/ttyUSB*")
+    unknown = ("**", "{", "$", "\\") if key in ("forbidden_paths", "device_paths") else ("*", "?", "{", "$")
     if any(
         sign in "/".join(parts).replace("$USER", "" if key == "forbidden_paths" else "$") for sign in unknown
     ):
-        hint = "list each path. Only forbidden_paths may have *, ?, [a-z] and $USER"
+        hint = "list each path. forbidden_paths and device_paths may have *, ? and [a-z], and the first $USER"
         raise Error(f"{source}: {key}: '{path}' has a pattern or a variable that is not supported", hint)
     return ("" if in_home else "/") + "/".join(parts)

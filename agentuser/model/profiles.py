@@ -53,6 +53,7 @@ class Profile(NamedTuple):
     path: Sequence[str] = ()  # searched after the owner's PATH
     own_hosts: Sequence[str] = ()  # it tries these unasked and works without, so a refusal is not reported
     nested: bool = False
+    gpu: bool = False
     read_all: bool = False
     sign: bool = False
 
@@ -102,6 +103,7 @@ def parse(name: str, raw: bytes, source: str) -> Profile:
         path=each("path", _folder),
         own_hosts=each("own_hosts", lambda text: hosts.parse(text).text),
         nested=tomlfile.get(table, "nested", False, source),
+        gpu=tomlfile.get(table, "gpu", False, source),
         sign=tomlfile.get(table, "sign", False, source),
         read_all=tomlfile.get(table, "read_all", False, source),
     )

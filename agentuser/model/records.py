@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from agentuser import layout
 
+# The identity of every device grant. A node is made anew at each boot, so the grant is for its name.
+DEVICE = "device"
+
 
 class Agent(NamedTuple):
     uid: int  # also its gid; uid + 1 is its gateway's
@@ -49,6 +52,10 @@ class Grant(NamedTuple):
     inherit: bool = False  # its folders get default ACLs
     socket_user: int | None = None  # for a socket, whose it is
     walk_due: bool = False  # it was made by an earlier version, whose rules were different
+
+    @property
+    def is_device(self) -> bool:
+        return self.identity == DEVICE
 
 
 class Guard(NamedTuple):

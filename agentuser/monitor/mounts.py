@@ -10,7 +10,8 @@ import stat
 from collections.abc import Callable
 from typing import NamedTuple
 
-from agentuser.linux import descriptors, mounts, process
+from agentuser.linux import credentials, descriptors, mounts, process
+from agentuser.model.policy import Policy
 from agentuser.monitor.call import Call, require
 from agentuser.monitor.open_checks import OpenChecks
 from agentuser.protocol import operations as op
@@ -42,6 +43,8 @@ class MountSteps:
         is_one_name = asked.name not in ("", ".", "..") and "/" not in asked.name
         require(is_one_name if step.takes_name else not asked.name, "a step with the wrong kind of name")
         try:
+            if asked.step == "device":
+                require(_may_pass_on(call, call.fds[0], asked.read_only), "a device that may not be granted")
             if step.clone_source:  # only the host's namespace can clone the host's mounts
                 self._source_tree = self._closed_later(step.clone_source(self, call, asked))
                 if asked.check_opens and self._open_checks:
@@ -83,6 +86,18 @@ class MountSteps:
         require(call.inode(source).st_uid == call.owner.uid, "to mount a stranger's file")
         ids = self._closed_later(process.id_map(call.owner.uid, call.owner.gid, self._agent))
         return mounts.clone(source, _SAFE, ids=ids)
+
+    def _attach_device(self, call: Call, asked: op.ChangeMounts) -> None:
+        """A new node with a device's numbers, which only root and the agent can open."""
+        source, place = call.fds
+        name = os.urandom(8).hex()
+        os.mknod(name, stat.S_IFCHR, os.fstat(source).st_rdev, dir_fd=self._hidden)
+        os.chown(name, 0, self._agent, dir_fd=self._hidden)
+        os.chmod(name, 0o640 if asked.read_only else 0o660, dir_fd=self._hidden)
+        node = self._closed_later(os.open(name, os.O_PATH, dir_fd=self._hidden))
+        # A read-only mount keeps the node's mode as it is, and does not stop writes to the device.
+        flags = mounts.NO_SUID | mounts.NO_EXEC | mounts.READ_ONLY
+        self._attach(self._closed_later(mounts.clone(node, flags, clear=mounts.NO_DEV)), place)
 
     def _make_place(self, call: Call, asked: op.ChangeMounts) -> None:
         """Reply with an entry of a folder on the session's own tmpfs, which is made if it is missing."""
@@ -179,6 +194,7 @@ _STEPS: dict[op.Step, _MountStep] = {
     "file": _MountStep(MountSteps._make_place, 1, takes_name=True),
     "bind": _MountStep(MountSteps._attach_source, 2, clone_source=MountSteps._clone_source),
     "map": _MountStep(MountSteps._attach_source, 2, clone_source=MountSteps._clone_draft),
+    "device": _MountStep(MountSteps._attach_device, 2),
     "cover": _MountStep(MountSteps._cover, 1),
     "flag": _MountStep(MountSteps._set_read_only, 2, on_own_mount=True),
     "park": _MountStep(MountSteps._park, 1, on_own_mount=True),
@@ -208,6 +224,31 @@ def _may_show(call: Call, source: int, found: os.stat_result, read_only: bool) -
         is_public = found.st_uid == 0 and bool(found.st_mode & stat.S_IROTH)
         return is_owners or (read_only and (is_public or is_services))
     return False
+
+
+def listed_devices(policy: Policy) -> set[str]:
+    """The real paths of all that `device_paths` matches now."""
+    import glob  # few sessions have a device
+
+    return {os.path.realpath(path) for pattern in policy.device_paths for path in glob.glob(pattern)}
+
+
+def _may_pass_on(call: Call, source: int, read_only: bool) -> bool:
+    """Whether a source is a character device that host policy lists, and that the owner could open.
+
+    It is not opened to find out: that alone can reset a serial port or start a watchdog.
+    """
+    found, path = os.fstat(source), os.readlink(descriptors.link_to(source))
+    if not (stat.S_ISCHR(found.st_mode) and path in listed_devices(call.policy)):
+        return False
+
+    def as_owner() -> None:
+        credentials.become(call.owner.uid, call.owner.gid, call.owner.groups)
+        if not os.access(path, os.R_OK if read_only else os.R_OK | os.W_OK):
+            raise PermissionError
+
+    # In a mount namespace of its own, a service could give any node a listed name.
+    return os.path.samestat(found, os.lstat(path)) and not process.attempt(as_owner)
 
 
 def _entry(folder: int, name: str, is_folder: bool, mode: int) -> int:

@@ -13,7 +13,7 @@ from agentuser.protocol.stages import SessionStart
 
 _HIDDEN = "run/.hidden"  # root's alone
 _SCRATCH = f"{_HIDDEN}/scratch"
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"} | {
     name: f"/proc/self/fd/{fd}" for fd, name in enumerate(("stdin", "stdout", "stderr"))
 }
@@ -83,7 +83,7 @@ def _scratch(size: int, agent: int, read_all: bool) -> None:
 
 
 def _devices() -> None:
-    for name in _DEVICES:
+    for name in DEVICES:
         _bind(f"/dev/{name}", f"/dev/{name}", NO_SUID | NO_EXEC | READ_ONLY)
     for name, target in _DEVICE_LINKS.items():
         os.symlink(target, f"dev/{name}")

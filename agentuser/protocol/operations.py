@@ -11,7 +11,7 @@ R = TypeVar("R", bound=Message)
 
 
 Step = Literal[
-    "folder", "file", "bind", "map", "cover", "flag", "park", "move",
+    "folder", "file", "bind", "map", "device", "cover", "flag", "park", "move",
     "unmount", "detach", "copy", "pin", "unpin",
 ]  # fmt: skip
 

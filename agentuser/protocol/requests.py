@@ -233,6 +233,7 @@ class Run(Request[results.RunResult], tag="Run"):
     cpu_percent: int | None = None
     bare: bool = False
     nested: bool = False
+    gpu: bool = False
     read_all: bool = False
     signing: Signing | None = None
     accept_exposure: bool = False

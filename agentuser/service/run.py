@@ -11,7 +11,7 @@ from agentuser.errors import Error, usage
 from agentuser.grants import granting, needs
 from agentuser.linux import process
 from agentuser.model import names, rights
-from agentuser.model.records import Agent, SessionRecord
+from agentuser.model.records import DEVICE, Agent, SessionRecord
 from agentuser.network import requests as network
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
@@ -76,6 +76,12 @@ def _prepare(
             (granting.check(ctx, p, rights.parse(r)), rights.parse(r)) for p, r in request.grants.items()
         ]
         wanted = [pair for pair in wanted if not copies.is_drafted(pair[0].path)]
+        if request.bare and (request.gpu or any(target.identity == DEVICE for target, _ in wanted)):
+            raise usage("a bare session has the host's /dev, so it gets no device or GPU", "leave out --bare")
+        if request.gpu:
+            from agentuser.grants import gpus  # most launches need none
+
+            wanted += gpus.for_run(ctx, agent, [target.path for target, _ in wanted])
         network.check_hosts(ctx, request.hosts)
         tokens.check_secrets(ctx, request.secrets)
         is_first = agent is None
@@ -147,10 +153,11 @@ def _check(ctx: Context, request: Run) -> None:
         names.check_variable(name)
     ctx.policy.check_session(request.bare, request.nested, request.read_all, ctx.owner.uid)
     more = (request.hosts, request.ports, request.secrets, request.keys, request.login_ports, request.grants)
-    if request.read_all and (request.bare or request.nested or request.draft or any(more)):
+    if request.read_all and (request.bare or request.nested or request.gpu or request.draft or any(more)):
         raise usage(
             "an agent that reads everything gets no outlet and no grant",
-            "leave out other profiles, --grant, --net, --publish, --token, --draft, --bare and --nested",
+            "leave out other profiles, --grant, --net, --publish, --token, --draft, --gpu, --bare "
+            "and --nested",
         )
     if any(
         path.startswith("/") or ".." in path.split("/")

@@ -44,6 +44,13 @@ class LiveMounts:
             session.ctx.notice(
                 f"host policy no longer allows the grant on {path}, so the session does not get it"
             )
+        for path, (reason, hint) in self.plan.refused_devices.items():
+            session.ctx.notice(f"the session does not get {path}: {reason}", hint)
+        for grant in self.plan.grants if session.record.bare else ():
+            if grant.is_device:
+                session.ctx.notice(
+                    f"the grant on {grant.path} gives a bare session nothing", "leave out --bare"
+                )
 
     def mount(self, mounts: Mounts) -> None:
         """Make all the session's mounts, before its command starts."""
@@ -149,7 +156,7 @@ class LiveMounts:
         session = self.session
         ctx, agent = session.ctx, session.agent
         plan = MountPlan(ctx, agent, session.record.id, self.read_all, session.cuts)
-        writable = {grant.path for grant in plan.grants if grant.rights & W}
+        writable = {grant.path for grant in plan.grants if grant.rights & W and not grant.is_device}
         self._unrecorded = writable | (self._unrecorded or set())
         self.record()
         session_config.ignore(session.files, plan.mounts, plan.guards)

@@ -39,6 +39,13 @@ def test_every_editors_way_of_saving_gives_the_same_policy(encoding, ending):
     assert policy.parse(ending.join(lines).encode(encoding), "config.toml") == expected
 
 
+def test_device_paths_are_patterns_inside_dev():
+    assert policy.parse(b"device_paths = ['/dev//ttyUSB*']", "file").device_paths == ("/dev/ttyUSB*",)
+    for path in ("/dev", "/*/kvm", "/srv/node", "/dev/../etc", "/dev/{a,b}", "kvm"):
+        with pytest.raises(Error, match="device_paths"):
+            policy.parse(f"device_paths = ['{path}']".encode(), "file")
+
+
 @pytest.mark.parametrize(
     ("raw", "says"),
     [

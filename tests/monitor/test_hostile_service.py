@@ -7,6 +7,7 @@ import os
 import re
 import select
 import shutil
+import stat
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -354,6 +355,41 @@ def test_mounts_show_only_what_the_owner_could_grant_and_only_in_its_session(mon
     assert step("detach", root, entry="shown") == []
     assert step("bind", own, *step("folder", root, entry="shown")) == []
     assert os.path.sameopenfile(inside("shown"), own)
+
+
+def test_a_node_is_made_only_for_a_listed_device_that_the_owner_can_open(host_policy, parties, mine):
+    host_policy('device_paths = ["/dev/listed/*"]')
+    os.mkdir("/dev/listed")
+    nodes = {
+        "/dev/listed/open": stat.S_IFCHR | 0o666,
+        "/dev/listed/readable": stat.S_IFCHR | 0o644,
+        "/dev/listed/closed": stat.S_IFCHR | 0o600,
+        "/dev/listed/block": stat.S_IFBLK | 0o666,
+        "/dev/listed/file": stat.S_IFREG | 0o666,
+    }
+    for path, mode in nodes.items():
+        os.mknod(path, mode, os.makedev(240, 5) if stat.S_ISBLK(mode) else os.makedev(1, 5))
+        os.chmod(path, stat.S_IMODE(mode))
+    with contextlib.closing(Hostile(mine.user)) as monitor:
+        _, root = start(monitor, mine)
+        place = monitor.keep(monitor.open(op.ChangeMounts("file", name="node"), root)[0])
+        hidden = monitor.fd("/dev/listed/open")
+        subprocess.run(["mount", "-t", "tmpfs", "over", "/dev/listed"], check=True)
+        Path("/dev/listed/open").touch(0o666)
+        with pytest.raises(Error, match="the monitor refuses"):  # its name is listed, but is another file's
+            monitor.ask(op.ChangeMounts("device", True), hidden, place)
+        subprocess.run(["umount", "/dev/listed"], check=True)
+        wrong = [(path, True) for path in ("/dev/zero", "/dev/listed", *list(nodes)[2:])]
+        for path, read_only in (*wrong, ("/dev/listed/readable", False)):
+            with pytest.raises(Error, match="the monitor refuses"):
+                monitor.ask(op.ChangeMounts("device", read_only), monitor.fd(path), place)
+        source = monitor.fd("/dev/listed/readable")
+        assert monitor.ask(op.ChangeMounts("device", True), source, monitor.fd("/etc/hosts")).value
+        assert monitor.ask(op.ChangeMounts("device", True), source, place).value == 0
+        made = os.stat("node", dir_fd=root)
+        assert (made.st_mode, made.st_uid, made.st_gid) == (stat.S_IFCHR | 0o640, 0, mine.agent)
+        assert made.st_rdev == os.makedev(1, 5)
+    shutil.rmtree("/dev/listed")
 
 
 def test_a_service_never_gets_the_group_that_reads_what_others_open(monitor, refused, mine):

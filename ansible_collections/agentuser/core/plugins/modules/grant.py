@@ -10,7 +10,7 @@ version_added: 0.1.0
 author: The agentuser project
 options:
   path:
-    description: The file or folder. A relative path, and C(~), start at the owner's home.
+    description: The file, folder, socket or device. A relative path, and C(~), start at the owner's home.
     type: str
     required: true
   rights:
