@@ -25,6 +25,7 @@ ROWS = {
     "toolchain": walks.toolchain,
     "million": walks.million,
     "copies": copies.copies,
+    "steps": copies.steps,
     "copies-memory": copies.memory,
     "reflinks": copies.reflinks,
     "inside": sessions.inside,

@@ -3,6 +3,9 @@
 import contextlib
 import os
 import subprocess
+from pathlib import Path
+
+import psutil
 
 from agentuser import layout
 from agentuser.store.places import Places
@@ -28,6 +31,40 @@ def copies(stage, rounds):
             )
         added = found[OURS] - found[_WITHOUT]
         yield Line("A later checkpoint, 50,000 files", "ms", added, _FIND, found[_FIND], at_most=1.2)
+
+
+def steps(stage, rounds):
+    """The recorder's CPU time for twenty steps' worth of edits, and its store after a file was rewritten."""
+    edits = "for n in $(seq 20); do echo $n | tee -a ?.c >/dev/null; sleep .15; done; echo; read _"
+    rewrites = "for n in $(seq 200); do head -c 1M /dev/urandom >busy; sleep .1; done"
+    spent = {}
+    for count in (1000, 100_000):
+        with _tree(stage, count, size=100) as tree, stage.agent("copies", tree):
+            session = stage.user.start("run", "-a", "copies", "--", "sh", "-c", edits, cwd=tree)
+            session.stdout.readline()
+            (recorder,) = (
+                p for p in psutil.Process(session.pid).children(True) if p.name() == "agentuser-steps"
+            )
+            spent[count] = sum(recorder.cpu_times()[:2]) * 1000
+            expect("10 files changed" in session.communicate("\n")[1], "the edits were not noted")
+            if count == 1000:
+                before = _stored(stage)
+                stage.au("run", "-a", "copies", "--", "sh", "-c", rewrites, cwd=tree)
+                grown = _stored(stage) - before
+    yield Line(
+        "20 edits of 10 files, 100,000 files: CPU",
+        "ms",
+        spent[100_000],
+        "1,000 files",
+        spent[1000],
+        at_most=2,
+    )
+    yield Line("A file of 1 MiB, rewritten 200 times: store", "MiB", grown, at_most=12)
+
+
+def _stored(stage):
+    folder = Path(Places(stage.user.uid).snapshot_store("checkpoints"))
+    return sum(path.stat().st_size for path in folder.glob("*/*")) / (1 << 20)
 
 
 def memory(stage, rounds):

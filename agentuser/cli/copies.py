@@ -24,6 +24,16 @@ Session = Annotated[
         help="Not the latest that changed this folder, but this one.",
     ),
 ]
+Steps = Annotated[
+    int | None,
+    typer.Option("--steps", metavar="K", min=1, max=1 << 60, help="Only the session's last K steps."),
+]
+Since = Annotated[
+    str | None, typer.Option("--since", metavar="D", help="Only its steps of the last while: 10m, 1h.")
+]
+Everyones = Annotated[
+    bool, typer.Option("--everyones", help="All changes made during the session, not only the agent's.")
+]
 
 _LISTED = 50
 _NAMED = 6
@@ -40,12 +50,17 @@ def diff(
         bool, typer.Option("--stat", help="A line for each file, in place of its changes.")
     ] = False,
     session: Session = None,
+    steps: Steps = None,
+    since: Since = None,
+    everyones: Everyones = False,
     agent: AnyAgent = None,
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> None:
     """Show what a session changed."""
-    result = output.client(owner).diff(paths or (), agent=agent, session=session, stat=stat)
+    result = output.client(owner).diff(
+        paths or (), agent=agent, session=session, steps=steps, since=since, everyones=everyones, stat=stat
+    )
     output.emit(result, as_json, lambda _: _print_diff(result, stat))
 
 
@@ -56,6 +71,19 @@ def _print_diff(result: copies.DiffResult, stat: bool) -> None:
         output.say(f"{_title(result)} changed nothing here")
     else:
         patches.show(result, stat)
+    doubts = [output.short(item["path"]) for item in result["files"] if item["doubt"]]
+    for what, named, count in (
+        (
+            "not shown, since others changed them",
+            [*map(output.short, result["others"])],
+            result["other_count"],
+        ),
+        ("shown, though others may have changed them too", doubts, len(doubts)),
+    ):
+        if named:
+            output.say(
+                f"{what}: {', '.join(named[:_NAMED])}" + f" and {count - _NAMED:,} more" * (count > _NAMED)
+            )
     if left := [f"{output.short(item['path'])} ({item['reason']})" for item in result["left_out"]]:
         rest = f" and {len(left) - _NAMED:,} more (--json lists them)" * (len(left) > _NAMED)
         output.say(f"left out: {', '.join(left[:_NAMED])}{rest}")
@@ -72,14 +100,26 @@ def _title(result: copies.Chosen) -> str:
 def undo(
     paths: Paths = None,
     session: Session = None,
+    steps: Steps = None,
+    since: Since = None,
+    everyones: Everyones = False,
     agent: AnyAgent = None,
     dry_run: DryRun = False,
     owner: OwnerName = None,
     as_json: Json = False,
-) -> None:
-    """Put back what a session changed, or drop a draft."""
-    result = output.client(owner).undo(paths or (), agent=agent, session=session, dry_run=dry_run)
+) -> int:
+    """Put back what a session's agent changed, or drop a draft. If any of it stays, it exits with 1."""
+    result = output.client(owner).undo(
+        paths or (),
+        agent=agent,
+        session=session,
+        steps=steps,
+        since=since,
+        everyones=everyones,
+        dry_run=dry_run,
+    )
     output.emit(result, as_json, lambda _: _print_undo(result, dry_run))
+    return int(bool(result["skipped"]))
 
 
 def _print_undo(result: copies.UndoResult, dry_run: bool) -> None:
@@ -104,9 +144,14 @@ def _print_undo(result: copies.UndoResult, dry_run: bool) -> None:
             if (path, "restored") not in rows
         }
         _list([(act, path) for path, act in sorted(rows)])
+    elif result["skipped"]:
+        output.line(f"nothing of {_title(result)} {'would be' if dry_run else 'was'} undone")
     else:
         output.line(f"{_title(result)} has nothing {'more ' * bool(result['undo'])}to undo here")
+    _reasons("Left in place:", result["left_out"])
     _reasons("Skipped:", result["skipped"])
+    if any(mark in item["reason"] for item in result["skipped"] for mark in ("not known who", "same time")):
+        output.line("To take back everybody's changes to a path: agentuser undo --everyones PATH")
     if result["undo"]:
         output.line(f"To take the undo back: agentuser undo --session {result['undo']}")
 
@@ -244,9 +289,18 @@ def _print_review(result: copies.ReviewResult) -> None:
     output.more(result["file_count"] - len(rows), "--json lists them")
 
 
-def checkpoints(agent: AnyAgent = None, owner: OwnerName = None, as_json: Json = False) -> None:
-    """List the sessions that can be undone, and the drafts."""
-    found = output.client(owner).checkpoints(agent)
+def checkpoints(
+    session: Annotated[
+        int | None, typer.Option("--session", metavar="N", min=1, max=1 << 60, help="List this one's steps.")
+    ] = None,
+    agent: AnyAgent = None,
+    owner: OwnerName = None,
+    as_json: Json = False,
+) -> None:
+    """List the sessions that can be undone and the drafts, this project's first."""
+    if session:
+        return output.emit(output.client(owner).steps(session, agent=agent), as_json, _print_steps)
+    found = output.client(owner).checkpoints(agent, cwd=".")
     header = ("session", "agent", "kind", "started", "changes", "command", "path")
     rows = [
         (
@@ -260,4 +314,20 @@ def checkpoints(agent: AnyAgent = None, owner: OwnerName = None, as_json: Json =
         )
         for one in found
     ]
-    output.emit({"checkpoints": found}, as_json, lambda _: output.table(header, rows, "no checkpoints yet"))
+    return output.emit(
+        {"checkpoints": found}, as_json, lambda _: output.table(header, rows, "no checkpoints yet")
+    )
+
+
+def _print_steps(result: copies.CheckpointsResult) -> None:
+    rows = [
+        (
+            one["back"],
+            *map(output.local_time, (one["started"], one["ended"])),
+            one["changed"],
+            one["deleted"],
+            "yes" * one["git"],
+        )
+        for one in result["steps"]
+    ]
+    output.table(("steps", "started", "ended", "changed", "deleted", "git"), rows, "it has no steps")

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from agentuser.cli import output
 from agentuser.errors import printable
@@ -20,7 +20,7 @@ _NAME_WIDTH = 60
 def show(result: DiffResult, stat: bool) -> None:
     is_terminal = sys.stdout.isatty()
     colour = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    lines = (_stat if stat else _patches)(result, colour)
+    lines = _stat(result, colour) if stat else _patches(result, colour, is_terminal)
     pager = os.environ.get("PAGER", "less" if shutil.which("less") else "") if is_terminal else ""
     if not pager:
         sys.stdout.buffer.writelines(_encoded(lines))
@@ -44,7 +44,7 @@ def branch_line(branch: Branch) -> str:
 
 
 def _encoded(lines: Iterable[str]) -> Iterator[bytes]:
-    return (line.encode() + b"\n" for line in lines)
+    return (line.encode(errors="surrogateescape") + b"\n" for line in lines)
 
 
 def _short(value: str | None) -> str:
@@ -55,33 +55,43 @@ def _painted(text: str, code: str, colour: bool) -> str:
     return f"{code}{text}{_PLAIN}" if colour and code and text else text
 
 
-def _patches(result: DiffResult, colour: bool) -> Iterator[str]:
+def _patches(result: DiffResult, colour: bool, is_terminal: bool) -> Iterator[str]:
+    """In a pipe the bytes are exact, for `git apply`."""
     several = len({item["root"] for item in result["files"]}) > 1
     for item in result["files"]:
         name = item["path"][1:] if several else os.path.relpath(item["path"], item["root"])
-        for line in _header(item, printable(name)):
+        for line in _header(item, name, printable if is_terminal else _quoted):
             yield _painted(line, _BOLD, colour)
         for line in (item["patch"] or "").split("\n")[:-1]:
             text = line.removesuffix("\r")  # which moves nothing at a line's end, and `git apply` needs it
-            safe = text if text.isprintable() else "\t".join(map(printable, text.split("\t")))
+            safe = (
+                text if not is_terminal or text.isprintable() else "\t".join(map(printable, text.split("\t")))
+            )
             yield _painted(safe, _COLOURS.get(line[0], ""), colour) + line[len(text) :]
     yield from _rest(result)
 
 
-def _header(item: FileDiff, name: str) -> Iterator[str]:
+def _quoted(name: str) -> str:
+    """As git writes a name with a control character, a quote or a backslash."""
+    escaped = "".join(f"\\{ord(char):03o}" if char < " " or char in '"\\\x7f' else char for char in name)
+    return name if escaped == name else f'"{escaped}"'
+
+
+def _header(item: FileDiff, name: str, shown: Callable[[str], str]) -> Iterator[str]:
+    left, right = shown(f"a/{name}"), shown(f"b/{name}")
     old, new, change = item["old_mode"], item["new_mode"], item["change"]
     if item["kind"] == "folder":
         modes = f": mode {old[-4:]} -> {new[-4:]}" if old and new else ""
-        yield f"folder {name}/ {change}{modes}" + f" ({item['left_out']})" * bool(item["left_out"])
+        yield f"folder {shown(name)}/ {change}{modes}" + f" ({item['left_out']})" * bool(item["left_out"])
         return
-    yield f"diff --git a/{name} b/{name}"
+    yield f"diff --git {left} {right}"
     if change != "modified":
         yield f"{'new' if change == 'added' else 'deleted'} file mode {new or old or 'unknown'}"
     elif old != new:
         yield from (f"old mode {old}", f"new mode {new}")
     sides = (
-        "/dev/null" if change == "added" else f"a/{name}",
-        "/dev/null" if change == "deleted" else f"b/{name}",
+        "/dev/null" if change == "added" else left,
+        "/dev/null" if change == "deleted" else right,
     )
     if item["patch"]:
         yield from (f"--- {sides[0]}", f"+++ {sides[1]}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from agentuser.client.connection import Requester
 from agentuser.client.paths import absolute
+from agentuser.model import units
 from agentuser.protocol import copies, requests
 
 StrPath = str | os.PathLike[str]
@@ -19,11 +20,16 @@ class CopyMethods(Requester):
         *,
         agent: str | None = None,
         session: int | None = None,
+        steps: int | None = None,
+        since: str | None = None,
+        everyones: bool = False,
         stat: bool = False,
         cwd: StrPath | None = None,
     ) -> copies.DiffResult:
         """What a session changed: `files`, each with its `patch` unless `stat`, and `branches`."""
-        return self._ask(requests.Diff(agent, session, *_places(paths, cwd), stat=stat))
+        return self._ask(
+            requests.Diff(agent, session, *_places(paths, cwd), steps, _seconds(since), everyones, stat=stat)
+        )
 
     def undo(
         self,
@@ -31,11 +37,21 @@ class CopyMethods(Requester):
         *,
         agent: str | None = None,
         session: int | None = None,
+        steps: int | None = None,
+        since: str | None = None,
+        everyones: bool = False,
         dry_run: bool = False,
         cwd: StrPath | None = None,
     ) -> copies.UndoResult:
-        """Put back what a session changed, or drop a draft. Undoing the session `undo` takes that back."""
-        return self._ask(requests.Undo(agent, session, *_places(paths, cwd), dry_run=dry_run))
+        """Put back what a session changed, or drop a draft. Undoing the session `undo` takes that back.
+
+        What is `skipped` raises nothing.
+        """
+        return self._ask(
+            requests.Undo(
+                agent, session, *_places(paths, cwd), steps, _seconds(since), everyones, dry_run=dry_run
+            )
+        )
 
     def accept(
         self,
@@ -72,9 +88,19 @@ class CopyMethods(Requester):
         """What a session made, changed and deleted, with the `risks` among it."""
         return self._ask(requests.Review(agent, session, *_places((), cwd)))
 
-    def checkpoints(self, agent: str | None = None) -> list[copies.CheckpointInfo]:
-        """The sessions that `diff` and `undo` can name, and the drafts, oldest first."""
-        return self._ask(requests.Checkpoints(agent))["checkpoints"]
+    def checkpoints(
+        self, agent: str | None = None, *, cwd: StrPath | None = None
+    ) -> list[copies.CheckpointInfo]:
+        """The sessions that `diff` and `undo` can name, and the drafts, oldest first. Those of `cwd` lead."""
+        return self._ask(requests.Checkpoints(agent, None, _places((), cwd)[0] if cwd else ""))["checkpoints"]
+
+    def steps(self, session: int, *, agent: str | None = None) -> copies.CheckpointsResult:
+        """A session's `checkpoints`, and its `steps`, oldest first."""
+        return self._ask(requests.Checkpoints(agent, session))
+
+
+def _seconds(since: str | None) -> int | None:
+    return None if since is None else units.parse_duration(since)
 
 
 def _places(paths: StrPath | Sequence[StrPath], cwd: StrPath | None) -> tuple[str, list[str]]:

@@ -1,18 +1,23 @@
 """Which session `diff`, `undo` and `review` mean."""
 
 import json
+import time
 
 from agentuser.context import Context
-from agentuser.copies import checkpoints
+from agentuser.copies import checkpoints, moved
+from agentuser.copies.history import take_out
+from agentuser.copies.history.history import TreeHistory
 from agentuser.copies.store import compare, snapshots, summary
 from agentuser.copies.store.tree_paths import absolute, is_wanted, overlap, real_paths
 from agentuser.errors import Error
 from agentuser.model import names
 from agentuser.protocol.requests import AboutSession
+from agentuser.running import control
 from agentuser.store import copies
 from agentuser.store.copies import Checkpoint, Draft
 
 _MAX_COMPARED = 30
+_PATIENCE = 60.0
 
 
 def choose(
@@ -22,6 +27,8 @@ def choose(
 
     With `anywhere`, the latest session in another folder will do, and so will one that had no checkpoint.
     """
+    _await_last_snapshots(ctx)
+    moved.follow(ctx, [request.cwd, *(path for path in request.paths if path.startswith("/"))])
     for lost in checkpoints.unfinished(ctx, copies.checkpoints(ctx.store)):
         with checkpoints.storage_of(ctx, lost.root) as storage:
             checkpoints.record_end(ctx, storage, lost)
@@ -54,6 +61,18 @@ def choose(
             message = f"{path} is not in what session {picked.session} could write: {', '.join(tops)}"
             raise Error(message, "see `agentuser checkpoints`")
     return chosen, paths
+
+
+def _await_last_snapshots(ctx: Context) -> None:
+    """A session whose processes have just ended is still being handed back."""
+    deadline = time.monotonic() + _PATIENCE
+    for number in {row.session for row in copies.checkpoints(ctx.store) if row.session and row.ended is None}:
+        while (
+            control.is_attended(ctx, number)
+            and not control.is_alive(ctx, number)
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.01)
 
 
 def _numbered(
@@ -95,10 +114,14 @@ def _latest(ctx: Context, among: list[Checkpoint | Draft], paths: list[str]) -> 
 
 def _touches(ctx: Context, row: Checkpoint, paths: list[str]) -> bool:
     with checkpoints.storage_of(ctx, row.root) as storage:
-        before = snapshots.load(storage, row.before)
-        after = snapshots.load(storage, row.after, before)
+        try:
+            before = snapshots.load(storage, row.before)
+            after = snapshots.load(storage, row.after, before)
+        except snapshots.Damaged:
+            return True  # the owner is to hear of that, and not have an older session undone
         top = summary.top_of(row.root, before)
-        return any(is_wanted(absolute(top, c.path), paths) for c in compare.changes(before, after))
+        own = take_out.to_show(TreeHistory(before, after, checkpoints.evidence(storage, row))).target
+        return any(is_wanted(absolute(top, change.path), paths) for change in compare.changes(own, after))
 
 
 def _moment(one: Checkpoint | Draft) -> float:

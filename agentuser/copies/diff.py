@@ -4,15 +4,17 @@ import os
 import stat
 
 from agentuser.context import Context
-from agentuser.copies import choose, snapshot_pairs
+from agentuser.copies import choose, moved, snapshot_pairs
 from agentuser.copies.snapshot_pairs import SnapshotPair
 from agentuser.copies.store import compare, snapshots, summary
 from agentuser.copies.store.compare import PathChange
 from agentuser.copies.store.snapshots import FileEntry, Snapshot
-from agentuser.copies.store.tree_paths import absolute, is_wanted
+from agentuser.copies.store.tree_paths import absolute, is_wanted, overlap
+from agentuser.copies.store.writer import DAMAGED
+from agentuser.errors import Error
 from agentuser.model import lines, units
 from agentuser.protocol import requests
-from agentuser.protocol.copies import CheckpointInfo, CheckpointsResult, DiffResult, FileDiff
+from agentuser.protocol.copies import CheckpointInfo, CheckpointsResult, DiffResult, FileDiff, StepInfo
 from agentuser.store import copies
 
 MAX_LISTED = 20_000
@@ -20,6 +22,7 @@ MAX_TEXT = 4 << 20  # of one file
 _MAX_COMPARED = 64 << 20  # of all files' text together
 _MAX_PATCHES = 24 << 20
 _MAX_LEFT_OUT = 1000
+_SNIFFED = 8000  # bytes that tell text from binary
 
 
 def diff(ctx: Context, request: requests.Diff) -> DiffResult:
@@ -33,9 +36,16 @@ def diff(ctx: Context, request: requests.Diff) -> DiffResult:
         "file_count": 0,
         "branches": [],
         "left_out": [],
+        "others": [],
+        "other_count": 0,
     }
     compared = patches = 0
-    for pair in snapshot_pairs.each(ctx, chosen):
+    roots = [row.root for row in chosen] if isinstance(chosen, list) else []
+    for pair in snapshot_pairs.each(ctx, chosen, snapshot_pairs.scope_of(ctx, chosen, request)):
+        if pair.plan:
+            others = [path for one in pair.plan.others if is_wanted(path := absolute(pair.top, one), paths)]
+            result["others"] += others[:_MAX_LEFT_OUT]
+            result["other_count"] += len(others) if paths else pair.plan.other_count
         for change in summary.shown(pair.before, pair.after):
             if is_wanted(absolute(pair.top, change.path), paths):
                 result["file_count"] += 1
@@ -51,7 +61,11 @@ def diff(ctx: Context, request: requests.Diff) -> DiffResult:
             path = absolute(pair.top, path)
             if result["draft"] and why == snapshots.LARGE:
                 continue  # a draft has the file, and `accept` brings a change to it
-            if is_wanted(path, paths) and len(result["left_out"]) < _MAX_LEFT_OUT:
+            if (
+                is_wanted(path, paths)
+                and (why != snapshots.CLOSED or path not in roots)
+                and len(result["left_out"]) < _MAX_LEFT_OUT
+            ):
                 result["left_out"].append({"path": path, "reason": why})
     result["files"].sort(key=lambda item: item["path"])
     return result
@@ -73,6 +87,7 @@ def _describe(pair: SnapshotPair, change: PathChange, most: int) -> FileDiff:
         "insertions": 0,
         "deletions": 0,
         "patch": None,
+        "doubt": pair.plan.stays.get(change.path) if pair.plan else None,
     }
     if change.is_folder or (old and new and compare.same_content(pair.before, old, pair.after, new)):
         return item
@@ -80,8 +95,16 @@ def _describe(pair: SnapshotPair, change: PathChange, most: int) -> FileDiff:
         item["kind"] = "special"
     one, other = _content(pair.before, old, most), _content(pair.after, new, most)
     if one is None or other is None:
+        sides = ((pair.before, old), (pair.after, new))
+        if any(
+            entry and entry.offset >= 0 and entry.size <= most and not side.is_intact(entry)
+            for side, entry in sides
+        ):
+            item["left_out"] = DAMAGED
+            return item
         item["binary"] = not (
-            lines.is_text(_start(pair.before, old)) and lines.is_text(_start(pair.after, new))
+            lines.is_text(pair.before.start_of(old, _SNIFFED))
+            and lines.is_text(pair.after.start_of(new, _SNIFFED))
         )
         item["left_out"] = item["left_out"] or (None if item["binary"] else "too large to show")
     elif lines.is_text(one) and lines.is_text(other):
@@ -100,11 +123,8 @@ def _content(snapshot: Snapshot, entry: FileEntry | None, most: int) -> bytes | 
     return os.fsencode(entry.text) if entry else b""
 
 
-def _start(snapshot: Snapshot, entry: FileEntry | None) -> bytes:
-    return next(snapshot.chunks(entry), b"")[:8000] if entry and entry.offset >= 0 else b""
-
-
 def list_checkpoints(ctx: Context, request: requests.Checkpoints) -> CheckpointsResult:
+    moved.follow(ctx, [request.cwd] if request.cwd else [])
     found: list[CheckpointInfo] = [
         {
             "session": row.session,
@@ -135,4 +155,27 @@ def list_checkpoints(ctx: Context, request: requests.Checkpoints) -> Checkpoints
         for draft in copies.drafts(ctx.store)
     ]
     wanted = [one for one in found if request.agent in (None, one["agent"])]
-    return {"checkpoints": sorted(wanted, key=lambda one: one["session"] or 0)}
+    wanted.sort(
+        key=lambda one: (not (request.cwd and overlap(one["path"], request.cwd)), one["session"] or 0)
+    )
+    if request.session is None:
+        return {"checkpoints": wanted, "steps": []}
+    if not (wanted := [one for one in wanted if one["session"] == request.session]):
+        raise Error(f"there is no checkpoint of a session {request.session}", "see `agentuser checkpoints`")
+    return {"checkpoints": wanted, "steps": _steps(ctx, request.session)}
+
+
+def _steps(ctx: Context, session: int) -> list[StepInfo]:
+    chosen = choose.choose(ctx, requests.AboutSession(None, session))[0]
+    found = snapshot_pairs.steps_of(ctx, chosen) if isinstance(chosen, list) else []
+    return [
+        {
+            "back": len(found) - number,
+            "started": units.timestamp(step.started),
+            "ended": units.timestamp(step.ended),
+            "changed": step.changed,
+            "deleted": step.deleted,
+            "git": step.git,
+        }
+        for number, step in enumerate(found)
+    ]

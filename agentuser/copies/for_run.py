@@ -4,7 +4,8 @@ import json
 import os
 import time
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from agentuser.context import Context
 from agentuser.errors import Error
@@ -12,15 +13,17 @@ from agentuser.grants import granting, validity
 from agentuser.model import guards, names, rights, risks, rules, units, view
 from agentuser.model.records import Agent, Grant, Guard
 from agentuser.protocol.copies import Branch
+from agentuser.protocol.recorder import Seal
 from agentuser.protocol.requests import Run
 from agentuser.quoting import quote
+from agentuser.running import control
 from agentuser.store import copies, grants, reviews
 from agentuser.store.copies import Checkpoint, Draft
 
 if TYPE_CHECKING:
     from agentuser.copies.drafts.starting import DraftStart
+    from agentuser.copies.marks import Marks
 
-_MANY_DELETED = 10
 _NAMED = 3
 
 
@@ -30,6 +33,9 @@ class RunCopies:
     def __init__(self, ctx: Context, request: Run, name: str) -> None:
         self.ctx, self.name = ctx, name
         self.rows: list[Checkpoint] = []
+        self.wanted, self._is_bare = request.checkpoint, request.bare
+        self.marks: Marks | None = None
+        self._session, self._attending = 0, -1
         self._guards: list[Guard] = []
         self.drafts: list[Draft] = []
         self._start: DraftStart | None = None
@@ -57,7 +63,14 @@ class RunCopies:
                 request.needs = starting.still_needed(request.needs)
         outside = access._replace(grants=[grant for grant in held if not self.is_drafted(grant.path)])
         command = os.path.basename(request.argv[0])[:100]
-        self.rows = checkpoints.take(ctx, name, command, outside, request.checkpoint)
+        if any(grant.rights & rights.W for grant in outside.grants):
+            self.begin_marks()
+        self.rows = checkpoints.take(ctx, name, command, outside, self.wanted, marks=self.marks)
+
+    def begin_marks(self) -> None:
+        from agentuser.copies.marks import Marks
+
+        self.marks = Marks(self.ctx, has_events=not self._is_bare and self.wanted is not False)
 
     def is_drafted(self, path: str) -> bool:
         """Whether the session sees a draft there. The real tree is then hidden, and gets no grant."""
@@ -69,6 +82,7 @@ class RunCopies:
             self._start.begin(agent, session)
 
     def announced(self, session: int) -> None:
+        self._session, self._attending = session, control.attend(self.ctx, session)
         if self._start:
             self._start.announce(session)
         if self.rows:
@@ -85,9 +99,13 @@ class RunCopies:
 
     def before_handback(self, agent: Agent) -> None:
         """Keep the agent's guards for the second snapshot, since handback deletes a throwaway agent's."""
+        if self.marks:  # the recorder has taken one for each grant that came meanwhile
+            self.rows = [
+                row for row in copies.checkpoints(self.ctx.store)[::-1] if row.session == self._session
+            ]
         self._guards = grants.guards(self.ctx.store, agent.uid) if self.rows else []
 
-    def finish(self, agent: Agent) -> None:
+    def finish(self, agent: Agent, seals: Callable[[], dict[str, Seal]]) -> None:
         ctx = self.ctx
         findings = reviews.findings(ctx.store, agent.uid)
         finished = []
@@ -103,8 +121,9 @@ class RunCopies:
             from agentuser.copies.store.closed import AgentAccess
             from agentuser.copies.undo import expiry
 
-            finished = checkpoints.finish(ctx, self.rows, AgentAccess([], self._guards), findings)
+            finished = checkpoints.finish(ctx, self.rows, AgentAccess([], self._guards), findings, seals)
             expiry.expire(ctx)
+        os.close(self._attending)
         compared = [row.root for row in finished if row.after]
         summaries = [json.loads(row.summary) for row in finished]
         if findings:
@@ -119,13 +138,25 @@ class RunCopies:
                 withheld
             )
             ctx.notice(f"{risks.summary(found)}; see: agentuser review -a {agent.name}{take}")
-        deleted = sum(one.get("deleted", 0) for one in summaries)
-        losses = [f"deleted {units.count(deleted, 'file')}"] * (deleted >= _MANY_DELETED)
-        losses += _lost_commits([branch for one in summaries for branch in one.get("branches", ())])
-        if losses:
-            ctx.notice(
-                f"the session {' and '.join(losses)}; see `agentuser diff --stat`, or `agentuser undo`"
-            )
+        if any(row.changes or "branches" in one for row, one in zip(finished, summaries, strict=True)):
+            self._sum_up(summaries)
+
+    def _sum_up(self, summaries: list[Any]) -> None:
+        from agentuser.copies import checkpoints
+
+        changed, deleted, commits = (
+            sum(one.get(key, 0) for one in summaries) for key in ("changed", "deleted", "commits")
+        )
+        branches = [branch for one in summaries for branch in one.get("branches", ())]
+        parts = [f"{units.count(changed, 'file')} changed"] * bool(changed)
+        parts += [f"{f'{deleted:,}' if changed else units.count(deleted, 'file')} deleted"] * bool(deleted)
+        parts += [units.count(commits, "commit")] * bool(commits) + (losses := _lost_commits(branches))
+        if lost := [item for one in summaries for item in one.get("lost", ())]:
+            self.ctx.notice(f"undo cannot bring back {checkpoints.listed(lost, self.ctx.cwd)}")
+        other = "git's branches changed" if branches else "folders or git's files changed"
+        self.ctx.notice(
+            f"{', '.join(parts) or other}; see agentuser diff" + ", or agentuser undo" * bool(losses)
+        )
 
     def _will_start(self, request: Run, agent: Agent | None) -> bool:
         if agent is None:

@@ -90,6 +90,21 @@ class Index:
         return found
 
 
+def render(entries: list[IndexEntry]) -> bytes:
+    """An index of these entries, which are in order. It has no file's time, so git looks at each."""
+    import hashlib
+
+    id_size = len(entries[0].object_id)
+    parts = [_HEADER.pack(b"DIRC", 3 if any(one.flags & _EXTENDED for one in entries) else 2, len(entries))]
+    for path, mode, object_id, flags, _ in entries:
+        raw = _ENTRY[id_size].pack(0, 0, mode, object_id, flags & 0xFFFF | min(len(path), _NAME_LENGTH))
+        raw += ((flags >> 16).to_bytes(2, "big") if flags & _EXTENDED else b"") + path
+        parts.append(raw + bytes(8 - len(raw) % 8))
+    parts += [_EXTENSION.pack(b"sdir", 0)] * any(stat.S_ISDIR(one.mode) for one in entries)
+    body = b"".join(parts)
+    return body + hashlib.new("sha1" if id_size == 20 else "sha256", body, usedforsecurity=False).digest()
+
+
 class _Parser:
     """The entries of one file. Once they have all been read, `end` is where its extensions start."""
 

@@ -7,7 +7,7 @@ every byte, so all work is bounded.
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 _MAGIC = b"REFT"
 _HEADER_SIZES = {1: 24, 2: 28}  # by version. The second also names its hash
@@ -34,15 +34,30 @@ def read(tables: Iterable[bytes], logged: str) -> tuple[dict[str, str], list[str
 
 def table_with_head(head: str, newest: bytes) -> bytes:
     """A table to put on the stack that ends with `newest`. It sets HEAD to a ref's name or to an object."""
+    return table_with({"HEAD": head}, newest)
+
+
+def name_of(table: bytes) -> str:
+    """A file name for it, in git's own form."""
+    return "0x{0:012x}-0x{0:012x}-{1:08x}.ref".format(int.from_bytes(table[16:24], "big"), zlib.crc32(table))
+
+
+def table_with(updates: Mapping[str, str | None], newest: bytes) -> bytes:
+    """The same for any refs, in one block. None deletes a ref."""
+    records = b""
+    for name, value in sorted((os.fsencode(name), value) for name, value in updates.items()):
+        if value is None:
+            kind, raw = _DELETED, b""
+        elif value.startswith("refs/"):
+            kind, raw = _SYMBOLIC, _to_varint(len(target := os.fsencode(value))) + target
+        else:
+            kind, raw = _OBJECT, bytes.fromhex(value)
+        records += b"\0" + _to_varint(len(name) << 3 | kind) + name + b"\0" + raw
     number = (int.from_bytes(newest[16:24], "big") + 1).to_bytes(8, "big")
-    header = newest[:5] + _BLOCK_SIZE.to_bytes(3, "big") + 2 * number + newest[24 : _header_size(newest)]
-    if head.startswith("refs/"):
-        kind, value = _SYMBOLIC, _to_varint(len(name := os.fsencode(head))) + name
-    else:
-        kind, value = _OBJECT, bytes.fromhex(head)
+    block_size = (len(records) // _BLOCK_SIZE + 2 * (len(records) > _BLOCK_SIZE // 2) or 1) * _BLOCK_SIZE
+    header = newest[:5] + block_size.to_bytes(3, "big") + 2 * number + newest[24 : _header_size(newest)]
     start = len(header) + 4
-    record = bytes((0, len("HEAD") << 3 | kind)) + b"HEAD\0" + value
-    body = record + start.to_bytes(3, "big") + (1).to_bytes(2, "big")
+    body = records + start.to_bytes(3, "big") + (1).to_bytes(2, "big")
     footer = header + bytes(_FOOTER_REST - 4)
     block = _REFS + (start + len(body)).to_bytes(3, "big") + body
     return header + block + footer + zlib.crc32(footer).to_bytes(4, "big")

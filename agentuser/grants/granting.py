@@ -106,6 +106,8 @@ def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None
             f"an agent can have at most {MAX_GRANTS} grants and denies",
             "grant a folder in place of its files",
         )
+    if grant.rights & W and grant.socket_user is None and not grant.is_device:
+        control.add_checkpoint(ctx, grant)
     grant = grant._replace(id=grants.add(ctx.store, grant))
     try:
         result = walk(ctx, grant, replaces=replaces)

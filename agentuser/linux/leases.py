@@ -41,6 +41,25 @@ def has_no_writer(fd: int) -> bool:
     return True
 
 
+def is_open_elsewhere(fd: int) -> bool:
+    """Also true of another user's file, since only its owner can ask. Without leases, a lock must show it."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except (BlockingIOError, PermissionError):
+        return True
+    except OSError:
+        return is_locked(fd, 0, 0)
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
+
+
+def is_locked(fd: int, start: int, length: int) -> bool:
+    """Whether anybody else has a lock on those bytes."""
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, byte_range(fcntl.F_WRLCK, start, length))
+    return bool(_Flock.from_buffer_copy(found).l_type != fcntl.F_UNLCK)
+
+
 def is_held(fd: int) -> bool:
     """False too once a writer is waiting."""
     return fcntl.fcntl(fd, fcntl.F_GETLEASE) == fcntl.F_RDLCK

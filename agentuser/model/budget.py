@@ -10,13 +10,11 @@ MAX_DEPTH = 4096  # levels below a grant; what lies deeper is closed
 MAX_PATH = 64 << 10  # likewise, in characters
 MAX_STORED_PATH = 1024  # of a path that is kept for no more than convenience
 MAX_GUARDS = 5000  # by weight, for each agent and tree
-MAX_PRIVATE_COVERS = 2000  # beyond this many, an agent cannot read an owner-only file, but can delete it
 
 _SHALLOW = 24  # levels
 # Dropping a guard of these kinds lets an agent read or run nothing more, so each is cut off at the limit.
 _DISPENSABLE = frozenset(
     {
-        guards.PRIVATE,
         guards.WATCHED,
         guards.GIT,
         guards.MADE,
@@ -42,7 +40,7 @@ def trim(found: Iterable[Guard], root: str, granted: Collection[str]) -> set[Gua
         pools.setdefault((guard.agent, guard.kind if guard.kind in _DISPENSABLE else ""), []).append(guard)
     kept: set[Guard] = set()
     for (agent, kind), pool in pools.items():
-        kept.update(_shortest(pool, kind) if kind else _closing(agent, pool, root, granted))
+        kept.update(_shortest(pool) if kind else _closing(agent, pool, root, granted))
     return kept
 
 
@@ -51,12 +49,12 @@ def shorten(path: str) -> str:
     return path if len(path) <= MAX_STORED_PATH else f"{path[:half]}...{path[-half:]}"
 
 
-def _shortest(pool: list[Guard], kind: str) -> list[Guard]:
+def _shortest(pool: list[Guard]) -> list[Guard]:
     pool.sort(key=lambda guard: (len(guard.path), guard.path))
     room = MAX_GUARDS
     for count, guard in enumerate(pool):
         room -= weight(guard.path)
-        if room < 0 or (kind == guards.PRIVATE and count == MAX_PRIVATE_COVERS):
+        if room < 0:
             return pool[:count]
     return pool
 

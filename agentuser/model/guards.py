@@ -45,5 +45,5 @@ WHY_CLOSED = {
     RENAMED: "an agent renamed it as soon as you had made it, so it may be a secret",
     SOCKET: "it is a socket, FIFO or device",
     MOUNT: "it is another mount",
-    CROWDED: "it holds more secrets and protected files than can be guarded one by one",
+    CROWDED: "it holds more closed and protected files than can be guarded one by one",
 }

@@ -44,7 +44,7 @@ class Policy(NamedTuple):
     tmp_size: int = 4 << 30
     checkpoint_files: int = 250_000
     checkpoint_size: int = 2 << 30
-    checkpoint_file_size: int = 100 << 20
+    checkpoint_file_size: int = 1 << 60  # so that only the budget limits a checkpoint
     checkpoint_store_size: int = 10 << 30
     checkpoint_ttl: int = 14 * 86400
 

@@ -44,6 +44,7 @@ def serve(caller: Caller, service: Child) -> None:
         op.OpenFile: inodes.open_file,
         op.GiveFile: inodes.give_file,
         op.PrepareSession: session.prepare,
+        op.OpenChangeEvents: session.open_change_events,
         op.StartSession: session.start,
         op.ReachOpenChecker: session.reach_open_checker,
         op.AwaitSession: session.await_view,

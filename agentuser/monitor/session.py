@@ -12,7 +12,7 @@ import stat
 
 from agentuser import layout
 from agentuser.errors import Error
-from agentuser.linux import process, sockets
+from agentuser.linux import fanotify, process, sockets
 from agentuser.monitor import cgroup, children, pam_holder
 from agentuser.monitor.call import Call, require
 from agentuser.monitor.children import Caller
@@ -42,6 +42,7 @@ _STARTED = (Phase.STARTING, Phase.RUNNING, Phase.ENDING, Phase.ENDED)
 # The phases in which each operation is allowed. One that is not listed here has nothing to do with a session.
 ORDER: dict[type, tuple[Phase, ...]] = {
     op.PrepareSession: (Phase.NONE,),
+    op.OpenChangeEvents: (Phase.PREPARED, Phase.STARTING, Phase.RUNNING),
     op.StartSession: (Phase.PREPARED,),
     op.ReachOpenChecker: (Phase.STARTING,),
     op.AwaitSession: (Phase.STARTING,),
@@ -65,6 +66,7 @@ class Session:
         self._mounts: MountSteps | None = None
         self._open_checks: OpenChecks | None = None
         self._to_checker: list[int] = []  # until the service has fetched them
+        self._gave_change_events = False
         self._gateway: Child | None = None
         self._niceness = os.getpriority(os.PRIO_PROCESS, 0)
         self._may_have_processes = False
@@ -76,6 +78,13 @@ class Session:
     def prepare(self, _: Call, __: op.PrepareSession) -> Done:
         self._holder = Child("agentuser-pam", lambda monitor: pam_holder.hold(self._caller, monitor)).channel
         self.phase = Phase.PREPARED
+        return Done()
+
+    def open_change_events(self, call: Call, _: op.OpenChangeEvents) -> Done:
+        """The kernel lets the service mark only folders that its owner may read, and so could list anyway."""
+        require(not self._gave_change_events, "a second group of change events")
+        self._gave_change_events = True
+        call.given.append(fanotify.group(fanotify.FAN_CLASS_NOTIF | fanotify.FAN_REPORT_DFID_NAME))
         return Done()
 
     def start(self, call: Call, asked: op.StartSession) -> op.Text:

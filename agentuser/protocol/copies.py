@@ -58,6 +58,7 @@ class FileDiff(TypedDict):
     insertions: int
     deletions: int
     patch: str | None
+    doubt: str | None  # why it may not be the agent's change, or not the agent's alone
 
 
 class Chosen(Noted):
@@ -75,13 +76,16 @@ class DiffResult(Chosen):
     file_count: int
     branches: list[Branch]
     left_out: list[Reason]
+    others: list[str]  # what was changed from outside the session meanwhile
+    other_count: int
 
 
 class UndoResult(Chosen, Changed):
     restored: list[str]
     removed: list[str]
     count: int  # of both; the lists may be cut short
-    skipped: list[Reason]
+    skipped: list[Reason]  # with any, the command exits with 1
+    left_out: list[Reason]  # new folders of dependencies or build output, which stay
     dropped: bool  # a draft, as a whole
     undo: int | None  # its own number: undoing that session takes it back
 
@@ -121,5 +125,15 @@ class CheckpointInfo(TypedDict):
     missing: str | None  # why there is no undo
 
 
+class StepInfo(TypedDict):
+    back: int  # the K with which `--steps K` goes back to before it
+    started: str | None
+    ended: str | None
+    changed: int  # files
+    deleted: int
+    git: bool  # it moved a ref or staged something
+
+
 class CheckpointsResult(Noted):
     checkpoints: list[CheckpointInfo]
+    steps: list[StepInfo]  # of the one session that was asked about, oldest first

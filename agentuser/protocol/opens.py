@@ -36,5 +36,9 @@ class OpenRules(ToChecker, tag="OpenRules"):
     made: dict[AnyText, str]  # the secrets that the agent made itself, with their identities
 
 
+class PassOnChanges(ToChecker, tag="PassOnChanges"):
+    """Comes with the descriptors of a `ChangeLog`."""
+
+
 class RecordIncomplete(Message, tag="RecordIncomplete"):
     """From the checker, which can add no more to the record of opened files."""

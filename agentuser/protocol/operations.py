@@ -134,6 +134,10 @@ class PrepareSession(Operation[Done], tag="PrepareSession"):
     with_account: bool = False  # and what `AddAccount` needs
 
 
+class OpenChangeEvents(Operation[Done], tag="OpenChangeEvents"):
+    """Replies, once, with a fanotify group that reports names, and has no mark yet."""
+
+
 class StartSession(Operation[Text], tag="StartSession"):
     """Replies with any cgroup, a channel to the first process, the network's sockets, and git's folder."""
 

@@ -253,11 +253,17 @@ class AboutSession(Message):
     paths: Sequence[str] = ()
 
 
-class Diff(AboutSession, Request[copies.DiffResult], tag="Diff"):
+class PartOfSession(AboutSession):
+    steps: int | None = None  # the last so many
+    since: int | None = None  # seconds ago
+    everyones: bool = False  # not only the agent's changes
+
+
+class Diff(PartOfSession, Request[copies.DiffResult], tag="Diff"):
     stat: bool = False
 
 
-class Undo(AboutSession, Request[copies.UndoResult], tag="Undo"):
+class Undo(PartOfSession, Request[copies.UndoResult], tag="Undo"):
     dry_run: bool = False
 
 
@@ -275,6 +281,8 @@ class Review(AboutSession, Request[copies.ReviewResult], tag="Review"):
 
 class Checkpoints(Request[copies.CheckpointsResult], tag="Checkpoints"):
     agent: str | None = None
+    session: int | None = None  # only this one, with its steps
+    cwd: str = ""  # the sessions that worked there come first
 
 
 class Approve(Request[asking.ApproveResult], tag="Approve"):

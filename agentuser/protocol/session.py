@@ -40,6 +40,7 @@ class Signal(Message, tag="Signal"):
     """To init. The first is 0, which starts the command."""
 
     number: int
+    to_all: bool = False  # SIGSTOP for every process, and then SIGCONT for those that this has stopped
 
 
 class InitEvent(Message):
@@ -51,6 +52,10 @@ class Ready(InitEvent, tag="Ready"):
 
 
 class Suspended(InitEvent, tag="Suspended"):
+    pass
+
+
+class AllStopped(InitEvent, tag="AllStopped"):
     pass
 
 
@@ -96,6 +101,10 @@ class Follow(SessionOrder, tag="Follow"):
 
     keep_running: bool
     lifts: Cut | None = None  # the state file has it now
+
+
+class Pause(SessionOrder, tag="Pause"):
+    """Stop all its processes, until the asker hangs up."""
 
 
 class Halt(SessionOrder, tag="Halt"):

@@ -10,14 +10,16 @@ from contextlib import closing, suppress
 
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.linux import walker
+from agentuser.linux import leases, walker
 from agentuser.linux.fsuid import AsService
-from agentuser.model.records import Agent, SessionRecord
-from agentuser.protocol.session import Cut, Follow, Followed, Halt, OrderOutcome, SessionOrder
+from agentuser.model.records import Agent, Grant, SessionRecord
+from agentuser.protocol.recorder import AddCheckpoint, Recorded, RecorderOrder
+from agentuser.protocol.session import Cut, Follow, Followed, Halt, OrderOutcome, Pause, SessionOrder
 from agentuser.protocol.wire import Channel
 from agentuser.store import sessions
 
 _PATIENCE = 30.0
+_COPY_PATIENCE = 600.0
 _CUT_PATIENCE = 2.0  # one that is still starting hears of it before its command runs
 
 
@@ -112,6 +114,57 @@ def _report(ctx: Context, agent: str, reply: Followed) -> None:
 def stop(ctx: Context, agent: Agent, reason: str) -> list[int]:
     """End the agent's sessions, and return their numbers once their processes are gone."""
     return [reply.session for reply in _ask(ctx, running(ctx, agent.uid), Halt(reason))]
+
+
+def ask_recorder(ctx: Context, session: int, order: RecorderOrder, patience: float = _PATIENCE) -> Recorded:
+    """With no seal, if the session has no recorder or that does not answer."""
+    answer = None
+    if channel := _connect(ctx, session, patience):
+        with suppress(OSError), closing(channel):
+            channel.send(order)
+            answer = channel.receive(Recorded)
+    for text, hint in answer.notices if answer else ():
+        ctx.notice(text, hint)
+    return answer or Recorded({})
+
+
+def add_checkpoint(ctx: Context, grant: Grant) -> None:
+    """Before a writable grant is made: have each running session that is to get it take a checkpoint."""
+    order = AddCheckpoint(grant.path, bool(grant.include_private), bool(grant.private_tree))
+    for session in running(ctx, grant.agent):
+        if grant.session in (None, session.id):
+            ask_recorder(ctx, session.id, order, _COPY_PATIENCE)
+
+
+def pause(ctx: Context, session: int) -> Channel | None:
+    """Stop a session's processes until the channel is closed. None if that cannot be done."""
+    if channel := _connect(ctx, session, _PATIENCE):
+        with suppress(OSError):
+            channel.send(Pause())
+            if channel.receive(OrderOutcome):
+                return channel
+        channel.close()
+    return None
+
+
+def attend(ctx: Context, session: int) -> int:
+    """For a supervisor. Until it closes the descriptor, nobody else takes its session's last snapshot."""
+    fd = _open_run_folder(ctx)
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, leases.byte_range(fcntl.F_RDLCK, session, 1))
+    return fd
+
+
+def is_attended(ctx: Context, session: int) -> bool:
+    fd = _open_run_folder(ctx)
+    try:
+        return leases.is_locked(fd, session, 1)
+    finally:
+        os.close(fd)
+
+
+def _open_run_folder(ctx: Context) -> int:
+    with AsService():
+        return os.open(ctx.places.run, os.O_RDONLY | os.O_DIRECTORY)
 
 
 def halt(ctx: Context, agent: int, reason: str) -> None:

@@ -112,6 +112,8 @@ def gc(ctx: Context, request: requests.Gc) -> results.GcResult:
     done = recover_all(ctx, request.wait)
     if expired := [row for row in expiry.expire(ctx) if row.changes]:
         done.append(f"freed {units.count(len(expired), 'old checkpoint')}")
+    for lost in expiry.drop_damaged(ctx):
+        done.append(f"removed the damaged checkpoint of session {lost.session} in {lost.root}")
     expiry.sweep_all(ctx)
     done += lifecycle.expire(ctx, is_routine=not request.wait)
     return {

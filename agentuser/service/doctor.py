@@ -9,6 +9,7 @@ from typing import Literal
 
 from agentuser import layout
 from agentuser.context import Context
+from agentuser.copies import checkpoints
 from agentuser.errors import Error
 from agentuser.grants import pending, validity
 from agentuser.linux import process, subordinate
@@ -147,6 +148,10 @@ def _leftovers(ctx: Context, of_host: bool) -> str:
                 f"{path} was moved, deleted or replaced since it was granted to {agent.name}",
                 f"agentuser revoke -a {agent.name}{whose} {quote(path)}",
             )
+    for row in checkpoints.damaged(ctx):
+        raise Caution(
+            f"the checkpoint of session {row.session} in {row.root} is damaged", f"agentuser gc{whose}"
+        )
     return "none"
 
 

@@ -27,6 +27,7 @@ from agentuser.session import limits
 from agentuser.session.ask_server import AskServerLink
 from agentuser.session.handle import SessionHandle
 from agentuser.session.live_mounts import LiveMounts
+from agentuser.session.recorder import RecorderLink
 from agentuser.session.supervisor import Supervisor
 from agentuser.session.watcher import Watcher
 from agentuser.store import reviews, sessions
@@ -78,8 +79,9 @@ class Launch:
         wanted = (need for need in request.needs[: needs.MAX_NEEDS] if need.path not in self.links)
         self.unmet = [need for need in wanted if not self._in_view(need.path)]
         self.explained = False  # why the command may not be found
+        self.recorder = RecorderLink(self.session, copies, self.view.opens)
         self.supervisor = Supervisor(
-            self.session, ctx.channel, handle, self.limits, self.view, self._start_chmod_server
+            self.session, ctx.channel, handle, self.limits, self.view, self.recorder, self._start_chmod_server
         )
         self.view.opens.is_over = lambda: self.supervisor.code is not None
 
@@ -151,7 +153,7 @@ class Launch:
     def _start_chmod_server(self, to_init: int) -> None:
         from agentuser.session.chmod_server import ChmodServerLink  # most commands need none
 
-        self.session.parts.append(ChmodServerLink(self.session, to_init))
+        self.session.parts.append(ChmodServerLink(self.session, to_init, self.recorder.log))
 
     def _start(self, command: Command) -> None:
         """A bare session has no mounts to lead it past closed folders, so it gets a descriptor."""
@@ -180,11 +182,15 @@ class Launch:
         finally:
             self.handle.release()
         leftovers.note(ctx, self.agent, self.view.plan.guards, self._began)
+        self.recorder.before_handback()
         self.copies.before_handback(self.agent)
         recover(ctx, self.agent.name)
         leftovers.name(ctx, self.agent)
         self.view.git.finish()
-        self.copies.finish(self.agent)
+        try:
+            self.copies.finish(self.agent, self.recorder.seals)
+        finally:
+            self.recorder.close()
         recover_all(ctx)
 
     def _command(self) -> Command:

@@ -13,12 +13,14 @@ from contextlib import ExitStack, suppress
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.grants import validity
-from agentuser.linux import descriptors, loop, opening, walker
+from agentuser.linux import descriptors, fanotify_events, loop, opening, walker
+from agentuser.linux.fanotify import FAN_ONDIR
 from agentuser.linux.interception import UTIME_NOW, UTIME_OMIT
 from agentuser.model import acl, guards, names, rules, targets, view
 from agentuser.model.acl import Acl
 from agentuser.model.records import Grant, SessionRecord
 from agentuser.model.rights import R, W, X
+from agentuser.opens.change_log import ChangeLog
 from agentuser.protect import set_aside
 from agentuser.protocol import wire
 from agentuser.protocol.child import Child
@@ -36,12 +38,14 @@ _LINKS_TRUSTED = 5  # seconds for which a count of links stands
 class ChmodServerLink:
     """The supervisor's side. The server talks to init directly, on the socket `to_init`."""
 
-    def __init__(self, session: LiveSession, to_init: int) -> None:
+    def __init__(self, session: LiveSession, to_init: int, log: ChangeLog | None) -> None:
         ctx = session.ctx
         ctx.store.close()
         own = Context(ctx.caller_info, ctx.monitor, None)  # it asks the monitor for nothing
         self._child = Child(
-            "agentuser-chmod", lambda _: _serve(own, session.record, Channel.on(to_init)), [to_init]
+            "agentuser-chmod",
+            lambda _: _serve(own, session.record, Channel.on(to_init), log),
+            [to_init, *(log or ())],
         )
         os.close(to_init)
 
@@ -53,8 +57,8 @@ class ChmodServerLink:
         self._child.wait()
 
 
-def _serve(ctx: Context, session: SessionRecord, init: Channel) -> None:
-    server = _ChmodServer(ctx, session)
+def _serve(ctx: Context, session: SessionRecord, init: Channel, log: ChangeLog | None) -> None:
+    server = _ChmodServer(ctx, session, log)
     while body := init.receive_body():
         with ExitStack() as opened:
             for fd in (fds := init.take_fds()):
@@ -67,7 +71,8 @@ def _serve(ctx: Context, session: SessionRecord, init: Channel) -> None:
 
 
 class _ChmodServer:
-    def __init__(self, ctx: Context, session: SessionRecord) -> None:
+    def __init__(self, ctx: Context, session: SessionRecord, log: ChangeLog | None) -> None:
+        self._log = log
         self._ctx, self._session, self._agent = ctx, session, session.agent
         self._classifier = name_lists.classifier(ctx)
         self._links: tuple[str, float, Counter[int]] = "", 0.0, Counter()
@@ -128,7 +133,13 @@ class _ChmodServer:
             for uid in {r.agent for r in rows}
         )
         baseline = targets.allowed_by_chmod(inode.baseline, asked, grant.umask, is_folder)
-        return inode.set(baseline, [one for one in over if one])
+        is_done = inode.set(baseline, [one for one in over if one])
+        if (
+            self._log and baseline.mode != inode.baseline.mode
+        ):  # the kernel would say that we did it, from outside
+            mask = fanotify_events.FAN_ATTRIB | FAN_ONDIR * is_folder
+            self._log.add(fanotify_events.made_up(mask, folder, os.path.basename(path)))
+        return is_done
 
     def _is_copy_of_hooks(self, path: str, given: int) -> bool:
         """Such a folder must stay open to both users, so a change to it is only said to be made."""

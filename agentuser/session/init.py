@@ -15,6 +15,7 @@ import termios
 from agentuser.linux import process
 from agentuser.model.environment import stays_out
 from agentuser.protocol.session import (
+    AllStopped,
     Answer,
     CannotRun,
     Command,
@@ -27,6 +28,7 @@ from agentuser.protocol.session import (
     Suspended,
 )
 from agentuser.protocol.wire import Channel
+from agentuser.session import pause
 from agentuser.session.chmod_intercept import ChmodIntercept
 from agentuser.session.home import fill, keep_current
 
@@ -93,6 +95,7 @@ def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str
     for number, is_terminal in enumerate(spec.terminals):
         if not is_terminal:
             os.dup2(null, number)  # so that a pipe closes when the command closes it
+    stopped: list[int] = []
     while True:
         readable, _, _ = select.select(
             [wake, channel.fileno(), *(intercept.fds() if intercept else ())], [], []
@@ -101,11 +104,17 @@ def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str
             intercept.attend(readable)
         if wake in readable:
             os.read(wake, 4096)
-            _reap(channel, command)
+            _reap(channel, command, command in stopped)
         if channel.fileno() in readable:
             if (message := channel.receive(Signal)) is None:
                 return
-            _signal(command, message.number)
+            if not message.to_all:
+                _signal(command, message.number)
+            elif message.number == signal.SIGSTOP:
+                stopped += pause.stop_all()
+                channel.tell(AllStopped())
+            else:
+                pause.go_on(stopped)
 
 
 def _signal(command: int, number: int) -> None:
@@ -115,9 +124,9 @@ def _signal(command: int, number: int) -> None:
         pass
 
 
-def _reap(channel: Channel, command: int) -> None:
+def _reap(channel: Channel, command: int, is_paused: bool) -> None:
     try:
-        while (event := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+        while (event := os.waitpid(-1, os.WNOHANG | (0 if is_paused else os.WUNTRACED)))[0]:
             if event[0] == command and os.WIFSTOPPED(event[1]):
                 channel.tell(Suspended())
             elif event[0] == command:

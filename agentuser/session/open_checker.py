@@ -3,14 +3,14 @@
 import os
 import select
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from agentuser.grants.plan import MountPlan
 from agentuser.linux.fsuid import AsService
 from agentuser.model import guards
 from agentuser.protocol.loop_channel import LoopChannel
-from agentuser.protocol.opens import CheckedGrant, CheckerStart, OpenRules, RecordIncomplete
+from agentuser.protocol.opens import CheckedGrant, CheckerStart, OpenRules, PassOnChanges, RecordIncomplete
 from agentuser.protocol.operations import ReachOpenChecker
 from agentuser.running.live import KILLED, LiveSession
 from agentuser.store import exposure, notices_shown, opened_files
@@ -77,6 +77,12 @@ class OpenCheckerLink:
             self._channel.send(rules)
             self._rules = rules
 
+    def pass_on_changes(self, log: Sequence[int]) -> bool:
+        """Give it the descriptors of a `ChangeLog`. False if the session has no checker."""
+        if self._channel:
+            self._channel.send(PassOnChanges(), log)
+        return self._channel is not None
+
     def close(self) -> None:
         """Once the session's processes are gone, and before handback."""
         if self._channel is None:
@@ -99,7 +105,9 @@ class OpenCheckerLink:
 
         # From out here, the session's look like anyone's. But a process that still lives was not in it.
         events = fanotify_events.read(self._renames, _MAX_UNREAD)
-        RenameLog(os.dup(self._log), self._began).add(event for event in events if not _is_alive(event.pid))
+        RenameLog(os.dup(self._log), self._began).add(
+            event for event in events if not fanotify_events.is_alive(event.pid)
+        )
 
     def _open_record(self) -> list[int]:
         try:
@@ -125,11 +133,3 @@ class OpenCheckerLink:
     def _end_session(self) -> None:
         if not self.is_over():
             self._session.end(KILLED, "the process that checks its opens has ended")
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True

@@ -12,7 +12,9 @@ from collections.abc import Callable
 from agentuser.errors import Error
 from agentuser.protocol.loop_channel import LoopChannel
 from agentuser.protocol.news import Stopped, Streams
+from agentuser.protocol.recorder import RecorderOrder
 from agentuser.protocol.session import (
+    AllStopped,
     CannotRun,
     Command,
     Cut,
@@ -23,6 +25,7 @@ from agentuser.protocol.session import (
     NeedsChmodServer,
     NoFolder,
     OrderOutcome,
+    Pause,
     Ready,
     SessionOrder,
     Signal,
@@ -32,6 +35,7 @@ from agentuser.protocol.wire import Channel
 from agentuser.running.live import KILLED, TIMED_OUT, LiveSession, LiveView
 from agentuser.session.handle import SessionHandle
 from agentuser.session.limits import Limits
+from agentuser.session.recorder import RecorderLink
 from agentuser.store import agents
 
 STOPPED, HUNG_UP = 128 + signal.SIGTERM, 128 + signal.SIGHUP
@@ -61,6 +65,7 @@ class Supervisor:
         handle: SessionHandle,
         limits: Limits,
         view: LiveView,
+        recorder: RecorderLink,
         start_chmod_server: Callable[[int], None],
     ) -> None:
         self.session = session
@@ -69,7 +74,8 @@ class Supervisor:
         self.limits = limits
         self.code: int | None = None  # the command's own
         self.cannot_run = 0  # the errno
-        self._view = view
+        self._view, self._recorder = view, recorder
+        self._pausers: list[Channel] = []
         self._start_chmod_server = start_chmod_server
         self._grace = _GRACE
         self._init = handle.init
@@ -129,9 +135,9 @@ class Supervisor:
         if self.handle.cgroup and self.code is None:  # out of memory, the kernel ends init too
             self.limits.check()
 
-    def _signal(self, number: int) -> None:
+    def _signal(self, number: int, to_all: bool = False) -> None:
         self._init.sock.setblocking(False)
-        self._init.tell(Signal(number))
+        self._init.tell(Signal(number, to_all))
         self._init.sock.setblocking(True)
 
     def _hear_caller(self) -> None:
@@ -160,7 +166,11 @@ class Supervisor:
                 self.code = code
                 if code:
                     self.limits.check_at_exit()
-                self.handle.kill()
+                mounts = self.handle.mounts
+                self._recorder.after_last_events(mounts.root if mounts else None, self.handle.kill)
+            case AllStopped():
+                for pauser in self._pausers:
+                    pauser.tell(OrderOutcome("", []))
             case Suspended():
                 self.caller.tell(Stopped())
             case CannotRun(errno=errno):
@@ -188,6 +198,10 @@ class Supervisor:
             session.network_applied.then(answer)
 
         match order:
+            case RecorderOrder():
+                return self._recorder.pass_on(order, channel)
+            case Pause():
+                return self._pause(channel)
             case Halt():
                 self._stop(order.reason, _GRACE_AT_STOP)
             case Cut():
@@ -203,6 +217,20 @@ class Supervisor:
         else:
             answer_once_applied()
 
+    def _pause(self, asker: Channel) -> None:
+        def go_on() -> None:
+            self.session.loop.unwatch(asker.fileno())
+            self._pausers.remove(asker)
+            asker.close()
+            if not self._pausers and self._started:
+                self._signal(signal.SIGCONT, to_all=True)
+
+        if self.session.record.bare or not self._started:  # a bare one's /proc has other sessions too
+            return asker.close()
+        self._pausers.append(asker)
+        self.session.loop.watch(asker.fileno(), go_on)
+        self._signal(signal.SIGSTOP, to_all=True)
+
     def _stop(self, reason: str, grace: float) -> None:
         if self._ending:
             self.handle.kill()
@@ -213,6 +241,7 @@ class Supervisor:
         """Follow the state file, or end the session. Returns lost paths that it may still be using."""
         session = self.session
         if self.code is not None:
+            self.handle.kill()  # it may be waiting for the checker's last events
             return []
         try:
             in_use = self._view.update(keep_running) if with_view else []

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 from agentuser.store.database import Store
 
@@ -13,6 +13,18 @@ UNTOUCHED = "untouched"  # no session has changed it
 ACCEPT = "accept"  # the `command` of the checkpoint that `accept` takes
 
 _OVER_BUDGET = "over_budget"  # a key in the summary of a checkpoint that was not taken for that reason
+_NOTES = "notes"  # another key there
+
+
+class Notes(TypedDict, total=False):
+    """What a checkpoint's summary holds for our own use."""
+
+    identity: str  # of its root
+    is_file: bool
+    records: int  # these two are the `Seal` of its journal, if that is whole
+    known_by: str
+    named: list[str]  # the paths that were protected because a git setting pointed there
+    disarmed: list[str]  # those to which the agent's protected files were moved
 
 
 class Checkpoint(NamedTuple):
@@ -46,7 +58,15 @@ class Checkpoint(NamedTuple):
     @property
     def has_news(self) -> bool:
         """Whether its session changed anything, or left anything for `review` to say."""
-        return bool(self.changes or json.loads(self.summary).keys() - {_OVER_BUDGET})
+        return bool(self.changes or json.loads(self.summary).keys() - {_OVER_BUDGET, _NOTES})
+
+    @property
+    def notes(self) -> Notes:
+        found: Notes = json.loads(self.summary).get(_NOTES, {})
+        return found
+
+    def noting(self, notes: Notes) -> "Checkpoint":
+        return self._replace(summary=json.dumps(json.loads(self.summary) | {_NOTES: self.notes | notes}))
 
     @property
     def was_over_budget(self) -> bool:
@@ -96,6 +116,10 @@ def assign(store: Store, rows: Iterable[Checkpoint], session: int) -> None:
 def record_end(store: Store, row: Checkpoint) -> None:
     sql = "UPDATE checkpoints SET ended = ?, after = ?, packs = ?, changes = ?, summary = ? WHERE id = ?"
     store.change(sql, row.ended, row.after, row.packs, row.changes, row.summary, row.id)
+
+
+def move_checkpoint(store: Store, row: Checkpoint) -> None:
+    store.change("UPDATE checkpoints SET root = ?, summary = ? WHERE id = ?", row.root, row.summary, row.id)
 
 
 def delete_checkpoints(store: Store, rows: Iterable[Checkpoint]) -> None:

@@ -149,7 +149,8 @@ def test_a_git_folder_outside_the_grant_is_named_with_the_grant_that_works(alice
     done = alice.run(commit, cwd=folder, check=False)
     assert done.returncode and "this repository's git folder" in done.stderr
     follow_hint(alice, done)
-    assert alice.run(commit, cwd=folder).stderr == ""
+    said = alice.run(commit, cwd=folder).stderr
+    assert said.endswith("1 commit; see agentuser diff\n") and said.count("\n") == 1
     assert alice.sh("git log -1 --format=%s", cwd=folder).stdout == "New\n"
 
 
@@ -169,7 +170,8 @@ def test_grant_names_what_else_git_needs(alice, project, layout):
     failed = alice.run(work, cwd="tree", check=False)
     assert "git also needs" in done.stderr and failed.returncode and "is not granted" in failed.stderr
     follow_hint(alice, done)
-    assert alice.run(work, cwd="tree").stderr == alice.au("grant", "tree", "rwx").stderr == ""
+    closing = "agentuser: git's branches changed; see agentuser diff\n" * (layout == "remote")
+    assert (alice.run(work, cwd="tree").stderr, alice.au("grant", "tree", "rwx").stderr) == (closing, "")
 
 
 @pytest.mark.parametrize("answer", ["y", ""])

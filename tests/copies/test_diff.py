@@ -8,19 +8,19 @@ from support.copies import contents, relative
 def test_the_diff_applies_as_a_patch_and_names_all_else(alice, project):
     alice.sh("seq 100 > numbers; printf 'a\\0' > blob; git branch old; cp -a . ../before", cwd=project)
     script = """sed -i 's/^5$/five/; /^50$/d' numbers; printf 'no newline' >> numbers; chmod +x README.md
-        rm src/main.py; printf 'new\\r\\n' > src/new.py; ln -s numbers link
+        rm src/main.py; printf 'new\\302\\240\\377\\r\\n' > src/new.py; echo x > 'a\tb'; ln -s numbers link
         git branch -qD old; git commit -q --allow-empty -m x"""
     alice.run(script, "--rm", cwd=project)
-    patch = alice.au("diff", cwd=project, text=False).stdout.decode()
-    alice.sh("git apply", input=patch.encode(), cwd="before")
+    patch = alice.au("diff", cwd=project, text=False).stdout
+    alice.sh("git apply", input=patch, cwd="before")
     assert contents(alice.home / "before", [".git"]) == contents(project, [".git"])
-    assert "branch old: deleted" in patch and "branch main: moved" in patch and "lost" not in patch
+    assert b"branch old: deleted" in patch and b"branch main: moved" in patch and b"lost" not in patch
     stat = alice.au("diff", "--stat", "numbers", cwd=project).stdout
     assert "1 file changed, 2 insertions(+), 2 deletions(-)" in stat
     number = alice.json("diff", cwd=project)["session"]
     alice.run("printf 'b\\0' > blob", "--rm", cwd=project)
     assert "Binary files a/blob and b/blob differ" in alice.au("diff", cwd=project / "src").stdout
-    assert alice.au("diff", "--session", number, cwd=project, text=False).stdout.decode() == patch
+    assert alice.au("diff", "--session", number, cwd=project, text=False).stdout == patch
 
 
 def test_on_a_terminal_it_is_coloured_and_paged_and_the_agents_text_stays_text(alice, project):
@@ -53,8 +53,8 @@ def test_review_shows_deletions_and_is_quiet_about_a_venv_and_a_build(alice, pro
         touch env/pyvenv.cfg out/CMakeCache.txt out/Makefile out/sub/Makefile
         ln -s /usr/bin/python3 env/bin/python; install /dev/null env/bin/pip; install /dev/null out/app
         sed -i s/x/y/ Makefile; echo edit > tool.new; cat tool.new > tool; rm tool.new"""
-    assert alice.run(script, "--rm", cwd=project).stderr == ""
+    assert alice.run(script, "--rm", cwd=project).stderr == "agentuser: 1 file changed; see agentuser diff\n"
     found = alice.json("review", cwd=project)
     assert (found["risks"], relative(found["files"], project)) == ([], {"tool"})
-    assert "deleted 12 files" in alice.run("rm -r many", "--rm", cwd=project).stderr
+    assert "12 files deleted; see" in alice.run("rm -r many", "--rm", cwd=project).stderr
     assert "12 deleted" in alice.au("review", cwd=project).stdout

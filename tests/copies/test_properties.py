@@ -5,7 +5,10 @@ import shlex
 
 import pytest
 
+from agentuser.api import Client
 from support.copies import contents
+from support.shell import Shell
+from support.watcher import await_watcher
 
 NAMES = ("a", "b", "c", "a b", "é", "-x", "x\ny", "\udcff")
 
@@ -46,3 +49,48 @@ def test_undo_gives_the_first_tree_and_accept_the_drafts(alice, seed):
         alice.au("accept", cwd=tree)
         assert contents(tree) == contents(twin)
         assert alice.json("diff", "-a", "drafter", cwd=tree)["files"] == []
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 4))])
+def test_undoing_one_of_two_agents_keeps_every_other_change(alice, seed):
+    """The twin gets the same changes, but for those of the agent that is undone."""
+    rng, tree, client = random.Random(seed), alice.home / "tree", Client(owner=alice.name)
+    actors = ("owner", "one", "two")
+    alice.sh("for n in 0 1 2; do mkdir -p tree/$n; seq 30 > tree/$n/shared; done")
+    alice.sh("for d in tree/*; do echo $d | tee $d/owner-0 $d/one-0 $d/two-0; done; cp -a tree twin")
+    for name in actors[1:]:
+        client.create(name)
+        alice.au("grant", "-a", name, tree, "rwx")
+    shells = {name: Shell(alice, "-a", name, cwd=tree) for name in actors[1:]}
+    session = next(one["session"] for one in client.checkpoints("one"))
+
+    def change(actor):
+        def own():
+            return f"{rng.randrange(3)}/{actor}-{rng.randrange(3)}"
+
+        shared = f"{rng.randrange(3)}/shared"
+        edit = f"sed '{5 + 10 * actors.index(actor)}s/$/ {rng.random()}/' {shared}"
+        return rng.choice(
+            (
+                f'text=$({edit}); echo "$text" > {shared}',
+                f"{edit} > {actor}.new; mv {actor}.new {shared}",
+                f"p={own()}; test -d $p || echo {rng.random()} >> $p",
+                f"rm -rf {own()}",
+                f"p={own()}; rm -rf $p; mkdir -p $p/in; echo {rng.random()} > $p/in/file",
+                f"mv -T {own()} {own()}",
+                f"p={own()}; test -f $p && chmod +x $p",
+            )
+        )
+
+    for actor in rng.sample(actors * 4, 12):
+        changes = "\n".join(change(actor) for _ in range(6)) + "\ntrue"
+        shells[actor].do(changes) if actor in shells else alice.sh(changes, cwd=tree)
+        alice.sh(changes * (actor != "one"), cwd="twin")
+        client.steps(session)  # which stores the versions so far
+        await_watcher(alice, tree)
+    for name, shell in shells.items():
+        shell.end()
+        client.destroy(name)  # whose ACL entries show in the modes
+    assert contents(tree) != contents(alice.home / "twin")
+    assert client.undo(session=session)["skipped"] == [] and contents(tree) == contents(alice.home / "twin")
+    assert not client.undo(session=session)["changed"]

@@ -1,5 +1,6 @@
 """Checkpoints, and `undo`."""
 
+import json
 import os
 import subprocess
 import time
@@ -50,7 +51,8 @@ def test_undo_brings_back_rewritten_history_though_the_owner_ran_git_status(alic
     ]
     alice.sh("touch src/main.py; git status", cwd=project)
     assert alice.json("undo", cwd=project)["skipped"] == []
-    assert alice.run("git status -s; echo a >> README.md && git commit -qam works", cwd=project).stderr == ""
+    said = alice.run("git status -s; echo a >> README.md && git commit -qam works", cwd=project).stderr
+    assert said == "agentuser: 1 file changed, 1 commit; see agentuser diff\n"
     assert "lost 1 commit of main" in alice.run("git reset -q --hard HEAD~", cwd=project).stderr
     alice.au("undo", cwd=project)
     alice.au("undo", "--session", alice.json("checkpoints")["checkpoints"][-3]["session"], cwd=project)
@@ -65,7 +67,7 @@ def test_undo_keeps_what_the_owner_has_done_since(alice, project):
         cwd=project,
     )
     alice.sh("echo mine >> README.md; git commit -qm mine README.md", cwd=project)
-    done = alice.json("undo", cwd=project)
+    done = alice.json("undo", cwd=project, check=False)
     assert {"README.md", ".git/refs/heads/main"} <= relative(done["skipped"], project)
     assert (project / "README.md").read_text() == "# proj\na\nmine\n" and not (project / "new").exists()
     assert (project / "src/main.py").read_text() == 'print("hello")\n'
@@ -106,11 +108,12 @@ def test_what_is_left_out_is_listed_and_untouched_and_a_planted_marker_hides_not
     script = """touch node_modules/b; echo >> big; rm build/make.sh; truncate -s 3M README.md
         cp -p docs/a /tmp/a; echo TEXT > docs/a; touch -r /tmp/a docs/a
         echo >> src/main.py; git branch -D build/x"""
-    alice.run(script, cwd=project)
+    said = alice.run(script, cwd=project).stderr
+    assert "no undo for big (very large)" in said and "undo cannot bring back big (very large)" in said
     found = alice.json("diff", cwd=project)
     assert relative(found["left_out"], project) == {"node_modules", "env", ".env", "mine", "big", "README.md"}
     assert relative(found["files"], project) == {"big", "build/make.sh", "README.md", "docs/a", "src/main.py"}
-    done = alice.json("undo", cwd=project)
+    done = alice.json("undo", cwd=project, check=False)
     assert relative(done["skipped"], project) == {"big"} and (project / "node_modules/b").exists()
     assert alice.sh("cat docs/a build/make.sh README.md; git branch", cwd=project).stdout == (
         "text\ntracked\n# proj\n  build/x\n* main\n"
@@ -134,7 +137,7 @@ def test_over_the_budget_run_says_so_and_goes_on_unless_a_checkpoint_is_asked_fo
     for _ in range(2):
         assert "there will be no undo" in alice.run("touch a", "--rm", cwd=project).stderr
     assert "over the budget" in refusal(alice.au("undo", cwd=project, check=False))
-    assert alice.run("rm a", "--rm", "--checkpoint", cwd=project).stderr == ""
+    assert "no undo" not in alice.run("rm a", "--rm", "--checkpoint", cwd=project).stderr
     assert alice.run("touch b", "--rm", "--no-checkpoint", cwd=project).stderr == ""
     assert relative(alice.json("review", cwd=project)["files"], project) == {"b"}
     assert "came later" in alice.au("undo", cwd=project).stderr and (project / "a").exists()
@@ -190,3 +193,97 @@ def test_a_session_is_no_undo_or_accept_for_being_named_like_one(alice, project)
     alice.au("run", "--rm", "--", f"./undo of {number}", "b", cwd=project)
     assert {one["kind"] for one in alice.json("checkpoints")["checkpoints"]} == {"checkpoint"}
     assert alice.json("undo", "--session", number, cwd=project)["undo"] is None
+
+
+def test_what_comes_back_is_what_was_there_whatever_its_size_or_its_folders_name(alice, project):
+    alice.sh(
+        """mkdir -p target tools/build build; echo /build > .gitignore; echo 1 > target/list.csv
+        echo 2 > tools/build/release.sh; echo OUTPUT > build/out; head -c 120M /dev/zero > large
+        truncate -s 20G sparse; echo data | dd of=sparse bs=1M seek=9000 conv=notrunc status=none
+        echo same > one; ln one two; echo kept > three; ln three four""",
+        cwd=project,
+    )
+    os.setxattr(project / "one", "user.note", b"mine")
+    script = "echo target >> .gitignore; rm -r target tools build large sparse one two four"
+    assert "undo cannot bring back build (" in alice.run(script, "--rm", cwd=project).stderr
+    done = alice.au("undo", "--json", cwd=project, check=False)
+    assert (done.returncode, relative(json.loads(done.stdout)["skipped"], project)) == (1, {"build"})
+    shown = alice.sh(
+        "cat target/list.csv tools/build/release.sh; tail -c +$((9000 * 1048576 + 1)) sparse | head -c 5",
+        cwd=project,
+    )
+    assert shown.stdout == "1\n2\ndata\n" and (project / "large").stat().st_size == 120 << 20
+    assert (project / "sparse").stat().st_size == 20 << 30 and (project / "sparse").stat().st_blocks < 100
+    assert (project / "one").samefile(project / "two") and (project / "three").samefile(project / "four")
+    assert os.getxattr(project / "two", "user.note") == b"mine"
+
+
+def test_files_that_do_not_fit_the_budget_are_named_at_the_start_and_the_rest_has_an_undo(
+    alice, project, host_policy
+):
+    host_policy('checkpoint_size = "2M"')
+    alice.sh("head -c 3M /dev/urandom > huge; head -c 1M /dev/urandom > fits", cwd=project)
+    assert "no undo for huge (very large)" in alice.run("rm fits; mv huge moved", "--rm", cwd=project).stderr
+    assert alice.au("undo", cwd=project, check=False).returncode == 1
+    assert (project / "fits").exists() and (project / "moved").exists()
+
+
+def test_damage_overwrites_nothing_and_costs_only_its_own_checkpoint(alice, project):
+    stores = Path(Places(alice.uid).snapshot_store("checkpoints"))
+    alice.run("echo agent >> README.md; rm -r src", "--rm", cwd=project)
+    for pack in stores.glob("*/*.pack"):
+        pack.write_bytes(bytes(pack.stat().st_size))
+    spoilt, done = contents(project), alice.au("undo", cwd=project, check=False)
+    assert done.returncode == 1 and "damaged" in done.stdout
+    assert {path: one for path, one in contents(project).items() if path != "src"} == spoilt
+    spoilt, known = contents(project), set(stores.glob("*/*.list"))
+    alice.run("rm -rf .git/objects .git/refs README.md", "--rm", cwd=project)
+    alice.au("undo", cwd=project)
+    assert contents(project) == spoilt
+    for listing in known:
+        raw = bytearray(listing.read_bytes())
+        raw[len(raw) // 2] ^= 1
+        listing.write_bytes(raw)
+    assert "is damaged" in alice.au("doctor", check=False).stdout
+    alice.run("rm README.md", "--rm", cwd=project)
+    alice.sh("mv proj moved")
+    number = alice.json("checkpoints")["checkpoints"][-1]["session"]
+    assert "run this in its new place" in refusal(alice.au("undo", "--session", number, check=False))
+    alice.au("undo", cwd="moved")
+    assert contents(alice.home / "moved") == spoilt
+    assert "removed the damaged checkpoint" in alice.au("gc").stdout
+    assert "is damaged" not in alice.au("doctor", check=False).stdout
+
+
+def test_a_database_goes_back_whole_and_never_under_a_process_that_has_it_open(alice, project):
+    def sql(name, statement):  # which leaves its -wal file behind
+        setup = "'.dbconfig no_ckpt_on_close on' 'pragma journal_mode=wal'"
+        return f"sqlite3 {name} {setup} '{statement}' >/dev/null"
+
+    databases = ("quiet.db", "since.db", "open.db")
+    alice.sh(
+        "; ".join(sql(name, "create table t(x); insert into t values (1)") for name in databases), cwd=project
+    )
+    script = "; ".join(sql(name, "insert into t values (2); pragma wal_checkpoint") for name in databases)
+    alice.run(script, "--rm", cwd=project)
+    alice.sh(sql("since.db", "insert into t values (3)"), cwd=project)
+    with open(project / "open.db"):
+        done = alice.json("undo", cwd=project, check=False)
+    assert relative(done["skipped"], project) == {"since.db", "open.db"}
+    read = "; ".join(
+        f"sqlite3 {name} 'pragma integrity_check; select group_concat(x) from t'" for name in databases
+    )
+    assert alice.sh(read, cwd=project).stdout.split() == ["ok", "1", "ok", "1,2,3", "ok", "1,2"]
+
+
+def test_a_file_that_changes_while_it_is_copied_is_never_restored(alice, project):
+    rewrite = "import os\nfd = os.open('busy', os.O_WRONLY)\nprint(flush=True)\n"
+    rewrite += "while True: os.pwrite(fd, os.urandom(8), 0)"
+    alice.sh("head -c 30M /dev/zero > busy", cwd=project)
+    writer = alice.spawn("python3", "-c", rewrite, cwd=project)
+    writer.stdout.readline()
+    shell = Shell(alice, "--rm", cwd=project)
+    writer.kill()
+    shell.do("rm busy")
+    assert "no undo for busy (it changed while it was copied)" in shell.end()[1]
+    assert alice.au("undo", cwd=project, check=False).returncode == 1 and not (project / "busy").exists()

@@ -30,6 +30,7 @@ MINTED = Case('test -n "$KEY"', ("--token", "cli"))
 CASES = {
     "event": Case("echo 'run me' >.envrc; while test -O .envrc; do sleep 0.05; done"),
     "chmod": Case("chmod +x README.md; test -x README.md; chmod -x README.md"),
+    "steps": Case("mkdir -p new; date >new/file"),
     "ask": Case("agentuser ask example.test", ("--net", "example.test")),
     "git": Case("mktemp new.XXXXXX; git add 'new.*'; git diff --quiet", setup=TRACKED_SECRET),
     "proc": Case("true", ("--bare", "--memory", "1G")),  # shows the processes that hidepid hides

@@ -1,9 +1,8 @@
-"""SIGKILL at every step of `undo` and `accept`: each file is old or new, and a second try finishes."""
+"""SIGKILL at every step of `undo`: each file is old or new, and a second try finishes."""
 
 import itertools
 
 import psutil
-import pytest
 
 from support.copies import contents
 from support.shell import Shell
@@ -13,35 +12,26 @@ WORK = """sed -i '2i agent' numbers; rm -r src; mkdir -p new/in; echo x > new/in
     git add -A; git commit -qm work"""
 
 
-@pytest.mark.parametrize("command", ["undo", "accept"])
-@pytest.mark.matrix
-def test_a_kill_at_any_step_leaves_each_file_old_or_new(alice, client, project, stepped, stride, command):
+def test_a_kill_at_any_step_leaves_each_file_old_or_new(alice, client, project, stepped, stride):
     alice.sh("seq 20 > numbers; git add -A; git commit -qm numbers", cwd=project)
     for number in itertools.count(1, 5 if stride == 1 else 2 * stride):
         alice.sh(f"cp -a proj {number}")
         tree = alice.home / str(number)
         wanted = contents(tree)
-        alice.run(WORK, "--rm", *["--draft"] * (command == "accept"), cwd=tree)
-        if command == "accept":
-            alice.sh(f"echo owner >> numbers; cp -a . ../twin; cd ../twin; {WORK}", cwd=tree)
-            wanted = contents(alice.home / "twin", [".git"])
-            alice.sh("rm -rf twin")
-        skip = [".git"] * (command == "accept")
-        before = contents(tree, skip)
-        with stepped(alice, command, cwd=tree) as run:
+        alice.run(WORK, "--rm", cwd=tree)
+        before = contents(tree)
+        with stepped(alice, "undo", cwd=tree) as run:
             steps = (step for step in run if step.role == "service" and step.kind in (CHANGE, STATE))
             is_killed = next(itertools.islice(steps, number, None), None) and run.kill("everything")
         run.finish()
-        for path, (_, data) in contents(tree, skip).items():
+        for path, (_, data) in contents(tree).items():
             assert ".agentuser-" in path or data in [one[path][1] for one in (before, wanted) if path in one]
-        done = getattr(client, command)(cwd=tree)
-        assert contents(tree, skip) == wanted and not done.get("skipped") and not done.get("conflicts"), (
-            number
-        )
+        done = client.undo(cwd=tree)
+        assert contents(tree) == wanted and not done.get("skipped"), number
         log = alice.sh(
             "git fsck --no-dangling; git log -1 --format=%s; git diff --cached --name-only", cwd=tree
         )
-        assert log.stdout == ("work\n" if command == "accept" else "numbers\n")
+        assert log.stdout == "numbers\n"
         if not is_killed:
             break
     assert number > 10

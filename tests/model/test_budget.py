@@ -24,6 +24,12 @@ def test_past_the_limit_the_crowded_folder_is_closed_with_the_grants_in_it():
     assert budget.trim(kept | found, "/p", ["/p", "/p/data/keys/7"]) == kept
 
 
+def test_every_owner_only_file_is_covered_or_else_its_folder_is():
+    some, many = (secrets((f"/p/mail/{n}" for n in range(count)), guards.PRIVATE) for count in (2500, 6000))
+    assert budget.trim(some, "/p", ["/p"]) == some
+    assert budget.trim(many, "/p", ["/p"]) == secrets(["/p/mail"], guards.CROWDED)
+
+
 def test_no_shape_leaves_a_secret_open_or_too_many_guards():
     shapes = (
         [f"/p/{number}.pem" for number in range(6000)],

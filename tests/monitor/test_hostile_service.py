@@ -392,6 +392,25 @@ def test_a_node_is_made_only_for_a_listed_device_that_the_owner_can_open(host_po
     shutil.rmtree("/dev/listed")
 
 
+def test_a_service_gets_one_group_of_change_events_and_can_mark_only_what_it_may_read(monitor, refused):
+    refused(op.OpenChangeEvents())
+    monitor.ask(op.PrepareSession())
+    group = monitor.keep(monitor.open(op.OpenChangeEvents())[0])
+    refused(op.OpenChangeEvents())
+
+    def mark(flags, events, path):
+        def as_service():
+            credentials.become(65534, 65534)
+            fanotify.mark(group, flags, events, path)
+
+        return process.attempt(as_service)
+
+    moves = fanotify.FAN_MOVE_SELF
+    assert mark(0, moves, "/home") == 0
+    assert mark(0, moves, layout.AUDIT_DIR) and mark(fanotify.FAN_MARK_FILESYSTEM, moves, "/home")
+    assert mark(0, fanotify.FAN_OPEN_PERM, "/home")
+
+
 def test_a_service_never_gets_the_group_that_reads_what_others_open(monitor, refused, mine):
     refused(op.ReachOpenChecker())
     monitor.ask(op.PrepareSession())

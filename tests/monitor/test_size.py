@@ -31,8 +31,8 @@ if sys.orig_argv[-1].endswith("/agentuser-helper"):
 # A new one needs its checks, a row in docs/security.md and a case in test_hostile_service.py.
 OPERATIONS = """
     AddAccount AwaitSession ChangeInodes ChangeMounts CheckHost Connect CountUids EmptyHome EndProcesses
-    EndSession GiveFile OpenAuditLog OpenFile OpenMemoryMap PrepareSession ReachOpenChecker Record
-    RemoveAccount ReserveUid SetRedirects StartGateway StartSession StopGateway ViewProcesses
+    EndSession GiveFile OpenAuditLog OpenChangeEvents OpenFile OpenMemoryMap PrepareSession ReachOpenChecker
+    Record RemoveAccount ReserveUid SetRedirects StartGateway StartSession StopGateway ViewProcesses
 """
 
 

@@ -68,7 +68,10 @@ def same_content(left: Snapshot, one: FileEntry, right: Snapshot, other: FileEnt
         return one.size <= _MAX_WITH_HOLES and all(map(bytes.__eq__, left.chunks(one), right.chunks(other)))
     if one.digest != other.digest and min(one.digest, other.digest) >= 0:
         return False
-    return all(map(bytes.__eq__, left.stored(one), right.stored(other)))
+    # An agent can forge a digest, so equal ones decide only where a copy is damaged.
+    return all(map(bytes.__eq__, left.stored(one), right.stored(other))) or (
+        one.digest == other.digest >= 0 and not (left.is_intact(one) and right.is_intact(other))
+    )
 
 
 class GitFolders:

@@ -99,6 +99,13 @@ def open_by_force(folder: int, name: str, flags: int) -> int:
         os.close(handle)
 
 
+def holds_folder(fd: int, name: str) -> bool:
+    try:
+        return stat.S_ISDIR(os.lstat(name, dir_fd=fd).st_mode)
+    except OSError:
+        return False
+
+
 def _attribute(fd: int, name: str) -> bytes:
     return _value(fd, name) if name in _attribute_names(fd) else b""  # an exception costs more
 

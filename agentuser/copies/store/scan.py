@@ -23,7 +23,7 @@ from agentuser.copies.store.entry_reader import (
     ReadOptions,
     left_out,
 )
-from agentuser.copies.store.reading import FOLDER, MAX_DEPTH, ProgressMeter
+from agentuser.copies.store.reading import FOLDER, MAX_DEPTH, ProgressMeter, holds_folder
 from agentuser.copies.store.snapshot_store import Pack, SnapshotStore
 from agentuser.copies.store.snapshots import (
     CTIMES,
@@ -327,7 +327,7 @@ class Scanner:
         if not is_whole:
             if not self.options.after_session:
                 raise OverBudget("files")
-            subfolders = [name for name in known if _is_folder(fd, name)]
+            subfolders = [name for name in known if holds_folder(fd, name)]
             listed = list(known.difference(subfolders))
         return sorted(listed), tuple(sorted(subfolders)), is_whole
 
@@ -397,10 +397,3 @@ class Scanner:
             if self.reader.size > self.options.max_size:
                 raise OverBudget("size")
         self.meter.at(self.files)
-
-
-def _is_folder(fd: int, name: str) -> bool:
-    try:
-        return stat.S_ISDIR(os.lstat(name, dir_fd=fd).st_mode)
-    except OSError:
-        return False

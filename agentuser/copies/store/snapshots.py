@@ -219,6 +219,13 @@ class Snapshot:
                 place += length
             yield bytes(chunk)
 
+    def start_of(self, entry: FileEntry | None, size: int = 16) -> bytes:
+        """Enough to tell what kind of file it is, unchecked. Nothing if it was not kept."""
+        if entry is None or entry.offset < 0 or (entry.extents and entry.extents[0][0]):
+            return b""
+        pack, offset = self.locate(entry)
+        return os.pread(pack.fd, min(size, entry.stored_size), offset)
+
     def is_intact(self, entry: FileEntry) -> bool:
         """Whether a kept content is as it was stored. Without a digest, one that is all zeros is not."""
         digest, size, is_blank = 0, 0, entry.size > 0

@@ -2,7 +2,7 @@
 
 import itertools
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypedDict
 
@@ -12,7 +12,6 @@ from agentuser.copies.store.closed import PathKinds
 from agentuser.copies.store.compare import GitFolders, PathChange
 from agentuser.copies.store.snapshots import (
     FILES,
-    SUBFOLDERS,
     Snapshot,
 )
 from agentuser.copies.store.tree_paths import absolute, join
@@ -20,7 +19,7 @@ from agentuser.git import repository
 from agentuser.git.refs import is_object
 from agentuser.git.repository import Repository
 from agentuser.linux import opening
-from agentuser.model import names
+from agentuser.model import budget, names
 from agentuser.protocol.copies import Branch
 from agentuser.tree import name_lists
 
@@ -29,13 +28,19 @@ FOUND_BY_COMPARING = ("symlink", "build", "executable")  # handback notes these 
 
 _MAX_TEXT = 256 << 10  # of the risks' paths, which stay in the state file
 _MAX_BRANCHES = 1000
+_MAX_LOST = 100
 _MAX_ASKED = 20  # branches for which git is asked what was lost
+
+Refs = tuple[dict[str, str], dict[str, str]]
 
 
 class Summary(TypedDict, total=False):
     risks: list[tuple[str, str, str]]  # path, kind and detail
     branches: list[Branch]
+    changed: int
     deleted: int
+    commits: int
+    lost: list[tuple[str, str]]  # what was destroyed and cannot come back, and why
 
 
 def top_of(root: str, snapshot: Snapshot) -> str:
@@ -45,13 +50,14 @@ def top_of(root: str, snapshot: Snapshot) -> str:
 def shown(before: Snapshot, after: Snapshot) -> Iterator[PathChange]:
     """The changes to list: not git's own files, nor a folder that only came or went with its contents."""
     repositories = GitFolders(before, after)
+    parents = [{folder.rpartition("/")[0] for folder in side.folders if folder} for side in (before, after)]
     for change in compare.changes(before, after):
         inside = repositories.split(change.path)
         if inside and not (change.is_folder and not inside[1] and (not change.old or not change.new)):
             continue
         if change.is_folder and not (change.old and change.new) and not inside:
             record = (before if change.old else after).folders[change.path]
-            if record[FILES] or record[SUBFOLDERS]:
+            if record[FILES] or change.path in parents[not change.old]:
                 continue
         if not (change.new and change.new.left_out == snapshots.CLOSED and not change.old):
             yield change
@@ -64,11 +70,19 @@ def of_session(
     after: Snapshot,
     findings: Sequence[tuple[str, str, str]],
     asks_git: bool = True,
+    refs: Mapping[str, Refs] | None = None,
+    others_commits: Collection[str] = (),
 ) -> tuple[int, Summary]:
-    """The number of changes that an undo could take back, and what `review` and `run` say of them."""
+    """The number of changes that an undo could take back, and what `review` and `run` say of them.
+
+    `refs` has those of a git folder without the session's changes and with them, where its files do not tell.
+    """
     top, repositories = top_of(root, before), GitFolders(before, after)
-    count = deleted = 0
-    touched: dict[str, bool] = {}  # git folders, and whether they lost an object
+    count = changed = deleted = commits = 0
+    gone, refs = list[tuple[str, str]](), refs or {}
+    touched = {
+        git: False for git, (old, new) in refs.items() if old != new
+    }  # git folders, and whether they lost an object
     for change in compare.changes(before, after):
         if inside := repositories.split(change.path):
             lost = change.old is not None and not change.is_folder and inside[1].startswith("objects/")
@@ -77,6 +91,9 @@ def of_session(
         elif change.old or not change.is_unseen:
             count += 1
             deleted += change.new is None and not change.is_folder
+            changed += change.new is not None and not change.is_folder
+            if change.old and change.old.left_out and len(gone) < _MAX_LOST:
+                gone.append((budget.shorten(absolute(top, change.path)), change.old.left_out))
     found: Summary = {}
     known_risks = [
         one for one in findings if one[1] not in FOUND_BY_COMPARING and not _in_build_dir(top, after, one)
@@ -86,15 +103,16 @@ def of_session(
             len(path) + len(detail) for path, _, detail in sorted(risks, key=_length)
         )
         found["risks"] = sorted(risks, key=_length)[: max(sum(size <= _MAX_TEXT for size in sizes), 1)]
-    moved = [
-        branch
-        for git, lost_objects in sorted(touched.items())
-        for branch in _branches(absolute(top, git), before, after, git, lost_objects, asks_git)
-    ]
+    moved: list[Branch] = []
+    for git, lost_objects in sorted(touched.items()):
+        sides = refs.get(git) or (compare.refs(before, git), compare.refs(after, git))
+        moved += _branches(absolute(top, git), before, after, git, sides, lost_objects, asks_git)
+        if asks_git and sides[0] and "/worktrees/" not in f"/{git}":
+            commits += len(_new_commits(absolute(top, git), sides).difference(others_commits))
     if moved:
         found["branches"] = moved[:_MAX_BRANCHES]
-    if deleted:
-        found["deleted"] = deleted
+    if changed or deleted or commits or gone:
+        found |= {"changed": changed, "deleted": deleted, "commits": commits, "lost": gone}
     return count, found
 
 
@@ -153,10 +171,20 @@ def _stays_inside(top: str, snapshot: Snapshot, path: str) -> bool:
         return False
 
 
+def _new_commits(folder: str, sides: Refs) -> set[str]:
+    old, new = (
+        {value for name, value in side.items() if is_object(value) and name != "refs/stash"} for side in sides
+    )
+    given = "".join([*(f"{value}\n" for value in new - old), *(f"^{value}\n" for value in old)]).encode()
+    asked = "rev-list", "--ignore-missing", "--max-count=100000", "--stdin"
+    said = Repository(folder).ask(*asked, given=given, seconds=5) if new - old else None
+    return set((said or b"").decode().split())
+
+
 def _branches(
-    folder: str, before: Snapshot, after: Snapshot, git: str, lost_objects: bool, asks_git: bool
+    folder: str, before: Snapshot, after: Snapshot, git: str, sides: Refs, lost_objects: bool, asks_git: bool
 ) -> Iterator[Branch]:
-    old, new = compare.refs(before, git), compare.refs(after, git)
+    old, new = sides
     kept = {value for value in new.values() if is_object(value)}
     others = "".join(f"^{value}\n" for value in kept)
     asked = 0

@@ -41,6 +41,11 @@ def expire(ctx: Context, everything: bool = False) -> list[Checkpoint]:
     return gone
 
 
+def drop_damaged(ctx: Context) -> list[Checkpoint]:
+    copies.delete_checkpoints(ctx.store, rows := checkpoints.damaged(ctx))
+    return rows
+
+
 def sweep_all(ctx: Context) -> None:
     """Delete all that no checkpoint needs, such as what a crash has left."""
     for name in snapshot_store.every(ctx.places, "checkpoints"):
