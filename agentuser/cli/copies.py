@@ -84,7 +84,8 @@ def _print_diff(result: copies.DiffResult, stat: bool) -> None:
             output.say(
                 f"{what}: {', '.join(named[:_NAMED])}" + f" and {count - _NAMED:,} more" * (count > _NAMED)
             )
-    if left := [f"{output.short(item['path'])} ({item['reason']})" for item in result["left_out"]]:
+    if result["left_out_is_news"]:
+        left = [f"{output.short(item['path'])} ({item['reason']})" for item in result["left_out"]]
         rest = f" and {len(left) - _NAMED:,} more (--json lists them)" * (len(left) > _NAMED)
         output.say(f"left out: {', '.join(left[:_NAMED])}{rest}")
 

@@ -1,7 +1,9 @@
 """`diff` and `checkpoints`."""
 
+import json
 import os
 import stat
+import zlib
 
 from agentuser.context import Context
 from agentuser.copies import choose, moved, snapshot_pairs
@@ -15,7 +17,7 @@ from agentuser.errors import Error
 from agentuser.model import lines, units
 from agentuser.protocol import requests
 from agentuser.protocol.copies import CheckpointInfo, CheckpointsResult, DiffResult, FileDiff, StepInfo
-from agentuser.store import copies
+from agentuser.store import copies, notices_shown
 
 MAX_LISTED = 20_000
 MAX_TEXT = 4 << 20  # of one file
@@ -36,6 +38,7 @@ def diff(ctx: Context, request: requests.Diff) -> DiffResult:
         "file_count": 0,
         "branches": [],
         "left_out": [],
+        "left_out_is_news": False,
         "others": [],
         "other_count": 0,
     }
@@ -67,6 +70,9 @@ def diff(ctx: Context, request: requests.Diff) -> DiffResult:
                 and len(result["left_out"]) < _MAX_LEFT_OUT
             ):
                 result["left_out"].append({"path": path, "reason": why})
+    if result["left_out"]:
+        key = f"left out {zlib.crc32(json.dumps(result['left_out']).encode())}"
+        result["left_out_is_news"] = bool(paths) or notices_shown.is_news(ctx.store, key)
     result["files"].sort(key=lambda item: item["path"])
     return result
 

@@ -76,6 +76,7 @@ class DiffResult(Chosen):
     file_count: int
     branches: list[Branch]
     left_out: list[Reason]
+    left_out_is_news: bool  # paths were named, or no earlier `diff` has listed the same
     others: list[str]  # what was changed from outside the session meanwhile
     other_count: int
 

@@ -54,6 +54,7 @@ def test_review_shows_deletions_and_is_quiet_about_a_venv_and_a_build(alice, pro
         ln -s /usr/bin/python3 env/bin/python; install /dev/null env/bin/pip; install /dev/null out/app
         sed -i s/x/y/ Makefile; echo edit > tool.new; cat tool.new > tool; rm tool.new"""
     assert alice.run(script, "--rm", cwd=project).stderr == "agentuser: 1 file changed; see agentuser diff\n"
+    assert ["left out: env" in alice.au("diff", cwd=project).stderr for _ in range(2)] == [True, False]
     found = alice.json("review", cwd=project)
     assert (found["risks"], relative(found["files"], project)) == ([], {"tool"})
     assert "12 files deleted; see" in alice.run("rm -r many", "--rm", cwd=project).stderr

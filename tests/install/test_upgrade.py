@@ -137,7 +137,8 @@ def test_two_owners_state_of_0_2_opens_whole_with_checkpoints_and_drafts(fresh_h
     assert f"install {layout.INSTALL}" in upgrade(fresh_host).stdout
     assert "system.posix_acl_default" not in os.listxattr(outside / "in")
     for view in before:  # the one field whose value the upgrade changes
-        for grant in (grant for shown in view for grant in shown.get("grants", ())):
+        holders = [one for shown in view for one in (shown, *shown.get("agents", ()))]
+        for grant in (grant for holder in holders for grant in holder.get("grants", ())):
             grant["no_inherit"] = True
     assert differences(before, [views(user, ("checkpoints",)) for user in owners]) == []
 
