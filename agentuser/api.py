@@ -12,14 +12,16 @@ such as `results.GrantResult`.
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple, TypedDict, Unpack
 
 from agentuser.client import doctor, everyone, launch
 from agentuser.client.asking import AskingMethods
 from agentuser.client.converge import converge
 from agentuser.client.copies import CopyMethods
+from agentuser.client.joined_process import JoinedProcess
 from agentuser.client.net import NetMethods
+from agentuser.client.open_session import Session, held_open
 from agentuser.client.paths import absolute
 from agentuser.client.results import (
     AppliedChange,
@@ -45,9 +47,12 @@ __all__ = [
     "DestroyAllResult",
     "DoctorResult",
     "Error",
+    "JoinedProcess",
     "ProfileInfo",
     "ProfileSummary",
     "RunOptions",
+    "Session",
+    "SessionOptions",
     "Throwaway",
     "copies",
     "results",
@@ -64,17 +69,17 @@ class Completed(NamedTuple):
     stderr: bytes | None
 
 
-class RunOptions(TypedDict, total=False):
+class SessionOptions(TypedDict, total=False):
     """The options of `agentuser run`, under the same names. They last for that run."""
 
     grants: Mapping[str, str]
     net: Sequence[str]
-    publish: Sequence[int]
+    publish: Sequence[int | str]
     tokens: Sequence[str]
     profiles: Sequence[str]
     env: Mapping[str, str]
     cwd: StrPath | None
-    timeout: str | None
+    timeout: units.Duration | None
     memory: str | None
     max_procs: int | None
     cpus: float | None
@@ -85,6 +90,9 @@ class RunOptions(TypedDict, total=False):
     sign: bool
     draft: bool
     checkpoint: bool | None
+
+
+class RunOptions(SessionOptions, total=False):
     input: bytes | None
     capture_output: bool
 
@@ -97,7 +105,12 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
     """
 
     def create(
-        self, name: str, *, profiles: Sequence[str] = (), ttl: str | None = None, dry_run: bool = False
+        self,
+        name: str,
+        *,
+        profiles: Sequence[str] = (),
+        ttl: units.Duration | None = None,
+        dry_run: bool = False,
     ) -> results.CreateResult:
         """Make an agent, or set the profiles and lifetime of one that exists."""
         self._check_profiles(profiles)
@@ -140,7 +153,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         rights: str,
         *,
         agent: str = DEFAULT_AGENT,
-        ttl: str | None = None,
+        ttl: units.Duration | None = None,
         include_private: bool = False,
         unprotect: Sequence[str] = (),
         traverse: bool = False,
@@ -288,6 +301,14 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
                 file.seek(0)
             return Completed(code, *(file.read() if capture else None for file in memory[1:]))
 
+    def session(
+        self, *, agent: str | None = None, rm: bool = False, **options: Unpack[SessionOptions]
+    ) -> AbstractContextManager[Session]:
+        """A session for the length of a `with` block, with one checkpoint. It ends if this process dies."""
+        cwd, rest = options.get("cwd"), {key: value for key, value in options.items() if key != "cwd"}
+        run = launch.RunSettings((), agent, rm, cwd=os.fspath(cwd) if cwd else None, idle=True, **rest)  # type: ignore[arg-type]
+        return held_open(self, run)
+
     @contextmanager
     def throwaway(
         self,
@@ -295,7 +316,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         *,
         net: Sequence[str] = (),
         profiles: Sequence[str] = (),
-        ttl: str = "1d",
+        ttl: units.Duration = "1d",
     ) -> Iterator["Throwaway"]:
         """A fresh agent for the length of a `with` block. If we are killed in it, `ttl` removes the agent."""
         name = f"tmp-{os.urandom(4).hex()}"
@@ -319,6 +340,9 @@ class Throwaway(NamedTuple):
     def run(self, command: Sequence[str] = (), **options: Unpack[RunOptions]) -> Completed:
         return self.client.run(command, agent=self.name, **options)
 
+    def session(self, **options: Unpack[SessionOptions]) -> AbstractContextManager[Session]:
+        return self.client.session(agent=self.name, **options)
 
-def _seconds(duration: str | None) -> int | None:
+
+def _seconds(duration: units.Duration | None) -> int | None:
     return None if duration is None else units.parse_duration(duration)

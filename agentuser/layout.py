@@ -1,5 +1,6 @@
 """Where agentuser keeps its files on a host."""
 
+import os
 import sys
 
 GROUP = "agentuser"
@@ -37,6 +38,10 @@ DATA_DIR = __file__.rpartition("/")[0] + "/data"
 def home_of(user: str) -> str:
     """Inside a folder of root's, so that no chmod by the agent opens its home to anyone else."""
     return f"{AGENTS_DIR}/{user}/home"
+
+
+def shell() -> str:
+    return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 
 
 def python_command(module: str) -> list[str]:

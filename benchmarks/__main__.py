@@ -30,6 +30,7 @@ ROWS = {
     "reflinks": copies.reflinks,
     "inside": sessions.inside,
     "beside": sessions.beside,
+    "join": sessions.join,
     "tunnel": network.tunnel,
     "swap": network.swap,
     "memory": memory.memory,

@@ -2,11 +2,14 @@
 
 import functools
 import itertools
+import json
 import os
 import pwd
 import subprocess
 import time
 from pathlib import Path
+
+import psutil
 
 from agentuser import layout
 from benchmarks.measure import OURS, Line, expect, in_turns, part, timed
@@ -241,3 +244,58 @@ def beside(stage, rounds):
         for process in (*owners, *agents, *churn):
             process.communicate()
     user.sh("rm -rf beside* churn", cwd=tree)
+
+
+_HARNESS = """import json, os, statistics, subprocess, time, psutil
+from agentuser.api import Client
+def ms(run):
+    began = time.perf_counter()
+    run(["true"], check=True)
+    return (time.perf_counter() - began) * 1000
+def held():
+    every = psutil.Process().children(recursive=True)
+    ours = [p for p in every if p.name() in ("agentuser-run", "agentuser-init")]
+    print(json.dumps([os.getpid(), *(p.pid for p in ours)]), flush=True)
+    input()
+with Client().session(rm=True, checkpoint=False) as session:
+    pairs = [(ms(session.run), ms(subprocess.run)) for _ in range(500)]
+    print(json.dumps([statistics.median(side) for side in zip(*pairs)]))
+    held()
+    for _ in range(10_000): ms(session.run)
+    held()"""
+
+
+def join(stage, rounds):
+    """`true` in a session that is running: by `exec`, and by `session.run` in turns with `subprocess.run`.
+
+    Growth is that of the Python process, the supervisor and init together, after a first 500 commands.
+    """
+    user, project = stage.user, stage.user.home / "proj"
+    native = next(PEERS.glob("codex/node_modules/@openai/codex-*/vendor/*/bin/codex"), "codex")
+    name = user.au("run", "--rm", "--detach", cwd=project).stdout.strip()
+    wrappers = {
+        OURS: (layout.LAUNCHER, "exec", "--"),
+        "codex": (native, "sandbox", "-c", 'sandbox_mode="workspace-write"', "--"),
+    }
+    found = in_turns(rounds or 21, {key: _true(stage, words, project) for key, words in wrappers.items()})
+    stage.au("stop", name)
+    yield Line(
+        "`exec -- true`", "ms", found[OURS], "`codex sandbox`, its binary", found["codex"], at_most=0.6
+    )
+
+    harness = user.spawn(f"{layout.INSTALL}/bin/python", "-c", _HARNESS, cwd=project)
+    ours, theirs = json.loads(harness.stdout.readline())
+    yield Line('`session.run(["true"])`', "ms", ours, "`subprocess.run`", theirs, at_most=3)
+
+    def held():
+        processes = [psutil.Process(pid) for pid in json.loads(harness.stdout.readline())]
+        expect(len(processes) == 3, "the supervisor or init was not found")
+        time.sleep(0.5)
+        figures = sum(p.memory_info().rss for p in processes) / (1 << 20), sum(p.num_fds() for p in processes)
+        print(file=harness.stdin, flush=True)
+        return figures
+
+    before, after = held(), held()
+    harness.communicate()
+    yield Line("Memory's growth over 10,000 commands", "MiB", after[0] - before[0], at_most=2)
+    yield Line("Descriptors' growth over 10,000 commands", "more", after[1] - before[1], at_most=0)

@@ -155,7 +155,7 @@ def _sockets(store: Store, agent: Agent) -> set[str]:
 
 def _open_outlets(store: Store, agent: Agent) -> set[str]:
     labels = {traffic.host_outlet(grant.rule) for grant in traffic.net_grants(store, agent.uid)}
-    labels |= {traffic.port_outlet(port) for port, _ in traffic.published(store, agent.uid)}
+    labels |= {traffic.port_outlet(pair.host) for pair, _ in traffic.published(store, agent.uid)}
     labels |= _sockets(store, agent)
     held = tokens.of_agent(store, agent.uid)
     labels |= {secrets.outlet(secret.name) for _, secret in held if secret.hosts}

@@ -17,6 +17,7 @@ from agentuser.cli import (
     grants,
     host,
     inside,
+    joining,
     net,
     options,
     output,
@@ -40,10 +41,14 @@ _RUN = """Run a command, or a shell, as an agent.
 Options last for this run. The exit code is the command's own, 128+N for signal N, 124 for
 --timeout, 125 for a failure of agentuser's, and 126 or 127 as in a shell.
 """
+_EXEC = """Run another command, or a shell, in a running session.
+
+It has the session's files, network, tokens and limits, and ends with it. The exit codes are `run`'s.
+"""
 
 
 _GROUPS = {
-    "Every day": "run approve ask diff undo accept review show why",
+    "Every day": "run exec approve ask diff undo accept review show why",
     "Giving and taking access": "grant deny revoke net secret token stop",
     "Agents": "create list ps log exposure checkpoints reset destroy profile",
     "Looking after the host": "apply sync gc doctor setup",
@@ -79,8 +84,9 @@ def build() -> click.Command:
     group = typer.main.get_command(app)
     assert isinstance(group, click.Group)
     running = _described(run.SYNTAX, "command", "[--] [COMMAND]...", _RUN)
+    joined = _described(joining.SYNTAX, "command", "[--] [COMMAND]...", _EXEC)
     asking = _described(inside.SYNTAX, "what", "HOST[:PORT] | PATH RIGHTS", inside.HELP)
-    group.commands = {"run": running, **group.commands, "ask": asking}
+    group.commands = {"run": running, "exec": joined, **group.commands, "ask": asking}
     options.attach(group)
     return group
 

@@ -1,4 +1,4 @@
-"""The `agentuser` command. `run` is dispatched before anything heavy is imported."""
+"""The `agentuser` command. `run` and `exec` are dispatched before anything heavy is imported."""
 
 import gc
 import os
@@ -8,7 +8,7 @@ from agentuser.cli.parser import Option, Syntax, WantsHelp
 from agentuser.client import spawn
 from agentuser.errors import Error
 
-_WITHOUT_MONITOR = ("setup", "doctor", "profile")
+_WITHOUT_MONITOR = ("setup", "doctor", "profile", "exec")
 _BEFORE_THE_COMMAND = Syntax(
     "agentuser",
     Option("--agent", "NAME", short="-a", may_be_empty=True),
@@ -43,6 +43,13 @@ def main() -> int:
                 os._exit(run.main(arguments[1:]))  # nothing is buffered, and tearing Python down takes 10 ms
             except WantsHelp:
                 arguments = ["run", "--help"]
+        if command == "exec":
+            from agentuser.cli import joining
+
+            try:
+                os._exit(joining.main(arguments[1:]))
+            except WantsHelp:
+                arguments = ["exec", "--help"]
         if {"revoke", "deny", "stop"}.intersection(arguments[:2]):
             from agentuser.cli import early_send
 
@@ -76,5 +83,5 @@ def _options_last(arguments: list[str]) -> list[str]:
     except Error:
         return arguments  # typer reports it
     leading = [name if name == "--json" else f"{name}={value}" for name, (value,) in given.items()]
-    cut = 1 if rest[:1] == ["run"] else rest.index("--") if "--" in rest else len(rest)
+    cut = 1 if rest[:1] in (["run"], ["exec"]) else rest.index("--") if "--" in rest else len(rest)
     return [*rest[:cut], *leading, *rest[cut:]]

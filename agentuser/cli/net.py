@@ -7,11 +7,15 @@ import typer
 from agentuser.cli import output
 from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
 from agentuser.model.names import DEFAULT_AGENT, agent_option
+from agentuser.model.ports import PortPair
 from agentuser.protocol import results
 from agentuser.quoting import quote
 
 Host = Annotated[str, typer.Argument(metavar="HOST[:PORT]", help="A host, a pattern or a URL.")]
-Port = Annotated[int, typer.Argument(metavar="PORT", help="The port that the agent's server listens on.")]
+Port = Annotated[
+    str,
+    typer.Argument(metavar="[HOST_PORT:]PORT", help="The agent's server's port, and yours if that differs."),
+]
 Local = Annotated[bool, typer.Option("--local", help="Let the name lead to a private or loopback address.")]
 
 commands = typer.Typer(
@@ -89,7 +93,8 @@ def publish(
     """Make the agent's server reachable on this machine's loopback."""
     result = output.client(owner).publish(port, agent=agent, accept_exposure=accept_exposure, dry_run=dry_run)
     verb = "is already" if not result["changed"] else "would be" if dry_run else "is now"
-    text = f"port {port} of {result['agent']} {verb} at http://localhost:{port} while a session runs"
+    text = f"port {result['session_port']} of {result['agent']} {verb} at http://localhost:{result['port']}"
+    text += " while a session runs"
     output.emit(result, as_json, lambda _: output.line(text))
 
 
@@ -104,7 +109,7 @@ def unpublish(
     """Close a published port and its connections."""
     result = output.client(owner).unpublish(port, agent=agent, dry_run=dry_run)
     state = "was not published" if not result["changed"] else "would be closed" if dry_run else "is closed"
-    output.emit(result, as_json, lambda _: output.line(f"port {port} of {result['agent']} {state}"))
+    output.emit(result, as_json, lambda _: output.line(f"port {result['port']} of {result['agent']} {state}"))
 
 
 @commands.command("list")
@@ -112,7 +117,10 @@ def list_hosts(agent: AgentName = DEFAULT_AGENT, owner: OwnerName = None, as_jso
     """List the hosts that the agent may reach, and its published ports."""
     result = output.client(owner).net_list(agent=agent)
     rows = [(item["host"], "granted" + ", local" * item["local"] + _expiry(item)) for item in result["net"]]
-    rows += [(f"port {item['port']}", "published") for item in result["published"]]
+    rows += [
+        (f"port {PortPair(item['port'], item['session_port']).written}", "published")
+        for item in result["published"]
+    ]
     rows += [(host, f"token {token['secret']}") for token in result["tokens"] for host in token["hosts"]]
     rows += [
         ("port " * (item["kind"] == "port") + item["name"], f"profile {item['profile']}")

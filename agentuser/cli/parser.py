@@ -3,6 +3,8 @@
 Each such command declares a `Syntax`. `app.py` makes the command's help and completion from the same table.
 """
 
+import os
+
 from agentuser.errors import usage
 
 
@@ -82,3 +84,18 @@ class Syntax:
         from agentuser.model.tomlfile import nearest  # a launch does not need it
 
         return nearest(name, [one.name for one in self.options]) + " (the command's own go after --)"
+
+
+def number(option: str, text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise usage(f"{option} needs a whole number, not '{text}'")
+    return int(text)
+
+
+def variable(text: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    if not has_value and name not in os.environ:
+        raise usage(
+            f"--env {name}: you have no such variable to pass on", f"export it, or write --env {name}=VALUE"
+        )
+    return name, value if has_value else os.environ[name]

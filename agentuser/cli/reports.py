@@ -10,6 +10,7 @@ from agentuser.cli import output, tokens
 from agentuser.cli.options import AgentName, AnyAgent, Json, NameArgument, OwnerName
 from agentuser.model import fleet, hosts, units
 from agentuser.model.names import DEFAULT_AGENT
+from agentuser.model.ports import PortPair
 from agentuser.protocol import results
 
 
@@ -79,7 +80,13 @@ def _print_agent(agent: results.ShowResult) -> None:
     if agent["published"] or given("port"):
         _section(
             "Published ports",
-            [(str(item["port"]), _remarks([], None, item["session"])) for item in agent["published"]]
+            [
+                (
+                    str(PortPair(item["port"], item["session_port"]).written),
+                    _remarks([], None, item["session"]),
+                )
+                for item in agent["published"]
+            ]
             + given("port"),
         )
     if agent["tokens"]:
@@ -135,7 +142,14 @@ def ps(agent: AnyAgent = None, owner: OwnerName = None, as_json: Json = False) -
         for depth, p in _tree(one["processes"])
     ]
     header = ("agent", "owner", "pid", "cpu", "memory", "command")
-    output.emit({"agents": agents}, as_json, lambda _: output.table(header, rows, "no agent is running"))
+
+    def show(_: object) -> None:
+        output.table(header, rows, "no agent is running")
+        for one in agents:
+            for session in (session for session in one["sessions"] if session["output"]):
+                output.line(f"session {session['id']} of {one['name']} writes to {session['output']}")
+
+    output.emit({"agents": agents}, as_json, show)
 
 
 def _command(process: results.Process) -> str:

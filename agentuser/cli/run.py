@@ -1,10 +1,11 @@
 """`agentuser run`, parsed without typer, whose import would take as long as the launch itself."""
 
 import os
+from contextlib import suppress
 
 from agentuser.cli import messages
 from agentuser.cli.messages import bar
-from agentuser.cli.parser import Option, Syntax
+from agentuser.cli.parser import Option, Syntax, number, variable
 from agentuser.client.connection import Connection, Requester
 from agentuser.errors import Error, usage
 
@@ -14,13 +15,19 @@ SYNTAX = Syntax(
     Option(
         "--rm", "", "Use a fresh agent and destroy it afterwards. Without --grant it gets this folder, rwx."
     ),
+    Option(
+        "--detach", "", "Return once it is up, for `exec`. With no command it lasts until `stop`.", short="-d"
+    ),
     Option("--draft", "", "Work on a copy of this project, for `accept`. Makes the agent if need be."),
     Option("--checkpoint", "", "Take a checkpoint even over the budget, and do not start without one."),
     Option("--no-checkpoint", "", "Take none: the session cannot be undone."),
     Option("--grant", "PATH:RIGHTS", "Grant a path for this run.", repeats=True),
     Option("--net", "HOST", "Allow a host for this run.", repeats=True),
     Option(
-        "--publish", "PORT", "Let your browser reach this port of the agent's, for this run.", repeats=True
+        "--publish",
+        "[HOST_PORT:]PORT",
+        "Let your browser reach this port of the agent's, for this run.",
+        repeats=True,
     ),
     Option("--token", "SECRET", "Issue a token that lasts as long as this run.", repeats=True),
     Option("--profile", "P", "Apply a profile; see `agentuser profile list`.", repeats=True),
@@ -58,13 +65,13 @@ def main(arguments: list[str]) -> int:
             rm="--rm" in given,
             grants=dict(map(rights.split, given.get("--grant", []))),
             net=given.get("--net", []),
-            publish=[_number("--publish", port) for port in given.get("--publish", [])],
+            publish=given.get("--publish", []),
             tokens=given.get("--token", []),
             profiles=given.get("--profile", []),
-            env=dict(map(_variable, given.get("--env", []))),
+            env=dict(map(variable, given.get("--env", []))),
             timeout=one.get("--timeout"),
             memory=one.get("--memory"),
-            max_procs=_number("--max-procs", one["--max-procs"]) if "--max-procs" in given else None,
+            max_procs=number("--max-procs", one["--max-procs"]) if "--max-procs" in given else None,
             cpus=_cores(one["--cpus"]) if "--cpus" in given else None,
             sign="--sign" in given,
             bare="--bare" in given,
@@ -72,11 +79,16 @@ def main(arguments: list[str]) -> int:
             gpu="--gpu" in given,
             accept_exposure="--accept-exposure" in given,
             draft="--draft" in given,
+            detach="--detach" in given,
+            idle="--detach" in given and not command,
             checkpoint=False if "--no-checkpoint" in given else "--checkpoint" in given or None,
         )
-        stdin = os.open("/dev/null", os.O_RDONLY) if "--no-stdin" in given else 0
+        stdin = os.open("/dev/null", os.O_RDONLY) if "--no-stdin" in given or run.detach else 0
         client = Requester(one.get("--owner"), on_notice=messages.say, on_progress=bar.update)
-        return launch.launch(client, run, (stdin, 1, 2), connection)["code"]
+        result = launch.launch(client, run, (stdin, 1, 2), connection)
+        if "output" in result:
+            _say_detached(result["agent"], result["session"], result["output"])
+        return result["code"]
     except Error as error:
         messages.say(error.message, error.hint)
         return 2 if error.code == 2 else error.code if error.code > 125 else 125
@@ -84,10 +96,12 @@ def main(arguments: list[str]) -> int:
         bar.clear()
 
 
-def _number(option: str, text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10):
-        raise usage(f"{option} needs a whole number, not '{text}'")
-    return int(text)
+def _say_detached(agent: str, session: int, output: str) -> None:
+    """A script gets the agent's name, which it could not know under --rm."""
+    hint = f"join it with `agentuser exec -a {agent}`, and end it with `agentuser stop {agent}`"
+    messages.say(f"session {session} is running; its output goes to {output}", hint)
+    with suppress(OSError):
+        os.write(1, f"{agent}\n".encode())
 
 
 def _cores(text: str) -> float:
@@ -95,12 +109,3 @@ def _cores(text: str) -> float:
     if not (digits.isascii() and digits.isdigit() and len(text) < 10):
         raise usage(f"--cpus needs a number such as 2 or 0.5, not '{text}'")
     return float(text)
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, has_value, value = text.partition("=")
-    if not has_value and name not in os.environ:
-        raise usage(
-            f"--env {name}: you have no such variable to pass on", f"export it, or write --env {name}=VALUE"
-        )
-    return name, value if has_value else os.environ[name]

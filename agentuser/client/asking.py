@@ -12,7 +12,12 @@ class AskingMethods(Requester):
         return self._ask(ListRequests(agent))["requests"]
 
     def approve(
-        self, request: int, *, deny: bool = False, for_session: bool = False, ttl: str | None = None
+        self,
+        request: int,
+        *,
+        deny: bool = False,
+        for_session: bool = False,
+        ttl: units.Duration | None = None,
     ) -> ApproveResult:
         """Grant the request with that id, for good unless `for_session` or `ttl` says otherwise."""
         seconds = None if ttl is None else units.parse_duration(ttl)

@@ -1,6 +1,5 @@
 """Asking a service one thing."""
 
-import _thread
 import grp
 import os
 import pwd
@@ -98,7 +97,7 @@ class Connection:
         if wait:
             spawn.reap(self._pid)
         else:
-            _thread.start_new_thread(spawn.reap, (self._pid,))
+            spawn.reap_later(self._pid)
 
 
 _sent_ahead: list[tuple[Request[Noted], Connection]] = []

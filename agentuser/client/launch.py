@@ -4,19 +4,19 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from agentuser import layout
 from agentuser.client import git, relay, settings, spawn, tools
 from agentuser.client.caller import FrontEndUser
 from agentuser.client.connection import Connection, Requester
 from agentuser.client.paths import absolute, current
 from agentuser.errors import printable, usage
 from agentuser.git.outside_folders import OWN_FOLDER
-from agentuser.model import names, rights, units
+from agentuser.model import names, ports, rights, units
+from agentuser.model.environment import describing_terminal
 from agentuser.model.toolchains import COMMAND, TOOL, NeededPath
 from agentuser.protocol import requests
 from agentuser.protocol.results import RunResult
 
-# What describes the terminal and the language, and holds no secret.
-_KEPT = ("TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR", "LANG", "LANGUAGE", "TZ")
 _PROXIES = ("https_proxy", "http_proxy", "all_proxy", "no_proxy")
 
 
@@ -26,12 +26,12 @@ class RunSettings(NamedTuple):
     rm: bool = False
     grants: Mapping[str, str] = {}
     net: Sequence[str] = ()
-    publish: Sequence[int] = ()
+    publish: Sequence[ports.Port] = ()
     tokens: Sequence[str] = ()
     profiles: Sequence[str] = ()
     env: Mapping[str, str] = {}
     cwd: str | None = None
-    timeout: str | None = None
+    timeout: units.Duration | None = None
     memory: str | None = None
     max_procs: int | None = None
     bare: bool = False
@@ -42,10 +42,16 @@ class RunSettings(NamedTuple):
     checkpoint: bool | None = None
     cpus: float | None = None
     gpu: bool = False
+    idle: bool = False
+    detach: bool = False
 
 
 def launch(
-    client: Requester, run: RunSettings, fds: relay.Fds, connection: Connection | None = None
+    client: Requester,
+    run: RunSettings,
+    fds: relay.Fds,
+    connection: Connection | None = None,
+    on_up: relay.OnUp | None = None,
 ) -> RunResult:
     """The result has the command's exit code. `connection` may be one that is starting already."""
     connection, is_over = connection or Connection(client.owner), False
@@ -59,13 +65,15 @@ def launch(
             request.git_folders = _offer_git_folder(client, request, fds)
         connection.on_notice, connection.on_progress = client.on_notice, client.on_progress
         connection.send(request)
-        result, is_over = relay.Relay(connection, fds).run(), True
+        result, is_over = relay.Relay(connection, fds).run(on_up), True
     finally:
         # systemd kills what is left of a unit when its main process ends.
-        connection.close(wait=is_over and "INVOCATION_ID" in os.environ)
+        connection.close(wait=is_over and not run.detach and "INVOCATION_ID" in os.environ)
     if "code" not in result:  # the agent has profiles of its own
         agent = None if request.create else request.agent
-        return launch(client, run._replace(agent=agent, profiles=[*result["profiles"], *run.profiles]), fds)
+        return launch(
+            client, run._replace(agent=agent, profiles=[*result["profiles"], *run.profiles]), fds, on_up=on_up
+        )
     return result
 
 
@@ -92,25 +100,26 @@ def _request(run: RunSettings, owner: str | None, fds: relay.Fds) -> requests.Ru
         hosts = [parse(host).text for host in hosts]  # a pasted URL may hold a password
     cwd = os.path.realpath(absolute(run.cwd)) if run.cwd else current()
     caller, environment = FrontEndUser(owner), os.environ
-    kept = {k: v for k, v in environment.items() if k in _KEPT or (k.startswith("LC_") and k.isidentifier())}
     request = requests.Run(
         agent=names.check_agent(run.agent or names.DEFAULT_AGENT),
-        argv=list(run.command) or ["/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"],
+        argv=list(run.command) or [layout.shell()],
         cwd=cwd,
-        terminals=relay.terminals(fds),
-        joined=os.path.sameopenfile(fds[1], fds[2]),
+        terminals=[False] * 3 if run.idle or run.detach else relay.terminals(fds),
+        joined=run.detach or os.path.sameopenfile(fds[1], fds[2]),
         rm=run.rm,
         here=run.rm and not run.grants,
         profiles=list(run.profiles),
         grants={absolute(path): rights.show(rights.parse(letters)) for path, letters in run.grants.items()},
         hosts=hosts,
-        ports=list(run.publish),
+        ports=list(map(ports.parse, run.publish)),
         secrets=list(run.tokens),
-        env=kept | dict(run.env),
+        env=describing_terminal(environment) | dict(run.env),
         path=tools.search_path(),
         git=git.for_session(owners_git := git.read(cwd, caller), caller),
         proxy={k: v for k, v in environment.items() if k.lower() in _PROXIES},
-        timeout=None if run.timeout is None else units.parse_duration(run.timeout),
+        timeout=None if run.timeout is None else units.parse_seconds(run.timeout),
+        idle=run.idle,
+        detach=run.detach,
         memory=None if run.memory is None else units.parse_size(run.memory),
         max_procs=run.max_procs,
         cpu_percent=None if run.cpus is None else round(run.cpus * 100),

@@ -1,7 +1,7 @@
 """The network methods of `agentuser.api.Client`."""
 
 from agentuser.client.profiles import ProfileMethods
-from agentuser.model import hosts, units
+from agentuser.model import hosts, ports, units
 from agentuser.model.names import DEFAULT_AGENT
 from agentuser.model.traffic import FORBIDDEN
 from agentuser.protocol import requests, results
@@ -15,7 +15,7 @@ class NetMethods(ProfileMethods):
         host: str,
         *,
         agent: str = DEFAULT_AGENT,
-        ttl: str | None = None,
+        ttl: units.Duration | None = None,
         local: bool = False,
         accept_exposure: bool = False,
         dry_run: bool = False,
@@ -49,21 +49,25 @@ class NetMethods(ProfileMethods):
         return self._ask(requests.NetRevoke(agent=agent, host=hosts.parse(host).text, dry_run=dry_run))
 
     def publish(
-        self, port: int, *, agent: str = DEFAULT_AGENT, accept_exposure: bool = False, dry_run: bool = False
+        self,
+        port: ports.Port,
+        *,
+        agent: str = DEFAULT_AGENT,
+        accept_exposure: bool = False,
+        dry_run: bool = False,
     ) -> results.PublishResult:
         """Make the agent's server on `port` reachable at that port of the host's loopback.
 
-        Returns `changed`, `agent` and `port`.
+        "5174:5173" leads the host's 5174 to the session's 5173. Returns `changed`, `agent`, `port` and
+        `session_port`.
         """
-        return self._ask(
-            requests.Publish(agent=agent, port=port, accept_exposure=accept_exposure, dry_run=dry_run)
-        )
+        return self._ask(requests.Publish(agent, *ports.parse(port), accept_exposure, dry_run))
 
     def unpublish(
-        self, port: int, *, agent: str = DEFAULT_AGENT, dry_run: bool = False
+        self, port: ports.Port, *, agent: str = DEFAULT_AGENT, dry_run: bool = False
     ) -> results.UnpublishResult:
         """Close a published port and its connections. Returns `changed`, `agent` and `port`."""
-        return self._ask(requests.Unpublish(agent=agent, port=port, dry_run=dry_run))
+        return self._ask(requests.Unpublish(agent=agent, port=ports.parse(port).host, dry_run=dry_run))
 
     def net_list(self, *, agent: str = DEFAULT_AGENT) -> results.NetListResult:
         """Its hosts (`net`), `published` ports and `tokens`, and what each run gets `from_profiles`."""

@@ -15,7 +15,7 @@ from agentuser.client.connection import Requester
 from agentuser.client.results import ProfileInfo, ProfileSummary
 from agentuser.errors import Error, usage
 from agentuser.linux.opening import read_small
-from agentuser.model import credentials, lists, mcp, names, profiles, tomlfile
+from agentuser.model import credentials, lists, mcp, names, ports, profiles, tomlfile
 from agentuser.model.profiles import Profile
 from agentuser.model.toolchains import NeededAccess, is_too_wide
 from agentuser.protocol.requests import Run, RunKey
@@ -93,7 +93,7 @@ def add_to(request: Run, caller: FrontEndUser, profile: Profile, given: Iterable
     keys = [key for key in profile.keys if not set(key.env) & set(given)]
     request.env = env | dict(request.env)
     request.hosts = [*profile.hosts, *request.hosts]
-    request.ports = [*profile.publish, *request.ports]
+    request.ports = [*map(ports.parse, profile.publish), *request.ports]
     request.toolchains = list(dict.fromkeys(filter(None, folders)))
     request.keys = [entry for key in keys for entry in _key_entries(caller, key)]
     request.aliases = [key.env for key in profile.keys]

@@ -5,18 +5,19 @@ import os
 import select
 import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from agentuser.client.connection import Connection
-from agentuser.protocol.news import Asked, Over, Result, Stopped, Streams
-from agentuser.protocol.results import RunResult
+from agentuser.protocol.news import Asked, News, Over, Result, Stopped, Streams, Up
+from agentuser.protocol.wire import Channel
 
 if TYPE_CHECKING:
     from agentuser.client.terminal import Terminal
+    from agentuser.protocol.results import RunResult
 
 Fds = tuple[int, int, int]
 
 _CHUNK = 1 << 16
+_LAST_READS = 64  # empty any pipe or terminal; what comes later is from a process in the background
 _PASSED_ON = (
     signal.SIGINT,
     signal.SIGQUIT,
@@ -28,14 +29,25 @@ _PASSED_ON = (
 )
 
 
+OnUp = Callable[[Up, Channel], object]
+
+
+class NewsSource(Protocol):
+    channel: Channel
+
+    def step(self) -> News: ...
+
+
 def terminals(fds: Fds) -> list[bool]:
     return [os.isatty(fd) for fd in fds]
 
 
 class Relay:
-    def __init__(self, connection: Connection, fds: Fds) -> None:
+    def __init__(self, connection: NewsSource, fds: Fds, hands_back: bool = False) -> None:
+        self._hands_back = hands_back
         self.connection = connection
         self.fds = fds
+        self.still_open: list[int] = []  # outputs that something in the background may go on writing
         self.terminal: Terminal | None = None
         self._over, self._end = os.pipe()  # readable once the session has no processes left
         self._threads: list[_thread.LockType] = []
@@ -43,13 +55,17 @@ class Relay:
         self._suspending = False
         self._modes = _thread.allocate_lock()  # or one thread could save the raw modes that another has set
 
-    def run(self) -> RunResult:
+    def run(self, on_up: OnUp | None = None) -> "RunResult":
         """Returns the service's result, once all the output has been passed on."""
         connection, result = self.connection, None
         try:
             while not isinstance(news := connection.step(), Result):
                 if isinstance(news, Streams):
                     self._start(dict(zip(news.names, connection.channel.take_fds(), strict=True)))
+                elif isinstance(news, Up) and news.output:
+                    return {"code": 0, "agent": news.agent, "session": news.session, "output": news.output}
+                elif isinstance(news, Up) and on_up:
+                    on_up(news, connection.channel)
                 elif isinstance(news, Stopped):
                     self._suspend()
                 elif isinstance(news, Asked):
@@ -58,7 +74,7 @@ class Relay:
                     terminal.alert(news.text, self.terminal.screen if self.terminal else None)
                 elif isinstance(news, Over):
                     self._drain(news.code >= 124)
-            result = cast(RunResult, news.value)
+            result = cast("RunResult", news.value)
             return result
         finally:
             self._drain(result is None)
@@ -164,13 +180,19 @@ class Relay:
 
     def _copy_out(self, source: int, sink: int) -> None:
         """Pass on one output stream. Once our reader has gone, close it, so that the agent gets SIGPIPE."""
+        reads_left = _LAST_READS
         try:
-            while self._ready(source, select.POLLIN)[0] and (data := _read(source)) != b"":
+            while reads_left and (ready := self._ready(source, select.POLLIN))[0]:
+                reads_left -= self._hands_back and ready[1]
+                if (data := _read(source)) == b"":
+                    return
                 while data:
                     try:
                         data = data[os.write(sink, data) :]
                     except BlockingIOError:
                         select.select([], [sink], [])
+            if self._hands_back:
+                self.still_open.append(os.dup(source))
         finally:
             os.close(source)
 

@@ -32,7 +32,7 @@ class ProfileInfo(TypedDict):
     tools_from: Sequence[str]
     command: Sequence[str]
     hosts: Sequence[str]
-    publish: Sequence[int]
+    publish: Sequence[int | str]
     login_ports: Mapping[str, int]
     keys: list[KeyInfo]
     programs: Sequence[str]

@@ -1,6 +1,7 @@
 """Starting the monitor. This imports next to nothing, so that the monitor can load while we do."""
 
 import _socket
+import _thread
 import os
 import sys
 
@@ -49,9 +50,33 @@ def reap(pid: int) -> None:
         pass
 
 
+def reap_later(pid: int) -> None:
+    """It waits for its thread to start, since Python before 3.11.6 crashes if it exits just then."""
+    started = _thread.allocate_lock()
+
+    def work() -> None:
+        started.release()
+        reap(pid)
+
+    started.acquire()
+    _thread.start_new_thread(work, ())
+    started.acquire()
+
+
 def acting_for(owner: str | None) -> str | None:
     """The user that root acts for: the one that it names, or else the one who ran sudo."""
     return (owner or os.environ.get("SUDO_USER") or None) if os.geteuid() == 0 else None
+
+
+def owners_uid(owner: str | None) -> int:
+    """For a request that starts no monitor."""
+    if not (name := owner or acting_for(None)):
+        return os.geteuid()
+    from agentuser.monitor import owners  # only root, as a rule, names one
+
+    if (uid := owners.uid_of(name)) != os.geteuid() != 0:
+        raise Error("only root can act for another user", "leave out --owner, or use sudo")
+    return uid
 
 
 def not_set_up() -> Error:

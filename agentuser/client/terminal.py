@@ -1,6 +1,5 @@
 """The owner's terminal: its modes during a session, and alerts on it and on the desktop."""
 
-import _thread
 import fcntl
 import os
 import shutil
@@ -99,4 +98,4 @@ def alert(text: str, screen: int | None) -> None:
         quiet = [(os.POSIX_SPAWN_OPEN, fd, "/dev/null", os.O_RDWR, 0) for fd in range(3)]
         with suppress(OSError):
             pid = os.posix_spawn(program, [program, "--", "agentuser", body], os.environ, file_actions=quiet)
-            _thread.start_new_thread(spawn.reap, (pid,))
+            spawn.reap_later(pid)

@@ -61,7 +61,7 @@ class TokenMethods(ProfileMethods):
         secret: str,
         *,
         agent: str = "default",
-        ttl: str | None = None,
+        ttl: units.Duration | None = None,
         allow: Sequence[str] = (),
         reveal: bool = False,
         renew: bool = False,

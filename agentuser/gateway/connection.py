@@ -114,8 +114,8 @@ class RelayedConnection:
 class Inbound(RelayedConnection):
     """From the host's loopback to a published port."""
 
-    def serve(self, make_inside: Callable[[int], socket.socket]) -> None:
-        self._relay(self._dial(LOOPBACK, self.port, make_inside), self.client)
+    def serve(self, inside: int, make_inside: Callable[[int], socket.socket]) -> None:
+        self._relay(self._dial(LOOPBACK, inside, make_inside), self.client)
 
 
 class Outbound(RelayedConnection):

@@ -55,6 +55,7 @@ class Gateway:
         self._granted: dict[Rule, str] = {}
         self._tokens: dict[Rule, str] = {}
         self._published: dict[int, list[socket.socket]] = {}
+        self._inside: dict[int, int] = {}  # where each of those leads
         self._swap: Swap | None = None
         self._new = Allowance(NEW_BURST, NEW_PER_SECOND)
         self._open: dict[RelayedConnection, _Open] = {}
@@ -73,8 +74,10 @@ class Gateway:
         match self._channel.receive(ToGateway):
             case Configure() as settings:
                 answer = self._configure(settings)
-            case PublishPort(port=port, outlet=outlet):
-                self._publish(port, outlet)
+            case PublishPort(port=port, inside=inside, outlet=outlet):
+                self._inside[port] = inside
+                if self._channel.fds:
+                    self._publish(port, outlet)
             case Finish():
                 self._finish()
             case _:
@@ -179,7 +182,7 @@ class Gateway:
 
     def _admit_inbound(self, port: int, outlet: str, client: socket.socket) -> None:
         connection = Inbound(client, hosts.LOCALHOST, port, outlet)
-        self._begin(connection, functools.partial(connection.serve, self._make_inside))
+        self._begin(connection, functools.partial(connection.serve, self._inside[port], self._make_inside))
 
     def _begin(self, connection: RelayedConnection, serve: Callable[[], None]) -> None:
         with self._lock:

@@ -123,3 +123,16 @@ def attempt(work: Callable[[], object]) -> int:
         return 0
 
     return abs(os.waitstatus_to_exitcode(os.waitpid(fork(child), 0)[1]))
+
+
+def every() -> list[tuple[int, str, int]]:
+    """The pid, state and parent of each process in /proc."""
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb", 0) as file:
+                state, parent = file.read().rpartition(b")")[2].split()[:2]
+        except (OSError, ValueError):
+            continue
+        found.append((int(name), chr(state[0]), int(parent)))
+    return found

@@ -1,6 +1,15 @@
-"""What of the host's own environment stays out of a session."""
+"""What of the caller's and the host's environment comes into a session, and what stays out."""
+
+from collections.abc import Mapping
 
 HOSTS_FILES = ("/etc/environment", "/etc/security/pam_env.conf")  # which pam_env reads
+
+_DESCRIBING = ("TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR", "LANG", "LANGUAGE", "TZ")
+
+
+def describing_terminal(given: Mapping[str, str]) -> dict[str, str]:
+    """The variables that describe the terminal and the language, and hold no secret."""
+    return {k: v for k, v in given.items() if k in _DESCRIBING or (k.startswith("LC_") and k.isidentifier())}
 
 
 def stays_out(name: str, value: str) -> bool:

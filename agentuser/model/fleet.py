@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from agentuser.errors import Error, printable
-from agentuser.model import allow, hosts, issuers, names, rights, secrets, tomlfile, units
+from agentuser.model import allow, hosts, issuers, names, ports, rights, secrets, tomlfile, units
 
 Table = dict[str, Any]
 Shown = Mapping[str, Any]  # a result or a part of one, read by the names in this module's tables
@@ -129,6 +129,8 @@ def _agent(name: str, table: Table, where: str, resolve: Resolve) -> AgentPlan:
                 if entries[kind].setdefault(key, entry) != entry:
                     raise Error(f"{key} is there twice, with different settings", "keep one")
 
+    if len({ports.parse(port).host for port in entries[PUBLISH]}) < len(entries[PUBLISH]):
+        raise Error(f"{where}: one host port is published twice", "keep one")
     for path in entries[DENY]:
         if path in entries[PATH]:
             raise Error(f"{where}: {path} is both granted and denied", "keep one")
@@ -162,10 +164,9 @@ def _entries(kind: str, value: Any, where: str) -> Iterator[tuple[Any, Settings]
         return
     for entry in value if isinstance(value, list) else [value]:
         if kind == PUBLISH:
-            port = int(entry) if isinstance(entry, str) and entry.isdecimal() and len(entry) < 6 else entry
-            if type(port) is not int:
-                raise Error("must be a list of ports", "for example: publish = [3000]")
-            yield hosts.check_port(port), {}
+            if type(entry) not in (int, str):
+                raise Error("must be a list of ports", 'for example: publish = [3000, "5174:5173"]')
+            yield ports.parse(entry).written, {}
         elif kind == DENY:
             if not isinstance(entry, str):
                 raise Error("must be a list of paths", 'for example: deny = ["proj/deploy"]')
@@ -231,10 +232,11 @@ def plan_of(shown: Shown) -> AgentPlan:
             (PATH, "grants", "path", ["rights", *(key for key in _ENTRIES[PATH][1] if key != "no_inherit")]),
             (DENY, "denies", "path", []),
             (NET, "net", "host", [*_ENTRIES[NET][1]]),
-            (PUBLISH, "published", "port", []),
             (TOKEN, "tokens", "secret", [*_ENTRIES[TOKEN][1]]),
         )
     }
+    lasting = (item for item in shown["published"] if not item["session"])
+    entries[PUBLISH] = {ports.PortPair(item["port"], item["session_port"]).written: {} for item in lasting}
     sensitive = any(entry.get("sensitive") for entry in entries[PATH].values())
     exposed = sensitive and any(entries[kind] for kind in OUTLETS)
     return AgentPlan(shown["name"], shown["owner"], settings(shown, ["ttl", "profiles"]), exposed, entries)

@@ -1,5 +1,6 @@
 """Profiles: named bundles of what a program needs in a session. Parsing and combining, without I/O."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from agentuser.errors import Error
 from agentuser.model import hosts, names, secrets, tomlfile
+from agentuser.model.ports import PortPair
 from agentuser.model.toolchains import is_too_wide
 
 T = TypeVar("T")
@@ -33,7 +35,7 @@ class Profile(NamedTuple):
     tools_from: Sequence[str] = ()  # like `include`, but without their hosts, keys and switches
     command: Sequence[str] = ()
     hosts: Sequence[str] = ()
-    publish: Sequence[int] = ()
+    publish: Sequence[int | str] = ()
     login_ports: Mapping[
         str, int
     ] = {}  # published while there is no key, and the agent's home lacks this file
@@ -87,7 +89,9 @@ def parse(name: str, raw: bytes, source: str) -> Profile:
         tools_from=each("tools_from", _profile_name),
         command=each("command", str),
         hosts=each("hosts", lambda text: hosts.parse(text).text),
-        publish=[_port(port, f"{source}: publish") for port in (ports if type(ports) is list else [ports])],
+        publish=[
+            _published(port, f"{source}: publish") for port in (ports if type(ports) is list else [ports])
+        ],
         login_ports=entries("login_ports", _home_file, lambda inner, key, where: _port(inner[key], where)),
         keys=keys,
         programs=each("programs", lambda text: names.check_name(text.replace("+", "x"), "program") and text),
@@ -184,6 +188,13 @@ def _text(table: dict[str, Any], key: str, where: str) -> str:
     if not isinstance(value, str) or "\0" in value:
         raise Error(f"{where}: '{key}' must be a string", "put its value, and a name with dots, in quotes")
     return value
+
+
+def _published(value: object, where: str) -> int | str:
+    """A number, or "HOST_PORT:SESSION_PORT"."""
+    if not (isinstance(value, str) and re.fullmatch(r"[0-9]{1,5}:[0-9]{1,5}", value)):
+        return _port(value, where)
+    return PortPair(*(_port(int(part), where) for part in value.split(":"))).written
 
 
 def _port(value: object, where: str) -> int:

@@ -5,14 +5,25 @@ import time
 
 from agentuser.errors import usage
 
+Duration = str | float
+
 LONGEST = 3650 * 86400
 
 SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 PREFIXES = "KMGT"
 
 
-def parse_duration(text: str) -> int:
-    """Seconds, from forms such as 90s, 15m, 1h30m and 7d."""
+def parse_duration(given: Duration) -> int:
+    """In whole seconds, rounded up."""
+    return -int(-parse_seconds(given) // 1)
+
+
+def parse_seconds(text: Duration) -> float:
+    """From a number, or from forms such as 90s, 15m, 1h30m and 7d."""
+    if not isinstance(text, str):
+        if type(text) is bool or not isinstance(text, int | float) or not 0 < text <= LONGEST:
+            raise usage(f"{text!r:.60} is not a duration", "give more than 0 seconds, and at most ten years")
+        return text
     compact = "".join(text.lower().split())
     if len(compact) > 40 or not re.fullmatch(r"([0-9]+[wdhms])+", compact):
         raise usage(f"'{text[:60]}' is not a duration", "write it like 90s, 15m, 1h30m or 7d")

@@ -49,6 +49,8 @@ class Network:
         policy = session.ctx.policy
         self._limits = hosts.HostLimits(policy.forbidden_hosts, policy.allow_any_host)
         self._redirected = False
+        self._inside: dict[int, int] = {}  # each published port, and the session's that it leads to
+        self._inside_sent: dict[int, int] = {}
         self._granted: Outlets = []
         self._tokens: Outlets = []
         self._ports: dict[int, list[socket.socket]] = {}  # those that are bound; emptied once handed over
@@ -116,11 +118,12 @@ class Network:
     def _bind_ports(self) -> None:
         session = self._session
         rows = traffic.published(session.ctx.store, session.agent.uid)
-        wanted = {
-            port
-            for port, run in rows
+        self._inside = {
+            port: inside
+            for (port, inside), run in rows
             if run in (None, session.record.id) and not session.has_lost("port", port)
         }
+        wanted = self._inside.keys()
         for port in self._ports.keys() - wanted:
             self._release(self._ports.pop(port))
         taken = set()
@@ -177,8 +180,10 @@ class Network:
         recorder.outlets |= {label for _, label in self._tokens + self._granted}
         recorder.outlets |= set(map(traffic.port_outlet, self._ports))
         for port, socks in self._ports.items():
-            if socks:
-                gateway.send(PublishPort(port, traffic.port_outlet(port)), [sock.fileno() for sock in socks])
+            if socks or self._inside[port] != self._inside_sent[port]:
+                order = PublishPort(port, self._inside[port], traffic.port_outlet(port))
+                gateway.send(order, [sock.fileno() for sock in socks])
+                self._inside_sent[port] = order.inside
                 self._release(socks)
         settings = self._granted, self._tokens, sorted(self._ports)
         if settings == self._in_force and swap is None:

@@ -10,6 +10,7 @@ from agentuser.errors import Error, usage
 from agentuser.linux import sockets
 from agentuser.model import addresses, hosts, lifetimes, names, secrets, units
 from agentuser.model.hosts import Rule
+from agentuser.model.ports import PortPair
 from agentuser.model.records import Agent
 from agentuser.model.traffic import FORBIDDEN, NEEDS_LOCAL, NOT_GRANTED
 from agentuser.protocol import requests, results
@@ -76,28 +77,28 @@ def revoke(ctx: Context, request: requests.NetRevoke) -> results.NetRevokeResult
 
 def publish(ctx: Context, request: requests.Publish) -> results.PublishResult:
     agent, port = request.agent, request.port
-    _check_publishable(port)
+    _check_publishable(pair := PortPair(port, request.inside))
     found = ctx.existing(agent, request.dry_run)
-    standing = [number for number, session in _ports(ctx, found) if session is None]
-    changed = port not in standing
+    standing = [one for one, session in _ports(ctx, found) if session is None]
+    changed = pair not in standing
     if changed:
-        _check_room(len(standing) + 1, MAX_PORTS, "published ports", "unpublish one first")
+        _check_room(len({port, *dict(standing)}), MAX_PORTS, "published ports", "unpublish one first")
         if found:
             exposure.check_outlet(ctx, found, request.accept_exposure)
     if changed and not request.dry_run:
-        if port not in dict(_ports(ctx, found)):
+        if all(one.host != port for one, _ in _ports(ctx, found)):
             _warn_if_taken(ctx, port)
         found = found or accounts.ensure(ctx, agent)
-        traffic.publish(ctx.store, found.uid, None, port)
+        traffic.publish(ctx.store, found.uid, None, pair)
         control.refresh(ctx, found)
-    return {"agent": agent, "changed": changed, "port": port}
+    return {"agent": agent, "changed": changed, "port": port, "session_port": pair.inside}
 
 
 def unpublish(ctx: Context, request: requests.Unpublish) -> results.UnpublishResult:
     port = request.port
     hosts.check_port(port)
     found = ctx.existing(request.agent, request.dry_run)
-    changed = port in dict(_ports(ctx, found))
+    changed = any(one.host == port for one, _ in _ports(ctx, found))
     if found and changed and not request.dry_run:
         traffic.unpublish(ctx.store, found.uid, port)
         control.refresh(ctx, found)
@@ -166,7 +167,7 @@ def allow_for_run(
     agent: Agent,
     session_id: int,
     hosts: Sequence[str],
-    ports: Sequence[int],
+    ports: Sequence[PortPair],
     accept_exposure: bool,
 ) -> None:
     if not (hosts or ports):
@@ -184,14 +185,17 @@ def allow_for_run(
     with ctx.store:
         for rule in rules:
             traffic.add_net_grant(ctx.store, agent.uid, NetGrant(rule, session_id, None, expires))
-        for port in set(ports):
+        for port in ports:
             traffic.publish(ctx.store, agent.uid, session_id, port)
 
 
 def describe(store: Store, agent: Agent) -> Reach:
     return {
         "net": [_shown(grant) for grant in traffic.net_grants(store, agent.uid)],
-        "published": [{"port": port, "session": run} for port, run in traffic.published(store, agent.uid)],
+        "published": [
+            {"port": pair.host, "session_port": pair.inside, "session": run}
+            for pair, run in traffic.published(store, agent.uid)
+        ],
     }
 
 
@@ -199,7 +203,7 @@ def _grants(ctx: Context, agent: Agent | None) -> list[NetGrant]:
     return traffic.net_grants(ctx.store, agent.uid) if agent else []
 
 
-def _ports(ctx: Context, agent: Agent | None) -> list[tuple[int, int | None]]:
+def _ports(ctx: Context, agent: Agent | None) -> list[tuple[PortPair, int | None]]:
     return traffic.published(ctx.store, agent.uid) if agent else []
 
 
@@ -234,8 +238,8 @@ def _check_room(wanted: int, most: int, what: str, hint: str) -> None:
         raise Error(f"an agent can have at most {most:,} {what}", hint)
 
 
-def _check_publishable(port: int) -> None:
-    if hosts.check_port(port) < 1024:
+def _check_publishable(pair: PortPair) -> None:
+    if (port := min(map(hosts.check_port, pair))) < 1024:
         raise usage(f"an agent cannot listen on port {port}", "serve and publish a port from 1024 up")
 
 

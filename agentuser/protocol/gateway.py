@@ -56,9 +56,10 @@ class Configure(ToGateway, tag="Configure"):
 
 
 class PublishPort(ToGateway, tag="PublishPort"):
-    """Brings the listeners on the host's loopback."""
+    """Brings the listeners on the host's loopback, unless it only changes `inside`."""
 
     port: int
+    inside: int
     outlet: str
 
 

@@ -31,7 +31,8 @@ class NetGrantInfo(TypedDict):
 
 
 class PortInfo(TypedDict):
-    port: int
+    port: int  # on the host
+    session_port: int
     session: int | None
 
 
@@ -55,6 +56,7 @@ class SessionInfo(TypedDict):
     command: str
     bare: bool
     nested: bool
+    output: str | None  # the file of a detached session's
 
 
 class Pending(TypedDict):

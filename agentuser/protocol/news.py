@@ -24,6 +24,15 @@ class Streams(News, tag="Streams"):
     names: list[str]
 
 
+class Up(News, tag="Up"):
+    """The command is running, and others can join it."""
+
+    owner: int
+    agent: str
+    session: int
+    output: str  # of a detached session, which has no more to say
+
+
 class Stopped(News, tag="Stopped"):
     """The command was suspended."""
 

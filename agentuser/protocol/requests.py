@@ -6,6 +6,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from agentuser.model.ports import PortPair
 from agentuser.model.toolchains import LeftOutCredential, NeededAccess, NeededPath
 from agentuser.protocol import asking, copies, results
 from agentuser.protocol.wire import AnyText, Message
@@ -123,6 +124,7 @@ class NetRevoke(Request[results.NetRevokeResult], tag="NetRevoke"):
 class Publish(Request[results.PublishResult], tag="Publish"):
     agent: str
     port: int
+    inside: int  # the port in the session
     accept_exposure: bool = False
     dry_run: bool = False
 
@@ -205,7 +207,7 @@ class Run(Request[results.RunResult], tag="Run"):
     profiles: Sequence[str] = ()  # those that the caller has applied already
     grants: Mapping[str, str] = {}
     hosts: Sequence[str] = ()
-    ports: Sequence[int] = ()
+    ports: Sequence[PortPair] = ()
     secrets: Sequence[str] = ()
     keys: Sequence[RunKey] = ()
     aliases: Sequence[Sequence[str]] = ()  # groups of variables that name the same key
@@ -227,7 +229,9 @@ class Run(Request[results.RunResult], tag="Run"):
     links: Sequence[str] = ()  # symlinks to folders, to be there in the session too
     store: str = ""  # where the owner's pnpm store is, and the session is to have one of its own
     git_folders: Sequence[str] = ()  # granted rw, for as long as the agent lasts
-    timeout: int | None = None
+    idle: bool = False  # run no command, and wait for others to join
+    detach: bool = False
+    timeout: float | None = None
     memory: int | None = None
     max_procs: int | None = None
     cpu_percent: int | None = None

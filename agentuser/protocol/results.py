@@ -180,12 +180,13 @@ class NetRevokeResult(Changed):
     tokens: list[str]
 
 
-class PublishResult(Changed):
+class UnpublishResult(Changed):
     agent: str
-    port: int
+    port: int  # on the host
 
 
-UnpublishResult = PublishResult
+class PublishResult(UnpublishResult):
+    session_port: int
 
 
 class Attempt(TypedDict):
@@ -309,6 +310,7 @@ class RunResult(Noted, total=False):
     code: int
     agent: str
     session: int
+    output: str  # the file of a detached session's
     profiles: list[str]
 
 

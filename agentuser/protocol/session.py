@@ -1,5 +1,6 @@
 """What a session's supervisor says to its init, and to the owner's other services."""
 
+import os
 from typing import Literal, NamedTuple
 
 from agentuser.protocol.wire import AnyText, Message
@@ -20,7 +21,7 @@ class Answer(Message, tag="Answer"):
 class Command(Opening, tag="Command"):
     """The command to run, which ends the opening. A bare session's brings a descriptor of its folder."""
 
-    argv: list[str]
+    argv: list[str]  # empty for a session that only waits for commands to join it
     cwd: str
     stays: bool  # in the folder that came along, if it cannot reach `cwd` by its path
     defaults: dict[str, str]  # the environment that PAM may override
@@ -36,11 +37,22 @@ class Command(Opening, tag="Command"):
     groups: list[int]  # the owner's
 
 
-class Signal(Message, tag="Signal"):
-    """To init. The first is 0, which starts the command."""
+class ToInit(Message):
+    """From the supervisor, once the command is ready."""
+
+
+class Signal(ToInit, tag="Signal"):
+    """The first is 0, which starts the command."""
 
     number: int
     to_all: bool = False  # SIGSTOP for every process, and then SIGCONT for those that this has stopped
+
+
+class Joined(ToInit, tag="Joined"):
+    """Comes with a socket, on which a caller waits. See `join.py`."""
+
+    program: str
+    cwd: str  # empty for the session's
 
 
 class InitEvent(Message):
@@ -67,8 +79,22 @@ class CannotRun(InitEvent, tag="CannotRun"):
     errno: int
 
 
+class CannotEnter(InitEvent, tag="CannotEnter"):
+    errno: int
+
+
+class Running(InitEvent, tag="Running"):
+    pid: int
+
+
 class Exited(InitEvent, tag="Exited"):
-    code: int
+    code: int  # as a shell gives it
+    signal: int = 0  # that killed it
+
+    @classmethod
+    def of(cls, status: int) -> "Exited":
+        code = os.waitstatus_to_exitcode(status)
+        return cls(code) if code >= 0 else cls(128 - code, -code)
 
 
 class NeedsChmodServer(InitEvent, tag="NeedsChmodServer"):

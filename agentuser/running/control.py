@@ -56,6 +56,12 @@ def is_alive(ctx: Context, session: int) -> bool:
     return False
 
 
+def output_of(ctx: Context, session: int) -> str | None:
+    """The file that a detached session writes."""
+    path = ctx.places.output(session)
+    return path if os.path.exists(path) else None
+
+
 def running(ctx: Context, agent: int | None = None) -> list[SessionRecord]:
     return [one for one in sessions.every(ctx.store) if agent in (None, one.agent) and is_alive(ctx, one.id)]
 

@@ -8,8 +8,16 @@ from contextlib import ExitStack, suppress
 from agentuser import layout
 from agentuser.linux.fsuid import AsService
 from agentuser.linux.opening import read_small
-from agentuser.model import environment
+from agentuser.model import acl, environment
+from agentuser.model.rights import R, W
 from agentuser.running.mounts import Mounts
+
+
+def open_to(owner: int, path: str, rights: int, others: int = 0) -> None:
+    """Let the owner at one of the service's files in /run. Call it as the service."""
+    entries = acl.Acl(rights | R | W, others, others, rights, ((owner, rights),))
+    with suppress(OSError):  # on a /run without ACLs only root gets there
+        os.setxattr(path, acl.ACCESS, acl.encode(entries))
 
 
 class SessionFiles:

@@ -26,6 +26,7 @@ from agentuser.service.recover import recover, recover_all
 from agentuser.session import limits
 from agentuser.session.ask_server import AskServerLink
 from agentuser.session.handle import SessionHandle
+from agentuser.session.joins import Joins
 from agentuser.session.live_mounts import LiveMounts
 from agentuser.session.recorder import RecorderLink
 from agentuser.session.supervisor import Supervisor
@@ -80,8 +81,16 @@ class Launch:
         self.unmet = [need for need in wanted if not self._in_view(need.path)]
         self.explained = False  # why the command may not be found
         self.recorder = RecorderLink(self.session, copies, self.view.opens)
+        self.joins = Joins(self.session, handle.init, lambda: self.view.plan)
         self.supervisor = Supervisor(
-            self.session, ctx.channel, handle, self.limits, self.view, self.recorder, self._start_chmod_server
+            self.session,
+            ctx.channel,
+            handle,
+            self.limits,
+            self.view,
+            self.recorder,
+            self.joins,
+            self._start_chmod_server,
         )
         self.view.opens.is_over = lambda: self.supervisor.code is not None
 
@@ -128,6 +137,7 @@ class Launch:
             "",
             "",
         )
+        self.joins.close(code if session.ending else KILLED, reason)
         handle.finish()
         supervisor.caller.tell(Over(code))  # the caller passes on the last output before we speak
         if reason:
@@ -162,7 +172,7 @@ class Launch:
             folder += [os.open(command.cwd, os.O_PATH | os.O_DIRECTORY)] if command.stays else []
         except OSError:
             pass
-        self.supervisor.start(command, folder)
+        self.supervisor.start(command, folder, self.request.detach)
         for fd in folder:
             os.close(fd)
 
@@ -206,7 +216,7 @@ class Launch:
             ctx.notice(f"{request.cwd} is not granted, so the agent starts in its own home", hint)
         holders = {names.parent(path) for path, mount in plan.mounts.items() if mount.granted}
         shown = [p for p in request.path if p.startswith("/") and (self._in_view(p) or p in holders)]
-        defaults = {"SHELL": "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"}
+        defaults = {"SHELL": layout.shell()}
         defaults |= {"TMPDIR": "/dev/shm"} if request.read_all else {}
         defaults |= {} if record.bare else {"XDG_RUNTIME_DIR": f"/run/user/{agent.uid}"}
         environment = {
@@ -236,7 +246,7 @@ class Launch:
                 filter(None, (settings.get(name), briefing.note(session, plan.grants)))
             )
         return Command(
-            argv=request.argv,
+            argv=[] if request.idle else request.argv,
             cwd=cwd,
             stays=bool(record.bare),
             defaults=defaults,

@@ -82,6 +82,7 @@ def _sessions(ctx: Context, agent: Agent) -> list[results.SessionInfo]:
             "command": session.command,
             "bare": bool(session.bare),
             "nested": bool(session.nested),
+            "output": control.output_of(ctx, session.id),
         }
         for session in control.running(ctx, agent.uid)
     ]

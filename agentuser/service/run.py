@@ -11,6 +11,7 @@ from agentuser.errors import Error, usage
 from agentuser.grants import granting, needs
 from agentuser.linux import process
 from agentuser.model import names, rights
+from agentuser.model.ports import PortPair
 from agentuser.model.records import DEVICE, Agent, SessionRecord
 from agentuser.network import requests as network
 from agentuser.protocol.requests import Run
@@ -91,7 +92,7 @@ def _prepare(
             folder.note_shorthand(ctx)
             if request.create and not rm:
                 ctx.notice(f"made the agent {name}, which keeps its login and history for this folder")
-        command = os.path.basename(request.argv[0])[:100]
+        command = "(none)" if request.idle else os.path.basename(request.argv[0])[:100]
         record = SessionRecord(
             0, agent.uid, os.getpid(), time.time(), None, command, request.bare, request.nested
         )
@@ -128,7 +129,7 @@ def _provide(
     if request.read_all:
         _check_no_outlet(ctx, agent)
     run_keys = tokens.issue_for_run(ctx, agent, record.id, request.secrets, request.keys, accept)
-    ports = [*request.ports, *_login_ports(ctx, request, agent, handle)]
+    ports = [*request.ports, *(PortPair(port, port) for port in _login_ports(ctx, request, agent, handle))]
     network.allow_for_run(ctx, agent, record.id, request.hosts, ports, accept)
     granting.renew_sockets(ctx, agent)
     for target, letters in wanted:
@@ -149,6 +150,8 @@ def _provide(
 def _check(ctx: Context, request: Run) -> None:
     if not request.argv or not request.argv[0] or len(request.terminals) != 3:
         raise usage("there is no command to run", "give one after --")
+    if request.detach and (any(request.terminals) or not request.joined):
+        raise usage("a detached session has no terminal, and one file for its output")
     for name in (*request.env, *(name for group in request.aliases for name in group)):
         names.check_variable(name)
     ctx.policy.check_session(request.bare, request.nested, request.read_all, ctx.owner.uid)

@@ -4,13 +4,10 @@ It is imported inside the session's view, where Python's own library may be miss
 use only the modules that the PAM holder has loaded already.
 """
 
-import errno
-import fcntl
 import os
 import resource
 import select
 import signal
-import termios
 
 from agentuser.linux import process
 from agentuser.model.environment import stays_out
@@ -21,16 +18,21 @@ from agentuser.protocol.session import (
     Command,
     Exited,
     HomeHas,
+    Joined,
     NoFolder,
     Opening,
-    Ready,
+    Running,
     Signal,
     Suspended,
+    ToInit,
 )
 from agentuser.protocol.wire import Channel
-from agentuser.session import pause
+from agentuser.session import command, keeper, pause
 from agentuser.session.chmod_intercept import ChmodIntercept
+from agentuser.session.command import RunningCommand
 from agentuser.session.home import fill, keep_current
+
+_ENDS_AN_IDLE_ONE = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 def main(to_service: int, home: str, from_pam: dict[str, str]) -> int:
@@ -42,18 +44,14 @@ def main(to_service: int, home: str, from_pam: dict[str, str]) -> int:
     if not isinstance(spec, Command):
         return 125
     for folder in channel.take_fds():  # the way there may be closed to the agent
-        _change_folder(folder)
+        command.change_folder(folder)
     os.umask(spec.umask)
     if spec.cores:
         os.sched_setaffinity(0, spec.cores)
     limits = resource.getrlimit(resource.RLIMIT_NPROC)
     soft, hard = (spec.max_tasks if old < 0 else min(old, spec.max_tasks) for old in limits)
     resource.setrlimit(resource.RLIMIT_NPROC, (soft, hard))
-    outer, inner = _streams(spec)
-    channel.send(Ready(list(outer)), list(outer.values()))
-    for number, fd in enumerate(inner):
-        os.dup2(fd, number)
-    process.close_other_fds([channel.fileno()])
+    command.open_streams(channel, spec.terminals, spec.joined)
     if channel.receive(Signal) is None:  # the caller sets up the terminal first
         return 125
     from_pam = {name: value for name, value in from_pam.items() if not stays_out(name, value)}
@@ -61,117 +59,70 @@ def main(to_service: int, home: str, from_pam: dict[str, str]) -> int:
     return 0
 
 
-def _streams(spec: Command) -> tuple[dict[str, int], list[int]]:
-    """Our ends by name, and the agent's three. The agent owns them, so `> /dev/stdout` works."""
-    outer: dict[str, int] = {}
-    inner: list[int] = []
-    terminal = -1
-    if any(spec.terminals):
-        outer["terminal"], terminal = os.openpty()
-        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
-    for name, is_terminal in zip(("stdin", "stdout", "stderr"), spec.terminals, strict=True):
-        if is_terminal:
-            fd = terminal
-        elif name == "stderr" and spec.joined:
-            fd = inner[1]
-        else:
-            read, write = os.pipe()
-            fd, outer[name] = (read, write) if name == "stdin" else (write, read)
-        inner.append(fd)
-    return outer, inner
-
-
 def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str, str]) -> None:
-    wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
     intercept = ChmodIntercept.start(spec.owner, spec.groups, channel)
-    command = process.fork(lambda: _execute(spec, channel, home, environment))
-    try:
-        os.setpgid(command, command)
-    except OSError:
-        pass  # it was quicker
-    null = os.open("/dev/null", os.O_RDWR)
-    for number, is_terminal in enumerate(spec.terminals):
-        if not is_terminal:
-            os.dup2(null, number)  # so that a pipe closes when the command closes it
-    stopped: list[int] = []
+    running = RunningCommand(
+        spec.argv, environment, spec.terminals, channel, lambda: _prepare(spec, channel, home, environment)
+    )
+    starting, paused = [running.progress], list[int]()
     while True:
         readable, _, _ = select.select(
-            [wake, channel.fileno(), *(intercept.fds() if intercept else ())], [], []
+            [running.wake, channel.fileno(), *starting, *(intercept.fds() if intercept else ())], [], []
         )
         if intercept:
             intercept.attend(readable)
-        if wake in readable:
-            os.read(wake, 4096)
-            _reap(channel, command, command in stopped)
-        if channel.fileno() in readable:
-            if (message := channel.receive(Signal)) is None:
+        if starting and starting[0] in readable:
+            starting.clear()
+            if running.has_started():
+                channel.tell(Running(running.pid))
+        for status in running.reap() if running.wake in readable else ():
+            if os.WIFSTOPPED(status):
+                if running.pid not in paused:
+                    channel.tell(Suspended())
+            elif spec.argv or status:
+                channel.tell(Exited.of(status))
+        match channel.receive(ToInit) if channel.fileno() in readable else ToInit():
+            case None:
                 return
-            if not message.to_all:
-                _signal(command, message.number)
-            elif message.number == signal.SIGSTOP:
-                stopped += pause.stop_all()
+            case Signal(number=signal.SIGSTOP, to_all=True):
+                paused += pause.stop_all()
                 channel.tell(AllStopped())
-            else:
-                pause.go_on(stopped)
+            case Signal(to_all=True):
+                pause.go_on(paused)
+            case Signal(number=number) if spec.argv:
+                running.signal(number)
+            case Signal(number=number) if number in _ENDS_AN_IDLE_ONE:
+                channel.tell(Exited(0))
+            case Joined() as joined:
+                _admit(joined, channel.take_fds()[0], spec, home, environment)
 
 
-def _signal(command: int, number: int) -> None:
-    try:
-        (os.killpg if os.getpgid(command) == command else os.kill)(command, number)
-    except OSError:
-        pass
-
-
-def _reap(channel: Channel, command: int, is_paused: bool) -> None:
-    try:
-        while (event := os.waitpid(-1, os.WNOHANG | (0 if is_paused else os.WUNTRACED)))[0]:
-            if event[0] == command and os.WIFSTOPPED(event[1]):
-                channel.tell(Suspended())
-            elif event[0] == command:
-                code = os.waitstatus_to_exitcode(event[1])
-                channel.tell(Exited(code if code >= 0 else 128 - code))
-    except ChildProcessError:
-        pass
-
-
-def _execute(spec: Command, channel: Channel, home: str, environment: dict[str, str]) -> int:
-    signal.set_wakeup_fd(-1)
-    os.setpgid(0, 0)
-    if any(spec.terminals):
-        signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTTOU})
-        os.tcsetpgrp(spec.terminals.index(True), os.getpid())
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+def _prepare(spec: Command, channel: Channel, home: str, environment: dict[str, str]) -> int:
     keep_current(home, spec.settings)
     fill(home, spec.home_files)
-    if not _change_folder(spec.cwd) and not spec.stays:
+    if not _enter_folder(spec, home, environment):
         channel.tell(NoFolder())
-        _change_folder(home)
-        environment["PWD"] = home
-    program = spec.argv[0]
-    folders = (
-        [""] if "/" in program else [f"{folder or '.'}/" for folder in environment.get("PATH", "").split(":")]
-    )
-    failure = errno.ENOENT
-    for path in (folder + program for folder in folders):
-        try:
-            try:
-                os.execve(path, spec.argv, environment)
-            except OSError as error:
-                if error.errno != errno.ENOEXEC:
-                    raise
-                os.execve("/bin/sh", ["sh", path, *spec.argv[1:]], environment)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR) and ("/" in program or os.path.isfile(path)):
-                failure = error.errno or failure
-    channel.tell(CannotRun(failure))
-    return 127 if failure == errno.ENOENT else 126
+    return 0
 
 
-def _change_folder(path: str | int) -> bool:
+def _enter_folder(spec: Command, home: str, environment: dict[str, str]) -> bool:
+    """False if it has to be the home instead."""
+    if not command.change_folder(spec.cwd) or spec.stays:
+        return True
+    command.change_folder(home)
+    environment["PWD"] = home
+    return False
+
+
+def _admit(joined: Joined, to_caller: int, spec: Command, home: str, environment: dict[str, str]) -> None:
+    def keep() -> int:
+        _enter_folder(spec, home, environment)
+        return keeper.main(to_caller, joined, environment)
+
+    caller = Channel.on(os.dup(to_caller))
     try:
-        os.chdir(path)
-    except OSError:
-        return False
-    return True
+        process.fork(keep)
+    except OSError as error:
+        caller.tell(CannotRun(error.errno or 0))
+    caller.close()
+    os.close(to_caller)

@@ -21,7 +21,7 @@ _SLACK = 16  # the kernel's limit is this much above ours, so that we see ours c
 
 
 class RunLimits(NamedTuple):
-    timeout: int
+    timeout: float
     memory: int
     max_procs: int
     cpu_percent: int

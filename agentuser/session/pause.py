@@ -4,6 +4,8 @@ import os
 import signal
 import time
 
+from agentuser.linux import process
+
 _PATIENCE = 2.0  # seconds for one that is inside a system call
 _STILL = "TtZX"  # the states of a process that is stopped or has ended
 
@@ -14,7 +16,7 @@ def stop_all() -> list[int]:
     others, deadline = {os.getpid()}, time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         running = {
-            pid: parent for pid, state, parent in _processes() if state not in _STILL and pid not in others
+            pid: parent for pid, state, parent in process.every() if state not in _STILL and pid not in others
         }
         if not running:
             break
@@ -36,16 +38,3 @@ def go_on(stopped: list[int]) -> None:
             os.kill(stopped.pop(), signal.SIGCONT)
         except OSError:
             pass
-
-
-def _processes() -> list[tuple[int, str, int]]:
-    """The pid, state and parent of each in the session's PID namespace."""
-    found = []
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb", 0) as file:
-                state, parent = file.read().rpartition(b")")[2].split()[:2]
-        except (OSError, ValueError):
-            continue
-        found.append((int(name), chr(state[0]), int(parent)))
-    return found

@@ -8,10 +8,11 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from agentuser.errors import Error
 from agentuser.protocol.loop_channel import LoopChannel
-from agentuser.protocol.news import Stopped, Streams
+from agentuser.protocol.news import Stopped, Streams, Up
 from agentuser.protocol.recorder import RecorderOrder
 from agentuser.protocol.session import (
     AllStopped,
@@ -27,6 +28,7 @@ from agentuser.protocol.session import (
     OrderOutcome,
     Pause,
     Ready,
+    Running,
     SessionOrder,
     Signal,
     Suspended,
@@ -34,9 +36,13 @@ from agentuser.protocol.session import (
 from agentuser.protocol.wire import Channel
 from agentuser.running.live import KILLED, TIMED_OUT, LiveSession, LiveView
 from agentuser.session.handle import SessionHandle
+from agentuser.session.joins import Joins
 from agentuser.session.limits import Limits
 from agentuser.session.recorder import RecorderLink
 from agentuser.store import agents
+
+if TYPE_CHECKING:
+    from agentuser.session.detached import DetachedOutput
 
 STOPPED, HUNG_UP = 128 + signal.SIGTERM, 128 + signal.SIGHUP
 
@@ -66,6 +72,7 @@ class Supervisor:
         limits: Limits,
         view: LiveView,
         recorder: RecorderLink,
+        joins: Joins,
         start_chmod_server: Callable[[int], None],
     ) -> None:
         self.session = session
@@ -74,8 +81,9 @@ class Supervisor:
         self.limits = limits
         self.code: int | None = None  # the command's own
         self.cannot_run = 0  # the errno
-        self._view, self._recorder = view, recorder
+        self._view, self._recorder, self._joins = view, recorder, joins
         self._pausers: list[Channel] = []
+        self._output: DetachedOutput | None = None
         self._start_chmod_server = start_chmod_server
         self._grace = _GRACE
         self._init = handle.init
@@ -85,16 +93,21 @@ class Supervisor:
     def has_run(self) -> bool:
         return self._started and not self.cannot_run
 
-    def start(self, command: Command, folder: list[int]) -> None:
+    def start(self, command: Command, folder: list[int], detach: bool) -> None:
         self._init.tell(command, folder)
+        self._joins.listen(command.cwd)
         if (ready := self._init.receive(Ready)) is None:
             raise Error("the session ended while it was being set up", "see `agentuser doctor`")
-        streams = self._init.take_fds()
+        streams = dict(zip(ready.streams, self._init.take_fds(), strict=True))
+        if detach:
+            from agentuser.session.detached import DetachedOutput  # most sessions keep their caller
+
+            self._output = DetachedOutput(self.session, self.caller, streams.pop("stdout"))
         self.caller.sock.settimeout(_CALLERS_PATIENCE)
         try:
-            self.caller.send(Streams(ready.streams), streams)
+            self.caller.send(Streams(list(streams)), list(streams.values()))
         finally:
-            for fd in streams:
+            for fd in streams.values():
                 os.close(fd)
 
     def run(self) -> None:
@@ -106,9 +119,14 @@ class Supervisor:
             self._run_loop()
         finally:
             session.is_supervised = False
-            self.caller = session.ctx.channel = caller
+            if self.caller is queued:
+                self.caller = session.ctx.channel = caller
             caller.sock.settimeout(_CALLERS_PATIENCE)
             queued.flush(wait=True)
+            if self._output:
+                self._output.copy()
+                if self.caller is caller and (text := self._output.text()):  # it never came up
+                    session.ctx.notice(text)
 
     def _run_loop(self) -> None:
         loop = self.session.loop
@@ -171,6 +189,8 @@ class Supervisor:
             case AllStopped():
                 for pauser in self._pausers:
                     pauser.tell(OrderOutcome("", []))
+            case Running():
+                self._come_up()
             case Suspended():
                 self.caller.tell(Stopped())
             case CannotRun(errno=errno):
@@ -179,6 +199,16 @@ class Supervisor:
                 self._start_chmod_server(self._init.take_fds()[0])
             case NoFolder():
                 self.session.ctx.notice("the agent cannot enter the current folder, so it starts in its home")
+
+    def _come_up(self) -> None:
+        session, output = self.session, self._output
+        self._joins.open()
+        self.caller.tell(
+            Up(session.ctx.owner.uid, session.agent.name, session.record.id, output.path if output else "")
+        )
+        if output:
+            session.loop.unwatch(self.caller.fileno())
+            self.caller = session.ctx.channel = output
 
     def _accept(self) -> None:
         """Another of the owner's services, or our own watcher. It may connect long before it speaks."""

@@ -18,5 +18,9 @@ class Places:
         """The folder of one snapshot store. See `copies/store/snapshot_store.py`."""
         return f"{self.state.rpartition('/')[0]}/{name}"
 
+    def output(self, session: int) -> str:
+        """Of a detached session. It outlasts the session."""
+        return f"{self.run}/output-{session}"
+
     def session(self, number: int) -> str:
         return f"{self.run}/session-{number}"

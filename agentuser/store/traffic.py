@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from agentuser.model.hosts import Rule
+from agentuser.model.ports import PortPair
 from agentuser.model.records import Agent
 from agentuser.model.traffic import TrafficEvent
 from agentuser.store.database import Store
@@ -79,15 +80,19 @@ def drop_expired(store: Store) -> None:
         store.change("DELETE FROM net_grants WHERE expires <= ?", time.time())
 
 
-def published(store: Store, agent: int) -> list[tuple[int, int | None]]:
-    """Each port, with its session if it is for one run."""
-    return store.rows("SELECT port, session FROM published WHERE agent = ? ORDER BY port, session", agent)
+def published(store: Store, agent: int) -> list[tuple[PortPair, int | None]]:
+    """Each with its session if it is for one run. Of those for one host port, the lasting one is first."""
+    query = "SELECT port, inside, session FROM published WHERE agent = ? ORDER BY port, session"
+    return [(PortPair(port, inside), session) for port, inside, session in store.rows(query, agent)]
 
 
-def publish(store: Store, agent: int, session: int | None, port: int) -> None:
+def publish(store: Store, agent: int, session: int | None, pair: PortPair) -> None:
     with store:
-        store.insert("published", agent=agent, session=session, port=port)
-        add_sent(store, agent, port_outlet(port), 0)
+        store.change(
+            "DELETE FROM published WHERE agent = ? AND session IS ? AND port = ?", agent, session, pair.host
+        )
+        store.insert("published", agent=agent, session=session, port=pair.host, inside=pair.inside)
+        add_sent(store, agent, port_outlet(pair.host), 0)
 
 
 def unpublish(store: Store, agent: int, port: int) -> None:

@@ -110,6 +110,32 @@ def test_an_agent_is_refused_asks_is_approved_and_goes_on(name, services, alice,
     assert any("agentuser ask HOST" in request["body"] for request in services.records()[before:])
 
 
+def test_an_agent_is_left_in_tmux_and_found_again(services, alice, project, key, open_terminal):
+    programs.install(alice, "claude")
+    script(services)
+    alice.au(
+        "run",
+        "-d",
+        "--profile",
+        "claude",
+        cwd=project,
+        env={**programs.path_of(alice), "ANTHROPIC_API_KEY": key},
+    )
+    first = open_terminal(alice, cwd=project)
+    work = "read go; claude -p Fix --dangerously-skip-permissions; read end"
+    first.type(f"agentuser exec -- tmux new-session -A '{work}'")
+    first.wait_for_text("[0] 0:")  # tmux's status line
+    first.press("Enter", "C-b", "d")
+    assert first.status() == 0
+    first.close()
+    second = open_terminal(alice, cwd=project)
+    second.type("agentuser exec -- tmux attach")
+    second.wait_for_text(vendors.DONE)
+    assert (project / "calc.py").read_text() == FIXED
+    alice.au("stop", "-a", ".", cwd=project)
+    assert second.status() == 143
+
+
 def test_aider_edits_tests_and_commits_with_a_stored_secret(services, alice, project, key):
     programs.install(alice, "aider")
     alice.au("secret", "add", "mine", "--host", "api.openai.com", "--env", "OPENAI_API_KEY", input=key)

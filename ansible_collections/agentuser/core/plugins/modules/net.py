@@ -17,8 +17,10 @@ options:
     type: bool
     default: false
   publish:
-    description: A port of the agent's, to be reachable on the target's loopback. Give this or I(host).
-    type: int
+    description:
+      - A port of the agent's, to be reachable on the target's loopback. Give this or I(host).
+      - C("5174:5173") leads the target's 5174 to the session's 5173.
+    type: raw
 extends_documentation_fragment:
   - agentuser.core.common
   - agentuser.core.common.changes
@@ -66,7 +68,7 @@ from ansible_collections.agentuser.core.plugins.module_utils.command import ACCE
 
 def main() -> None:
     task = Agentuser(
-        {"host": {}, "local": {"type": "bool", "default": False}, "publish": {"type": "int"}, **ACCESS},
+        {"host": {}, "local": {"type": "bool", "default": False}, "publish": {"type": "raw"}, **ACCESS},
         required_one_of=[("host", "publish")],
         mutually_exclusive=[("host", "publish"), ("ttl", "publish")],
     )
@@ -75,7 +77,9 @@ def main() -> None:
     options = task.options("agent", "accept_exposure") if task.present else task.options("agent")
     if host is None:
         result = task.change("net publish" if task.present else "net unpublish", port, **options)
-        task.finish(result, find(held.get("published"), "port", port), result, ["port"])
+        task.finish(
+            result, find(held.get("published"), "port", result["port"]), result, ["port", "session_port"]
+        )
     if task.present:
         result = task.change("net allow", host, **options, **task.options("local", "ttl"))
     else:
