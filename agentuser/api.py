@@ -143,9 +143,9 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         """Remove what has expired, and finish or undo what a crash left."""
         return everyone.gc(self) if everyone.is_visible(self) else self._ask(requests.Gc())
 
-    def purge(self) -> results.PurgeResult:
-        """Destroy every agent and secret on the host. Root only."""
-        return everyone.purge(self)
+    def purge(self, *, keep_data: bool = False) -> results.PurgeResult:
+        """Destroy every agent and secret on the host. Root only. `keep_data` is that of `setup --remove`."""
+        return everyone.purge(self, keep_data)
 
     def grant(
         self,

@@ -1,5 +1,6 @@
 """The `setup` command."""
 
+import functools
 import os
 import sys
 from typing import Annotated
@@ -17,6 +18,9 @@ Users = Annotated[
     typer.Option("--user", metavar="USER", help="Let this user own agents. Default: the user who ran sudo."),
 ]
 Remove = Annotated[bool, typer.Option("--remove", help="Destroy every agent, then uninstall agentuser.")]
+KeepData = Annotated[
+    bool, typer.Option("--keep-data", help="With --remove: keep all that is stored, for installing again.")
+]
 EndSessions = Annotated[
     bool, typer.Option("--end-sessions", help="Stop running sessions if they cannot follow this upgrade.")
 ]
@@ -29,6 +33,7 @@ def register(app: typer.Typer) -> None:
 def setup(
     users: Users = None,
     remove: Remove = False,
+    keep_data: KeepData = False,
     end_sessions: EndSessions = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
@@ -38,6 +43,8 @@ def setup(
         raise usage(
             "--remove uninstalls agentuser for all users", "to remove one member: gpasswd -d USER agentuser"
         )
+    if keep_data and not remove:
+        raise usage("--keep-data goes with --remove", "leave it out: an upgrade keeps all that is stored")
     if os.geteuid() != 0:
         # With its full path, since sudo's PATH has no ~/.local/bin.
         program = [os.path.abspath(sys.argv[0])]
@@ -49,7 +56,7 @@ def setup(
 
     caller = os.environ.pop("SUDO_USER", "")  # from here on act as root, not for that user
     if remove:
-        report = host.remove(_destroy_agents, dry_run)
+        report = host.remove(functools.partial(_destroy_agents, keep_data), dry_run, keep_data)
     else:
         report = host.install(users or caller.split(), dry_run, end_sessions)
         if report.changes and not dry_run:
@@ -78,9 +85,12 @@ def _finish_upgrade() -> list[str]:
     return []
 
 
-def _destroy_agents(dry_run: bool) -> list[str]:
+def _destroy_agents(keep_data: bool, dry_run: bool) -> list[str]:
     client = Client(on_notice=output.say)
     agents = client.agents()
     if not dry_run:
-        client.purge()
-    return [f"destroy {agent['owner']}'s agent {agent['name']}" for agent in agents]
+        client.purge(keep_data=keep_data)
+    return [
+        f"{'suspend' if keep_data else 'destroy'} {agent['owner']}'s agent {agent['name']}"
+        for agent in agents
+    ]

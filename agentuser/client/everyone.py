@@ -40,11 +40,11 @@ def gc(client: Requester) -> results.GcResult:
     return {"changed": bool(done), "done": done, "pending": pending, "notes": _notes(answers)}
 
 
-def purge(client: Requester) -> results.PurgeResult:
+def purge(client: Requester, keep_data: bool) -> results.PurgeResult:
     named = spawn.acting_for(client.owner)
     if os.geteuid() != 0 or (named and owners.uid_of(named) != 0):
         raise Error("only root can remove every agent", "run: sudo agentuser setup --remove")
-    answers = _ask_all(client, requests.Purge(), without_agents=True)
+    answers = _ask_all(client, requests.Purge(keep_data), without_agents=True)
     destroyed = [agent for answer in answers for agent in answer["destroyed"]]
     return {"changed": bool(destroyed), "destroyed": destroyed, "notes": _notes(answers)}
 

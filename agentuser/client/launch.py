@@ -120,7 +120,7 @@ def _request(run: RunSettings, owner: str | None, fds: relay.Fds) -> requests.Ru
         timeout=None if run.timeout is None else units.parse_seconds(run.timeout),
         idle=run.idle,
         detach=run.detach,
-        memory=None if run.memory is None else units.parse_size(run.memory),
+        memory=None if run.memory is None else units.parse_memory(run.memory),
         max_procs=run.max_procs,
         cpu_percent=None if run.cpus is None else round(run.cpus * 100),
         bare=run.bare,

@@ -164,12 +164,27 @@ def drop(
     return lost, replies
 
 
+def suspend(ctx: Context) -> bool:
+    """Take all ACL entries off, but keep the grants. `finish_upgrade` brings them back."""
+    grants.set_walk_due(ctx.store)
+    found = trees(ctx)
+    found.is_suspended = True
+    for root in found.roots(found.rows):
+        if not _clean(ctx, found, root):
+            ctx.notice(f"some ACL entries are still in {root}")
+    for row in (row for row in found.rows if row.traverse):
+        found.traverse(row)
+    return bool(found.rows)
+
+
 def finish_upgrade(ctx: Context) -> list[str]:
-    """Walk the trees of grants from an earlier version, and return their roots. One that fails stays due."""
+    """Walk the trees of grants from an earlier installation, and return their roots. A failure stays due."""
     if not (due := [row for row in grants.every(ctx.store) if row.walk_due and row.rights]):
         return []
     found = trees(ctx)
     roots = [root for root in found.roots(due) if _clean(ctx, found, root)]
+    for row in (row for row in due if row.traverse):
+        found.traverse(row)
     grants.clear_walk_due(ctx.store, [row for row in due if found.root_of(row.path) in roots])
     remount(ctx, found.remount)
     return roots

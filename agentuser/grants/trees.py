@@ -39,6 +39,7 @@ class Trees:
         self.owner = ctx.owner
         self.store = ctx.store
         self.remount: set[int] = set()  # agents whose guards changed
+        self.is_suspended = False  # no grant counts as in force
         self._proposed = list(proposed)
         self._mounts: list[str] = []
         self._classifier: Classifier | None = None
@@ -71,7 +72,7 @@ class Trees:
     def in_force(self) -> list[Grant]:
         """One for each agent and path. A grant that is being changed counts in its new form."""
         now, by_agent = time.time(), dict[int, dict[tuple[str, int | None], Grant]]()
-        for row in self.rows:
+        for row in () if self.is_suspended else self.rows:
             if row.state != "dropping" and (row.expires is None or row.expires > now):
                 by_agent.setdefault(row.agent, {})[row.path, row.session] = row
         return [

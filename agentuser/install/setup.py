@@ -153,31 +153,39 @@ def install(users: Sequence[str], dry_run: bool = False, end_sessions: bool = Fa
     return report
 
 
-def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool = False) -> SetupReport:
-    """Undo `install`. `destroy_agents(dry_run)` destroys every agent and says which those were."""
+def remove(destroy_agents: Callable[[bool], list[str]], dry_run: bool, keep_data: bool) -> SetupReport:
+    """Undo `install`. `destroy_agents(dry_run)` destroys or suspends every agent, and says what it did.
+
+    With `keep_data` the members and the agents' homes stay too.
+    """
     with _changing_the_host(dry_run) as report:
         # First, so that no member can make an agent that would be left behind.
         report.remove(layout.SUDOERS)
         report.remove(_LAST_SUDOERS)
+        _remove_timer(report)
+        report.remove(_CRON)
         if os.path.exists(layout.LEDGER) or os.path.exists(layout.FORMAT_1_STATE):
             report.changes += destroy_agents(dry_run)
-        _remove_timer(report)
         launcher = Path(layout.LAUNCHER)
         if launcher.is_file() and launcher.read_bytes() == _LAUNCHER_TEXT.encode():  # pip may own it
             report.remove(layout.LAUNCHER)
         gitconfig = Path(layout.GITCONFIG)
         if gitconfig.is_file() and gitconfig.read_bytes() == _GITCONFIG_TEXT.encode():
             report.remove(layout.GITCONFIG)
-        for path in (_CRON, layout.PAM_FILE):
-            report.remove(path)
+        report.remove(layout.PAM_FILE)
         if not dry_run:  # not a change: it holds only locks, and asking for the agents makes it
             shutil.rmtree(layout.RUN_DIR, ignore_errors=True)
         group = _group()
-        if group and all(account.pw_gid != group.gr_gid for account in pwd.getpwall()):
+        if group and not keep_data and all(account.pw_gid != group.gr_gid for account in pwd.getpwall()):
             report.run(f"remove the group {layout.GROUP}", "groupdel", layout.GROUP)
-        for path in (layout.INSTALL, layout.AGENTS_DIR):  # last, since we run from there
-            report.remove(path)
-        if os.path.exists(layout.LEDGER):
+        if not keep_data:
+            report.remove(layout.AGENTS_DIR)
+        report.remove(layout.INSTALL)  # last, since we run from there
+        if os.path.exists(layout.LEDGER) and keep_data:
+            report.notes.append(
+                f"kept the members, and in {layout.STATE_DIR} all agents, secrets and checkpoints"
+            )
+        elif os.path.exists(layout.LEDGER):
             report.notes.append(
                 f"kept {layout.STATE_DIR}: the logs, and the uids that must not be used again"
             )

@@ -51,7 +51,7 @@ class Grant(NamedTuple):
     disk: str = ""  # the mount that it was on, to tell a missing disk from a deleted folder
     inherit: bool = False  # its folders get default ACLs
     socket_user: int | None = None  # for a socket, whose it is
-    walk_due: bool = False  # it was made by an earlier version, whose rules were different
+    walk_due: bool = False  # its ACLs are those of an earlier version, or have been taken off
 
     @property
     def is_device(self) -> bool:

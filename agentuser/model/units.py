@@ -42,6 +42,15 @@ def parse_size(text: str) -> int:
     return size
 
 
+def parse_memory(text: str) -> int:
+    """A size in which a session could run. A bare 2048 is bytes, and was surely meant as 2048M."""
+    if (size := parse_size(text)) < 1 << 20:
+        raise usage(
+            f"'{text[:60]}' is {size:,} bytes, in which nothing can run", "add a unit, as in 2048M or 2G"
+        )
+    return size
+
+
 def show_size(size: float) -> str:
     unit = "B"
     for prefix in PREFIXES:

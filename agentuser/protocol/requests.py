@@ -65,6 +65,8 @@ class Gc(Request[results.GcResult], tag="Gc"):
 class Purge(Request[results.PurgeResult], tag="Purge"):
     """Every agent and secret of this owner. Only root may ask."""
 
+    keep_data: bool = False  # only end the sessions and take the ACL entries off, until the next `gc`
+
 
 # Paths
 

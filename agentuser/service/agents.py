@@ -5,7 +5,7 @@ import time
 from agentuser.agents import accounts, exposure
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import pending
+from agentuser.grants import granting, pending
 from agentuser.model import lifetimes, names, units
 from agentuser.protocol import requests, results
 from agentuser.protocol.operations import EmptyHome
@@ -127,6 +127,11 @@ def purge(ctx: Context, request: requests.Purge) -> results.PurgeResult:
     """For `setup --remove`, which asks it for each owner: every agent and secret."""
     if not ctx.by_root:
         raise Error("only root can remove every agent", "run: sudo agentuser setup --remove")
+    if request.keep_data:
+        for agent in agents.every(ctx.store):
+            accounts.end_processes(ctx, agent, "agentuser was removed from the host")
+        recover_all(ctx, wait=True)
+        return {"changed": granting.suspend(ctx), "destroyed": []}
     destroyed: list[results.PurgedAgent] = []
     for agent in agents.every(ctx.store):
         with ctx.agent_lock(agent.name):

@@ -44,6 +44,10 @@ def mark_scanned(store: Store, grants: Iterable[Grant], moment: float, checked: 
     store.change_many("UPDATE grants SET scanned = ?, checked = ? WHERE id = ?", changes)
 
 
+def set_walk_due(store: Store) -> None:
+    store.change("UPDATE grants SET walk_due = 1")
+
+
 def clear_walk_due(store: Store, grants: Iterable[Grant]) -> None:
     store.change_many("UPDATE grants SET walk_due = 0 WHERE id = ?", ((grant.id,) for grant in grants))
 

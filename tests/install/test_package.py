@@ -60,12 +60,27 @@ def test_it_upgrades_the_release_with_its_state_and_hands_all_back_on_removal(fr
         == "grant\n"
     )
 
+    shell = Shell(alice, cwd=project)
+    shell("echo kept > ~/note; echo late > late")
     fresh_host.root.call("dpkg", "--remove", "agentuser")
+    assert (
+        "the session was ended" in shell.close()
+        and fresh_host.path(project / "late").stat().st_uid == alice.uid
+    )
     assert snapshot(fresh_host.path(project / "src")) == before
     assert fresh_host.path(project / "new").stat().st_uid == alice.uid
     assert not any(
         fresh_host.path(path).exists() for path in (layout.INSTALL, layout.SUDOERS, "/usr/lib/agentuser")
     )
+
+    install(fresh_host, package)
+    assert alice.run("cat ~/note; echo more >> src/main.py", cwd=project).stdout == "kept\n"
+    assert alice.json("secret", "list")["secrets"] and alice.json("checkpoints")["checkpoints"]
+    fresh_host.root.call("dpkg", "--purge", "agentuser")
+    assert fresh_host.path(layout.LEDGER).exists() and "au-" not in fresh_host.path("/etc/passwd").read_text()
+    assert not any(fresh_host.path(path).exists() for path in (layout.OWNERS_DIR, layout.AGENTS_DIR))
+    install(fresh_host, package, env={"SUDO_USER": alice.name})
+    assert alice.json("list")["agents"] == [] and alice.run("echo works").stdout == "works\n"
 
 
 def test_a_new_system_python_has_the_environment_built_again(fresh_host, package):

@@ -47,6 +47,19 @@ def test_device_paths_are_patterns_inside_dev():
 
 
 @pytest.mark.parametrize(
+    ("bad", "good"),
+    [
+        ('forbidden_hosts = ["10.*"]', 'forbidden_hosts = ["10.0.0.0/8"]'),
+        ('memory = "2048"', 'memory = "2048M"'),
+    ],
+)
+def test_a_value_that_would_stop_every_session_is_refused_when_it_is_read(bad, good):
+    assert policy.parse(good.encode(), "config.toml") != Policy()
+    with pytest.raises(Error, match=f"config.toml: {bad.split()[0]}"):
+        policy.parse(bad.encode(), "config.toml")
+
+
+@pytest.mark.parametrize(
     ("raw", "says"),
     [
         (b"#" * (tomlfile.MAX_SIZE + 1), "larger than 1 MiB"),
