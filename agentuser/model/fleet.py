@@ -165,7 +165,7 @@ def _entries(kind: str, value: Any, where: str) -> Iterator[tuple[Any, Settings]
     for entry in value if isinstance(value, list) else [value]:
         if kind == PUBLISH:
             if type(entry) not in (int, str):
-                raise Error("must be a list of ports", 'for example: publish = [3000, "5174:5173"]')
+                raise Error("must be a list of ports", 'for example: publish = [3000], or ["5174:5173"]')
             yield ports.parse(entry).written, {}
         elif kind == DENY:
             if not isinstance(entry, str):

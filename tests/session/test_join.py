@@ -79,7 +79,7 @@ def test_only_the_owner_and_root_can_join(alice, bob, root, project):
     assert "PermissionError" in bob.sh(connect, check=False).stderr
     os.chmod(path, 0o666)  # the supervisor checks too
     script = f"""from agentuser.client import join
-print(join.run({alice.uid}, {session["id"]}, ["true"], "/", {{}}, None, (0, 1, 2), print))"""
+print(join.run({alice.uid}, {session["id"]}, ["true"], "{project}", {{}}, None, (0, 1, 2), print))"""
     assert "only its owner and root" in bob.call(PYTHON, "-c", script, check=False).stderr
     assert alice.call(PYTHON, "-c", script).stdout == "0\n"
 
