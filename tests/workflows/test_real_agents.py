@@ -122,12 +122,14 @@ def test_an_agent_is_left_in_tmux_and_found_again(services, alice, project, key,
         env={**programs.path_of(alice), "ANTHROPIC_API_KEY": key},
     )
     first = open_terminal(alice, cwd=project)
-    work = "read go; claude -p Fix --dangerously-skip-permissions; read end"
+    work = "until test -e go; do sleep 0.1; done; claude -p Fix --dangerously-skip-permissions; read end"
     first.type(f"agentuser exec -- tmux new-session -A '{work}'")
     first.wait_for_text("[0] 0:")  # tmux's status line
-    first.press("Enter", "C-b", "d")
+    first.press("C-b")  # tmux takes keys that come together for a paste
+    first.press("d")
     assert first.status() == 0
     first.close()
+    alice.write("proj/go", "")
     second = open_terminal(alice, cwd=project)
     second.type("agentuser exec -- tmux attach")
     second.wait_for_text(vendors.DONE)
