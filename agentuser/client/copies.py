@@ -21,7 +21,7 @@ class CopyMethods(Requester):
         agent: str | None = None,
         session: int | None = None,
         steps: int | None = None,
-        since: str | None = None,
+        since: units.Duration | None = None,
         everyones: bool = False,
         stat: bool = False,
         cwd: StrPath | None = None,
@@ -38,7 +38,7 @@ class CopyMethods(Requester):
         agent: str | None = None,
         session: int | None = None,
         steps: int | None = None,
-        since: str | None = None,
+        since: units.Duration | None = None,
         everyones: bool = False,
         dry_run: bool = False,
         cwd: StrPath | None = None,
@@ -99,7 +99,7 @@ class CopyMethods(Requester):
         return self._ask(requests.Checkpoints(agent, session))
 
 
-def _seconds(since: str | None) -> int | None:
+def _seconds(since: units.Duration | None) -> int | None:
     return None if since is None else units.parse_duration(since)
 
 
