@@ -67,6 +67,9 @@ class Guard(NamedTuple):
     identity: str
 
 
+NO_COMMAND = "(none)"  # of a session that only waits for commands to join it
+
+
 class SessionRecord(NamedTuple):
     id: int
     agent: int

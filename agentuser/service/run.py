@@ -12,7 +12,7 @@ from agentuser.grants import granting, needs
 from agentuser.linux import process
 from agentuser.model import names, rights
 from agentuser.model.ports import PortPair
-from agentuser.model.records import DEVICE, Agent, SessionRecord
+from agentuser.model.records import DEVICE, NO_COMMAND, Agent, SessionRecord
 from agentuser.network import requests as network
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
@@ -92,7 +92,7 @@ def _prepare(
             folder.note_shorthand(ctx)
             if request.create and not rm:
                 ctx.notice(f"made the agent {name}, which keeps its login and history for this folder")
-        command = "(none)" if request.idle else os.path.basename(request.argv[0])[:100]
+        command = NO_COMMAND if request.idle else os.path.basename(request.argv[0])[:100]
         record = SessionRecord(
             0, agent.uid, os.getpid(), time.time(), None, command, request.bare, request.nested
         )

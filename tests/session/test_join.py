@@ -185,14 +185,14 @@ def test_a_session_from_python_has_one_checkpoint_and_ends_with_its_process(alic
 from agentuser.api import Client
 client = Client()
 with client.session(rm=True) as session:
-    for trial in range(2):
+    for named in ({}, {}, {"session": session.id}):
         session.run("test ! -e made; echo changed > README.md; echo new > made", shell=True, check=True)
-        client.undo(session=session.id)
+        client.undo(**named)
         print(session.run("cat README.md; ls made", shell=True, capture_output=True).stdout, flush=True)
     session.popen(["sleep", "600"])
     sys.stdin.read()"""
     harness = alice.spawn(PYTHON, "-c", script, cwd=project)
-    assert [harness.stdout.readline() for _ in range(2)] == ["b'# proj\\n'\n"] * 2, harness.stderr.read()
+    assert [harness.stdout.readline() for _ in range(3)] == ["b'# proj\\n'\n"] * 3, harness.stderr.read()
     harness.send_signal(signal.SIGKILL)
     wait_for(lambda: not world.agents_processes() and not alice.json("list")["agents"])
 

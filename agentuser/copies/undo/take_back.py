@@ -20,6 +20,7 @@ from agentuser.errors import Error
 from agentuser.git import repository
 from agentuser.linux import opening
 from agentuser.model import guards, names
+from agentuser.model.records import NO_COMMAND
 from agentuser.model.rights import W
 from agentuser.protocol import requests
 from agentuser.protocol.copies import UndoResult
@@ -59,9 +60,8 @@ def undo(ctx: Context, request: requests.Undo) -> UndoResult:
             else:
                 snapshot_pairs.require_tree(row)
     rows = [row for row in rows if not paths or any(overlap(row.root, path) for path in paths)]
-    if (request.steps, request.since) == (None, None) and control.is_alive(
-        ctx, number := chosen[0].session or 0
-    ):
+    at_work = {one.id for one in control.running(ctx) if one.command != NO_COMMAND}
+    if (request.steps, request.since) == (None, None) and (number := chosen[0].session or 0) in at_work:
         raise _still_running(
             number, chosen[0].name, chosen[0].root, ", or go back part of the way with --steps"
         )
