@@ -53,6 +53,11 @@ def set_name(name: str) -> None:
     prctl(_PR_SET_NAME, ctypes.addressof(buffer))
 
 
+def trim_heap() -> None:
+    """Give freed memory back to the kernel."""
+    libc.malloc_trim(0)
+
+
 def disregard(*_: object) -> None:
     """A signal handler that does nothing. Unlike SIG_IGN, it is not passed on to the programs we start."""
 

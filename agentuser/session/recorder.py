@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from agentuser.copies.for_run import RunCopies
-from agentuser.linux import descriptors
+from agentuser.linux import descriptors, process
 from agentuser.linux.loop import Callback, now
 from agentuser.protocol.child import Child
 from agentuser.protocol.recorder import AddCheckpoint, NoteAuthors, Recorded, RecorderOrder, Seal, SessionOver
@@ -119,6 +119,7 @@ class RecorderLink:
             StepRecorder(session.ctx, session.agent, session.record, marks, wanted, supervisor).run()
 
         session.ctx.store.close()  # SQLite's locks break if a connection is carried across a fork
+        process.trim_heap()  # or the child would keep its own copy of what the checkpoint has freed
         if marks.log:
             session.loop.unwatch(marks.log.bell)
         try:
