@@ -14,7 +14,7 @@ MAX_POINTER = 1024
 
 _VERSION = b"version https://git-lfs.github.com/spec/v1\n"
 _POINTER = re.compile(re.escape(_VERSION) + rb"(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\nsize [1-9]\d*\n")
-_TEMPORARY = "agentuser-incoming"  # the same at each attempt, so that the next clears what a kill has left
+_TEMPORARY = "agentuser_incoming"  # the same at each attempt, so that the next clears what a kill has left
 _CHUNK = 1 << 20
 
 
