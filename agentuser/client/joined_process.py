@@ -63,7 +63,7 @@ class JoinedProcess:
         self._errors = options.get("errors") or "strict"
         self._listening = threading.Lock()
         self._given_up_at = float("inf")
-        self._copiers: list[_Copier] = []
+        self._copiers: list[_StreamCopier] = []
         self._unsent: memoryview | None = None  # of the input, from the first `communicate` on
         self._read: dict[IO[Any], list[bytes]] = {}
         words = [os.fspath(word) for word in ([args] if isinstance(args, str | os.PathLike) else args)]
@@ -109,9 +109,9 @@ class JoinedProcess:
             elif not number and wanted in (None, subprocess.DEVNULL):
                 os.close(ends.pop(name))
             elif number:
-                self._copiers.append(_Copier(sink=_own_copy(wanted, number), source=ends.pop(name)))
+                self._copiers.append(_StreamCopier(sink=_own_copy(wanted, number), source=ends.pop(name)))
             else:
-                _Copier(source=_own_copy(wanted, number), sink=ends.pop(name))
+                _StreamCopier(source=_own_copy(wanted, number), sink=ends.pop(name))
 
     def _open(self, fd: int, mode: str, bufsize: int) -> IO[Any]:
         if self._encoding is None:
@@ -229,7 +229,7 @@ def _own_copy(stream: Stream, default: int) -> int:
     return os.dup(default if stream is None else stream if isinstance(stream, int) else stream.fileno())
 
 
-class _Copier:
+class _StreamCopier:
     """Copies in a thread until either end closes, and then closes both."""
 
     def __init__(self, source: int, sink: int) -> None:

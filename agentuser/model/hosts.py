@@ -80,7 +80,11 @@ class HostLimits:
 
     def __init__(self, forbidden: Iterable[str], allow_any: bool) -> None:
         self.allow_any = allow_any
-        self.forbidden = [parse_pattern(text) for text in forbidden]
+        try:
+            self.forbidden = [parse_pattern(text) for text in forbidden]
+        except Error as error:
+            message = f"host policy: forbidden_hosts: {error.message}"
+            raise Error(message, "ask an admin to correct it") from None
 
     def forbids(self, host: str, port: int) -> bool:
         """An entry without a port stands for every port. Port 0 asks whether all of them are forbidden."""

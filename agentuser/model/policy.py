@@ -85,8 +85,6 @@ def _value(table: dict[str, Any], key: str, source: str) -> Any:
         return table[key]
     if key.endswith("_paths"):
         return tuple(_path(path, key, source) for path in tomlfile.strings(table, key, source))
-    if key == "forbidden_hosts":
-        return _hosts(tomlfile.strings(table, key, source), source)
     if isinstance(default, tuple):
         return tuple(tomlfile.strings(table, key, source))
     if key.endswith(("_ttl", "_size", "timeout", "memory")):
@@ -101,17 +99,6 @@ def _value(table: dict[str, Any], key: str, source: str) -> Any:
     if type(value) is int and not 0 < value < 1 << 31:
         raise Error(f"{source}: '{key}' must be a positive number", "correct its value")
     return value
-
-
-def _hosts(entries: list[str], source: str) -> tuple[str, ...]:
-    from agentuser.model import hosts  # few policies forbid one
-
-    try:
-        for entry in entries:
-            hosts.parse_pattern(entry)
-    except Error as error:
-        raise Error(f"{source}: forbidden_hosts: {error.message}", error.hint) from None
-    return tuple(entries)
 
 
 def _uid_range(value: Any, source: str) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from agentuser.linux import process
 from agentuser.monitor import accounts, audit, checks, inodes, processes
 from agentuser.monitor.call import Call, require
 from agentuser.monitor.children import Caller
-from agentuser.monitor.session import Phase, Session
+from agentuser.monitor.session import MonitoredSession, Phase
 from agentuser.protocol import operations as op
 from agentuser.protocol import wire
 from agentuser.protocol.child import Child
@@ -30,7 +30,7 @@ _SLOW = (op.RemoveAccount, op.EmptyHome, op.EndProcesses)
 
 def serve(caller: Caller, service: Child) -> None:
     """Until the service and its children have hung up. The session ends with the service itself."""
-    channels, session = [service.channel], Session(caller, service.pid)
+    channels, session = [service.channel], MonitoredSession(caller, service.pid)
     handlers: Handlers = {
         op.ReserveUid: accounts.reserve,
         op.CountUids: accounts.count,
@@ -68,7 +68,7 @@ def serve(caller: Caller, service: Child) -> None:
     service.wait()
 
 
-def _hear(caller: Caller, channel: Channel, handlers: Handlers, session: Session) -> bool:
+def _hear(caller: Caller, channel: Channel, handlers: Handlers, session: MonitoredSession) -> bool:
     """Answer one message. False if the channel is of no more use."""
     body, channel.limit = None, _MAX_OPERATION
     try:

@@ -54,7 +54,7 @@ ORDER: dict[type, tuple[Phase, ...]] = {
 }
 
 
-class Session:
+class MonitoredSession:
     def __init__(self, caller: Caller, service: int) -> None:
         self.phase = Phase.NONE
         self._caller = caller

@@ -18,6 +18,10 @@ UNLOGGED = frozenset({"value", "env", "argv", "proxy", "keys"})  # fields that c
 def carry_out(ctx: Context, request: Request[results.Noted], traits: RequestTraits) -> object:
     if traits.takes_away or isinstance(request, requests.Run):
         database.use_reserve(ctx.store)
+    if ctx.policy.forbidden_hosts and not traits.takes_away:  # the monitor has checked all else in the policy
+        from agentuser.model.hosts import HostLimits
+
+        HostLimits(ctx.policy.forbidden_hosts, ctx.policy.allow_any_host)
     folder.note_shorthand(ctx)
     try:
         return _with_lock(ctx, request, traits)

@@ -148,5 +148,5 @@ def test_a_vast_block_counts_as_the_whole_internet():
 
 
 def test_a_mistake_in_host_policy_refuses_rather_than_forbids_nothing():
-    with pytest.raises(Error, match="'a b' is not a host"):
+    with pytest.raises(Error, match="forbidden_hosts: 'a b' is not a host"):
         HostLimits(["a b"], True)

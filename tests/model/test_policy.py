@@ -46,17 +46,10 @@ def test_device_paths_are_patterns_inside_dev():
             policy.parse(f"device_paths = ['{path}']".encode(), "file")
 
 
-@pytest.mark.parametrize(
-    ("bad", "good"),
-    [
-        ('forbidden_hosts = ["10.*"]', 'forbidden_hosts = ["10.0.0.0/8"]'),
-        ('memory = "2048"', 'memory = "2048M"'),
-    ],
-)
-def test_a_value_that_would_stop_every_session_is_refused_when_it_is_read(bad, good):
-    assert policy.parse(good.encode(), "config.toml") != Policy()
-    with pytest.raises(Error, match=f"config.toml: {bad.split()[0]}"):
-        policy.parse(bad.encode(), "config.toml")
+def test_a_size_that_cannot_be_meant_is_refused():
+    assert policy.parse(b'memory = "2048M"', "config.toml").memory == 2 << 30
+    with pytest.raises(Error, match="memory: '2048' is 2,048 bytes"):
+        policy.parse(b'memory = "2048"', "config.toml")
 
 
 @pytest.mark.parametrize(

@@ -175,5 +175,7 @@ def test_a_path_that_policy_forbids_later_is_no_longer_mounted(alice, project, h
 def test_a_bad_policy_stops_everything_and_names_the_key(alice, host_policy):
     host_policy("max_agent = 3")
     assert "did you mean 'max_agents'" in refusal(alice.au("create", "a", check=False))
+    host_policy('forbidden_hosts = ["10.*"]')
+    assert "forbidden_hosts: '10.*'" in refusal(alice.au("list", check=False))
     host_policy(b"\xef\xbb\xbfmax_agents = 3\r\n")
     assert alice.json("create", "a")["changed"]

@@ -39,7 +39,7 @@ def values_of(kind):
     if issubclass(kind, wire.Message):
         return st.builds(kind, *map(values_of, kind.FIELDS.values()))
     text = NAMES.filter(lambda text: "\0" not in text)
-    return {str: text, int: st.integers(-(2**61), 2**61), bool: st.booleans()}[kind]
+    return {str: text, float: st.floats(0, 1e9), int: st.integers(-(2**61), 2**61), bool: st.booleans()}[kind]
 
 
 def is_safe(value, kind):

@@ -1,6 +1,7 @@
 """A running session that takes one command at a time, and looks at files from outside."""
 
 import os
+import re
 import stat
 
 ACCESS, DEFAULT = "system.posix_acl_access", "system.posix_acl_default"
@@ -25,9 +26,9 @@ class Shell:
         return self.do(f"({script})")[0] == 0
 
     def end(self):
-        """The exit code, and what agentuser said."""
+        """The exit code, and what agentuser said besides its count of the changes."""
         stderr = self.process.communicate(timeout=60)[1]
-        return self.process.returncode, stderr
+        return self.process.returncode, re.sub(r"(?m)^agentuser: \d.*; see agentuser diff.*\n", "", stderr)
 
 
 def can(user, script, *options, cwd="proj"):

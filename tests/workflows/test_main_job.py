@@ -19,7 +19,8 @@ def test_grant_run_destroy(alice, project, snapshot):
     done = alice.run("id; echo hi > new.txt; cat ../notes.txt", cwd="proj", check=False)
     identity = f"{agent['uid']}({agent['user']})"
     assert done.stdout == f"uid={identity} gid={identity} groups={identity}\n"
-    assert done.returncode == 1 and "notes.txt" in done.stderr and "agentuser" not in done.stderr
+    assert done.returncode == 1 and "notes.txt" in done.stderr and done.stderr.count("agentuser:") == 1
+    assert done.stderr.endswith("agentuser: 1 file changed; see agentuser diff\n")
     assert (project / "new.txt").stat().st_uid == alice.uid
 
     alice.au("destroy", "default")
