@@ -88,6 +88,7 @@ class SessionOptions(TypedDict, total=False):
     gpu: bool
     accept_exposure: bool
     sign: bool
+    acp: bool
     draft: bool
     checkpoint: bool | None
 
@@ -229,7 +230,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
             return everyone.ps(self, agent)
         return self._ask(requests.Ps(agent))["agents"]
 
-    def why(self, path: StrPath, *, agent: str = DEFAULT_AGENT) -> results.WhyPathResult:
+    def why(self, path: StrPath, *, agent: str | None = DEFAULT_AGENT) -> results.WhyPathResult:
         """Whether a session may `read`, `write` and `execute` a path, with `reasons` and `fixes`."""
         return self._ask(requests.WhyPath(agent=agent, path=absolute(path)))
 

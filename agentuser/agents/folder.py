@@ -11,10 +11,11 @@ from agentuser.running import control
 from agentuser.store import agents, grants
 
 
-def own(ctx: Context) -> list[Agent]:
-    """The agents that a profile made for the caller's folder, or else for the nearest one above it."""
+def own(ctx: Context, start: str = "") -> list[Agent]:
+    """The agents that a profile made for `start` or the caller's folder, or for the nearest above it."""
+    start = start or ctx.cwd
     made = [agent for agent in agents.every(ctx.store) if agent.name[-9:-8] == "-" and agent.state == "live"]
-    for folder in (ctx.cwd, *names.ancestors(ctx.cwd)) if made and ctx.cwd else ():
+    for folder in (start, *names.ancestors(start)) if made and start else ():
         if found := [agent for agent in made if agent.name.endswith(names.folder_mark(folder))]:
             return found
     return []
@@ -30,6 +31,12 @@ def resolve(ctx: Context) -> str:
         listed = ", ".join(agent.name for agent in found)
         raise Error(f"this folder has several agents: {listed}", f"name one, as in -a {found[0].name}")
     return found[0].name
+
+
+def own_or_default(ctx: Context, path: str = "") -> str:
+    """Whom a question without -a is about: the agent of the caller's folder, or else of the path's."""
+    found = likeliest(ctx, own(ctx) or own(ctx, path))
+    return max(found, key=lambda agent: agent.created).name if found else names.DEFAULT_AGENT
 
 
 def likeliest(ctx: Context, found: list[Agent]) -> list[Agent]:

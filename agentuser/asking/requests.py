@@ -9,7 +9,7 @@ from agentuser.agents import exposure
 from agentuser.asking import holdings
 from agentuser.context import Context
 from agentuser.errors import Error
-from agentuser.grants import granting
+from agentuser.grants import granting, why
 from agentuser.grants.checks import Target
 from agentuser.linux import opening, walker
 from agentuser.model import hosts, lifetimes, names, rights, rules, units, view
@@ -40,6 +40,17 @@ def asker(ctx: Context, number: int) -> str:
 def approve(ctx: Context, request: requests.Approve) -> ApproveResult:
     ask, session, agent = _find(ctx, request.id)
     shown = _describe(ctx, ask, session, agent)
+    if not request.deny and shown["obstacle"] and ask.rights:
+        asks.answer(ctx.store, ask.id, False)  # or the agent would wait for what cannot come
+        how = (
+            f"to give it all the same: {shown['fix']}"
+            if shown["fix"]
+            else f"see: agentuser why -a {agent.name} {quote(ask.target)}"
+        )
+        raise Error(
+            f"{shown['obstacle']}; the agent has been told no",
+            f"an approval lifts no deny, closure or protection; {how}",
+        )
     if not request.deny:
         (_give_path if ask.rights else _give_host)(ctx, ask, session, agent, request)
         ctx.record(
@@ -91,7 +102,16 @@ def _describe(ctx: Context, ask: Ask, session: SessionRecord, agent: Agent) -> R
         "time": units.timestamp(ask.time),
         "exposes": exposes,
         "obstacle": obstacle,
+        "fix": _what_would_open(ctx, ask, agent) if obstacle and ask.rights else None,
     }
+
+
+def _what_would_open(ctx: Context, ask: Ask, agent: Agent) -> str | None:
+    try:
+        fixes = why.explain(ctx, agent.name, ask.target, ask.session)["fixes"]
+    except (Error, OSError):
+        return None
+    return fixes["write"] if ask.rights & rights.W else fixes["read"]
 
 
 def _check_host(ctx: Context, ask: Ask, agent: Agent) -> hosts.Rule:
@@ -106,8 +126,7 @@ def _check_host(ctx: Context, ask: Ask, agent: Agent) -> hosts.Rule:
 
 def _check_path(ctx: Context, ask: Ask, session: SessionRecord, agent: Agent) -> Target:
     def refuse(reason: str) -> Error:
-        hint = f"an approval lifts no deny, closure or protection; see: agentuser why -a {agent.name} "
-        return Error(f"cannot approve {ask.target}: {reason}", hint + quote(ask.target))
+        return Error(f"cannot approve {ask.target}: {reason}")
 
     if reason := holdings.kept_from(ctx, session, os.path.realpath(ask.target), ask.rights):
         raise refuse(reason)

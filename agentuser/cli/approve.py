@@ -83,11 +83,17 @@ def _print_request(request: RequestInfo) -> None:
     output.line(
         f"  {request['obstacle']}" if request["obstacle"] else f"  if you agree: {request['exposes']}"
     )
+    if request["fix"]:
+        output.line(f"  to give it all the same: {request['fix']}")
+    if request["obstacle"]:
+        output.line(f"  to end its wait: agentuser approve {request['id']} --deny")
 
 
 def _print_answer(result: ApproveResult) -> None:
     request = result["request"]
     output.line(f"{request['agent']} {'now has' if result['approved'] else 'does not get'} {_what(request)}")
+    if request["fix"]:
+        output.line(f"To give it all the same: {request['fix']}")
 
 
 def _what(request: RequestInfo) -> str:

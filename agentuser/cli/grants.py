@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from agentuser.cli import net, output
-from agentuser.cli.options import AcceptExposure, AgentName, DryRun, Json, OwnerName, Ttl
+from agentuser.cli.options import AcceptExposure, AgentName, DryRun, FoldersAgent, Json, OwnerName, Ttl
 from agentuser.model import guards, hosts, units
 from agentuser.model.names import DEFAULT_AGENT
 from agentuser.protocol import results
@@ -158,7 +158,7 @@ def why(
     target: Annotated[
         str, typer.Argument(metavar="TARGET", help="A path, or HOST[:PORT].", show_default=False)
     ],
-    agent: AgentName = DEFAULT_AGENT,
+    agent: FoldersAgent = None,
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> None:

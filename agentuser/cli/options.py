@@ -38,6 +38,17 @@ AnyAgent = Annotated[
         "--agent", "-a", envvar="AGENTUSER_AGENT", metavar="NAME", help="Only this agent.", show_default=False
     ),
 ]
+FoldersAgent = Annotated[
+    str | None,
+    typer.Option(
+        "--agent",
+        "-a",
+        envvar="AGENTUSER_AGENT",
+        metavar="NAME",
+        help="The agent to ask about; the folder's own, if it has one.",
+        show_default=False,
+    ),
+]
 NameArgument = Annotated[
     str | None, typer.Argument(metavar="[NAME]", help="The agent, in place of -a.", show_default=False)
 ]

@@ -63,6 +63,11 @@ def _print(found: ProfileInfo) -> None:
         "copies": [f"~/{name}" for name in found["copy"]]
         + [f"~/{name}: only {', '.join(keys)}" for name, keys in found["settings"].items()]
         + [f"~/{name}: its MCP servers, without keys" for name in found["mcp"]],
+        "enforces": [f"~/{name}: {', '.join(keys)}" for name, keys in found["enforce"].items()],
+        "may go to": joined([endpoint["name"] for endpoint in found["endpoints"]])
+        + [f"the providers in ~/{name}" for name in found["providers"]],
+        "passes on": joined(found["pass_env"]),
+        "speaks ACP as": found["acp"],
         "briefs it in": [f"~/{name}" for name in found["instructions"]],
         "allows": ["nested sandboxes"] * found["nested"]
         + ["the GPUs"] * found["gpu"]

@@ -8,6 +8,7 @@ from agentuser.cli.messages import bar
 from agentuser.cli.parser import Option, Syntax, number, variable
 from agentuser.client.connection import Connection, Requester
 from agentuser.errors import Error, usage
+from agentuser.quoting import quote
 
 SYNTAX = Syntax(
     "run",
@@ -38,6 +39,7 @@ SYNTAX = Syntax(
     Option("--cpus", "N", "Let it use this many cores' time, such as 2 or 0.5."),
     Option("--sign", "", "Let its git sign commits with your key, which stays outside."),
     Option("--no-stdin", "", "Give it an empty stdin, and leave yours unread.", short="-n"),
+    Option("--acp", "", "For an editor: keep its files and terminals from an agent that speaks ACP."),
     Option("--nested", "", "Let it make namespaces, as bubblewrap and Chromium's sandbox do."),
     Option("--gpu", "", "Give it the host's NVIDIA, AMD and Intel GPUs, for this run."),
     Option("--bare", "", "Use the uid and ACLs alone, in a container without namespaces."),
@@ -74,6 +76,7 @@ def main(arguments: list[str]) -> int:
             max_procs=number("--max-procs", one["--max-procs"]) if "--max-procs" in given else None,
             cpus=_cores(one["--cpus"]) if "--cpus" in given else None,
             sign="--sign" in given,
+            acp="--acp" in given,
             bare="--bare" in given,
             nested="--nested" in given,
             gpu="--gpu" in given,
@@ -88,6 +91,13 @@ def main(arguments: list[str]) -> int:
         result = launch.launch(client, run, (stdin, 1, 2), connection)
         if "output" in result:
             _say_detached(result["agent"], result["session"], result["output"])
+        if "resume" in result:
+            options = [word for word in arguments[: len(arguments) - len(command)] if word != "--"]
+            again = " ".join(map(quote, ["agentuser", "run", *options, "--", *result["resume"]]))
+            messages.say(
+                f"that command would start {result['resume'][0]} outside the sandbox",
+                f"to resume inside: {again}",
+            )
         return result["code"]
     except Error as error:
         messages.say(error.message, error.hint)

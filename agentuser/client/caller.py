@@ -5,6 +5,7 @@ import pwd
 
 from agentuser.client import spawn
 from agentuser.model.owner import Owner
+from agentuser.model.toolchains import NeededAccess
 from agentuser.monitor import owners
 
 
@@ -32,6 +33,7 @@ class FrontEndUser:
         uid = os.geteuid()
         name = spawn.acting_for(owner)
         self._switch = None
+        self.unread: list[NeededAccess] = []  # the owner's settings files that could not be read
         if name:
             found = owners.by_uid(owners.uid_of(name))
             uid, self._switch = found.uid, AsOwner(found)

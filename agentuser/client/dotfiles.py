@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from agentuser.client.caller import FrontEndUser
 from agentuser.git import repository
-from agentuser.linux.opening import MAX_SMALL, read_small
-from agentuser.model import names
+from agentuser.linux.opening import MAX_SMALL
+from agentuser.model import names, units
+from agentuser.model.toolchains import NeededAccess
 
 MAX_SIZE = 512 << 10
 
@@ -19,26 +20,55 @@ def config_home(caller: FrontEndUser) -> str:
     return chosen if chosen.startswith("/") else f"{caller.home}/.config"
 
 
+def in_home(caller: FrontEndUser, path: str) -> str:
+    """With the owner's home in the place of a leading `~` or `$HOME`."""
+    top, slash, rest = path.partition("/")
+    return caller.home + slash + rest if top in ("~", "$HOME", "${HOME}") else path
+
+
 def variable(caller: FrontEndUser, name: str) -> str:
     """Root's own variables say nothing about the owner that it acts for."""
     return "" if caller.is_switched else os.environ.get(name, "")
 
 
 def read(caller: FrontEndUser, path: str, most: int = MAX_SIZE) -> bytes:
-    """Nothing for what is missing, unreadable or too large."""
+    """Nothing for what is missing, unreadable or too large. The caller's `unread` gets the last two."""
+    try:
+        return read_or_raise(caller, path, most)
+    except (OSError, ValueError) as error:
+        caller.unread.append(unread(path, getattr(error, "strerror", None) or str(error)))
+        return b""
+
+
+def read_or_raise(caller: FrontEndUser, path: str, most: int) -> bytes:
+    """Nothing for what is missing, or no file. A ValueError says why we do not take it."""
+    if not path.startswith(("/", "~/")) or "\0" in path:
+        return b""
     try:
         with caller:
-            raw = read_small(_followed(caller, path)) or b""
-    except (OSError, ValueError):
+            fd = os.open(_followed(caller, path), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except (FileNotFoundError, NotADirectoryError):
         return b""
-    return raw if len(raw) <= most else b""
+    try:
+        found = os.fstat(fd)
+        if found.st_size > most:
+            raise ValueError(f"it is larger than {units.show_size(most)}")
+        return os.read(fd, found.st_size) if stat.S_ISREG(found.st_mode) else b""
+    finally:
+        os.close(fd)
 
 
-def read_by_its_name(caller: FrontEndUser, name: str) -> bytes:
+def unread(path: str, reason: str) -> NeededAccess:
+    return NeededAccess(f"the session goes without your {path}: {reason[:1].lower()}{reason[1:200]}")
+
+
+def read_by_its_name(caller: FrontEndUser, path: str) -> bytes:
     """For a file of the home that is passed on as it is: every link must keep the name."""
     with caller:
-        is_kept = os.path.basename(os.path.realpath(f"{caller.home}/{name}")) == os.path.basename(name)
-    return read(caller, f"~/{name}", MAX_SMALL) if is_kept else b""
+        is_kept = os.path.basename(os.path.realpath(path)) == os.path.basename(path)
+    if not is_kept:
+        caller.unread.append(unread(path, "it is a link to a file of another name"))
+    return read(caller, path, MAX_SMALL) if is_kept else b""
 
 
 def texts_in(caller: FrontEndUser, top: str) -> Iterator[tuple[str, str]]:
@@ -73,7 +103,7 @@ def _followed(caller: FrontEndUser, path: str) -> str:
     The owner's own link may lead anywhere. An agent may have made any further one, so that must keep the
     file's name, or lead to a file of root's that all can read.
     """
-    path = caller.home + path[1:] if path.startswith("~/") else path
+    path = in_home(caller, path)
     if not path.startswith("/"):
         raise ValueError(path)
     if not stat.S_ISLNK(os.lstat(path).st_mode):
@@ -83,7 +113,7 @@ def _followed(caller: FrontEndUser, path: str) -> str:
         os.path.realpath(path),
     )
     if os.path.basename(real) != os.path.basename(named.rstrip("/")) and not _is_public(real):
-        raise ValueError(path)
+        raise ValueError("it leads, by a link that an agent could have made, to a file of another name")
     return real
 
 

@@ -75,7 +75,7 @@ class NetMethods(ProfileMethods):
         given = [item for item in self._from_profiles(found["profiles"]) if item["kind"] != "token"]
         return {**found, "from_profiles": given}
 
-    def why_host(self, host: str, *, agent: str = DEFAULT_AGENT) -> results.WhyHostResult:
+    def why_host(self, host: str, *, agent: str | None = DEFAULT_AGENT) -> results.WhyHostResult:
         """Whether the agent may connect to `HOST[:PORT]` (443 by default), and why.
 
         Returns `agent`, `host`, `port`, `allowed`, `reason`, `hint` (the command that would allow it),

@@ -6,16 +6,17 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from agentuser import layout
 from agentuser.client import dotfiles
 from agentuser.client.caller import FrontEndUser
 from agentuser.client.connection import Requester
+from agentuser.client.program_setup import OwnersFiles, ProgramSetup
 from agentuser.client.results import ProfileInfo, ProfileSummary
 from agentuser.errors import Error, usage
 from agentuser.linux.opening import read_small
-from agentuser.model import credentials, lists, mcp, names, ports, profiles, tomlfile
+from agentuser.model import credentials, lists, names, ports, profiles, tomlfile
 from agentuser.model.profiles import Profile
 from agentuser.model.toolchains import NeededAccess, is_too_wide
 from agentuser.protocol.requests import Run, RunKey
@@ -24,7 +25,6 @@ from agentuser.quoting import quote
 from agentuser.tree.classify import Classifier
 
 T = TypeVar("T")
-Table = dict[str, Any]  # of another program's JSON or TOML file
 
 _MAX_COPY = 64 << 10
 _MAX_COPIES = 1 << 20  # of all folders together
@@ -47,7 +47,8 @@ class ProfileMethods(Requester):
     def profile(self, name: str) -> ProfileInfo:
         """A profile, with all that it includes."""
         found = _load(FrontEndUser(self.owner), name)
-        return cast(ProfileInfo, {**found._asdict(), "keys": [key._asdict() for key in found.keys]})
+        tables = {field: [one._asdict() for one in getattr(found, field)] for field in ("keys", "endpoints")}
+        return cast(ProfileInfo, found._asdict() | tables)
 
     def _from_profiles(self, wanted: Iterable[str]) -> list[FromProfile]:
         """What each run of an agent with these profiles gets. One that cannot be read stops its runs."""
@@ -75,9 +76,10 @@ def load(caller: FrontEndUser, wanted: Iterable[str]) -> Profile:
     return profiles.combine([managers, found])._replace(name=found.name)
 
 
-def add_to(request: Run, caller: FrontEndUser, profile: Profile, given: Iterable[str]) -> None:
+def add_to(request: Run, caller: FrontEndUser, setup: ProgramSetup, given: Iterable[str]) -> None:
     """Add a profile to a request that has its `needs`. `given` are the variables that were set by hand."""
-    env, home = dict(profile.env), caller.home
+    profile, home = setup.profile, caller.home
+    env = setup.env | dict(profile.env)
     patterns = [_at_real_place(pattern, home) for pattern in profile.folders]
     folders = [profiles.folder_of(need.path, patterns, home) for need in request.needs]
     for pattern, companions in profile.companions.items():
@@ -92,21 +94,24 @@ def add_to(request: Run, caller: FrontEndUser, profile: Profile, given: Iterable
                     folders.append(path)
     keys = [key for key in profile.keys if not set(key.env) & set(given)]
     request.env = env | dict(request.env)
+    request.authorities = dotfiles.text(caller, setup.key("NODE_EXTRA_CA_CERTS"))  # also from its settings
+    request.endpoints, request.required_keys = setup.routing.origins, setup.routing.required
+    request.enforced = {name: json.dumps(table, default=str) for name, table in setup.enforced.items()}
     request.hosts = [*profile.hosts, *request.hosts]
     request.ports = [*map(ports.parse, profile.publish), *request.ports]
     request.toolchains = list(dict.fromkeys(filter(None, folders)))
-    request.keys = [entry for key in keys for entry in _key_entries(caller, key)]
+    request.keys = [entry for key in keys for entry in _key_entries(caller, key, setup)]
     request.aliases = [key.env for key in profile.keys]
     request.login_ports = profile.login_ports
     request.login_keys = profile.login_keys
-    request.home_files, wants = _home_files(caller, profile, request.cwd)
+    request.home_files, wants = setup.home_files, setup.wants
     for program, package in profile.requires.items():
         if not any(need.what == f"your {program}" for need in request.needs):
             wants.append(
                 NeededAccess(f"{profile.name} needs {program}, and cannot fetch it: install {package}")
             )
     request.wants, request.instructions, request.own_hosts = wants, profile.instructions, profile.own_hosts
-    request.settings = _copies(caller, profile)
+    request.settings = dict(request.settings) | _copies(caller, profile, setup.files)
     request.nested = profile.nested or request.nested
     request.gpu = profile.gpu or request.gpu
     request.read_all = profile.read_all
@@ -122,15 +127,16 @@ def _at_real_place(pattern: str, home: str) -> str:
     return pattern
 
 
-def _key_entries(caller: FrontEndUser, key: profiles.Key) -> list[RunKey]:
+def _key_entries(caller: FrontEndUser, key: profiles.Key, setup: ProgramSetup) -> list[RunKey]:
     """Without a value, an entry stands for the stored secret that has its variable."""
-    # Root's own keys must not go where another user's profile says.
-    trusted = not (caller.acts_for_another and key.source.startswith(_folders(caller)[0]))
-    hosts = " ".join(key.hosts)
-    for variable in key.env if trusted else ():
-        if value := os.environ.get(variable, "").strip():
-            return [RunKey(key.name, key.header, hosts, variable, value)]
-    return [RunKey(key.name, key.header, hosts, variable) for variable in key.env]
+    is_chosen = not setup.routing.bound.keys().isdisjoint(key.env)
+    # Root's own keys must not go where another user's profile or settings say.
+    trusted = not (caller.acts_for_another and (is_chosen or key.source.startswith(_folders(caller)[0])))
+    entries = [RunKey(key.name, key.header, " ".join(key.hosts), name, "", is_chosen) for name in key.env]
+    for entry in entries:
+        if (value := setup.key(entry.env)) and (trusted or value != os.environ.get(entry.env, "").strip()):
+            return [entry._replace(value=value)]
+    return entries
 
 
 def _folders(caller: FrontEndUser) -> list[str]:
@@ -182,44 +188,21 @@ def _load(caller: FrontEndUser, name: str, within: tuple[str, ...] = ()) -> Prof
     return profiles.combine([*parts, own])._replace(name=name, source=path, description=own.description)
 
 
-def _copies(caller: FrontEndUser, profile: Profile) -> dict[str, str]:
+def _copies(caller: FrontEndUser, profile: Profile, files: OwnersFiles) -> dict[str, str]:
     """Text files only. In a folder, what holds a secret stays behind."""
     found, room = {}, _MAX_COPIES
     for name in profile.copy:
-        if raw := dotfiles.read_by_its_name(caller, name):
+        if raw := dotfiles.read_by_its_name(caller, files.path(name)):
             if _holds_secrets(name):
                 raise Error(f"a profile cannot copy ~/{name}: it holds secrets", "list a key in its place")
             if len(raw) <= _MAX_COPY and b"\0" not in raw:
                 found[name] = os.fsdecode(raw)
     for name in profile.copy:
-        for inner, text in dotfiles.texts_in(caller, f"~/{name}"):
+        for inner, text in dotfiles.texts_in(caller, files.path(name)):
             fits = len(text) <= _MAX_COPY and len(json.dumps(text)) <= room
             if fits and not (_holds_secrets(f"{name}/{inner}") or credentials.is_issued_in(text)):
                 found[f"{name}/{inner}"], room = text, room - len(json.dumps(text))
     return found
-
-
-def _home_files(
-    caller: FrontEndUser, profile: Profile, cwd: str
-) -> tuple[dict[str, str], list[NeededAccess]]:
-    found, wants = dict(profile.files), list[NeededAccess]()
-    for name in {**profile.settings, **profile.mcp}:
-        owners = _settings(name, dotfiles.read_by_its_name(caller, name))
-        picked = profiles.pick(owners, profile.settings.get(name, ()))
-        if name in profile.mcp:
-            key, *reference = profile.mcp[name]
-            here: Any = owners
-            for part in ("projects", cwd):  # where Claude Code keeps a project's own
-                here = here.get(part) if isinstance(here.get(part), dict) else {}
-            for table in (owners, here):
-                servers, more = mcp.without_keys(table.get(key), "".join(reference))
-                picked, wants = _merged(picked, {key: servers} if servers else {}), wants + more
-        if picked:
-            whole = _merged(_settings(name, found.get(name, "").encode()), picked)
-            found[name] = (
-                json.dumps(whole, indent=2) + "\n" if name.endswith(".json") else tomlfile.render(whole)
-            )
-    return found, wants
 
 
 @functools.cache
@@ -234,17 +217,3 @@ def _holds_secrets(name: str) -> bool:
     kind = classifier.classify_below("/", f"/{name}", stat.S_IFREG, lambda _: lambda _: False)
     in_place = any(names.inside(name, place) for place in classifier.lists.home_secret)
     return kind.secret or kind.in_secret or in_place
-
-
-def _settings(name: str, raw: bytes) -> Table:
-    """Another program's file that we cannot parse is no reason to stop."""
-    try:
-        table = json.loads(raw) if name.endswith(".json") else tomlfile.parse(raw, name)
-    except (Error, ValueError, RecursionError):
-        return {}
-    return table if isinstance(table, dict) else {}
-
-
-def _merged(base: Table, over: Table) -> Table:
-    both = {k for k in over if isinstance(over[k], dict) and isinstance(base.get(k), dict)}
-    return base | over | {key: _merged(base[key], over[key]) for key in both}

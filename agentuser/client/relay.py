@@ -5,12 +5,14 @@ import os
 import select
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from agentuser.protocol.news import Asked, News, Over, Result, Stopped, Streams, Up
 from agentuser.protocol.wire import Channel
 
 if TYPE_CHECKING:
+    from agentuser.client.acp import AcpFilter
     from agentuser.client.terminal import Terminal
     from agentuser.protocol.results import RunResult
 
@@ -18,6 +20,7 @@ Fds = tuple[int, int, int]
 
 _CHUNK = 1 << 16
 _LAST_READS = 64  # empty any pipe or terminal; what comes later is from a process in the background
+_TAIL = 4096
 _PASSED_ON = (
     signal.SIGINT,
     signal.SIGQUIT,
@@ -43,9 +46,13 @@ def terminals(fds: Fds) -> list[bool]:
 
 
 class Relay:
-    def __init__(self, connection: NewsSource, fds: Fds, hands_back: bool = False) -> None:
+    def __init__(
+        self, connection: NewsSource, fds: Fds, hands_back: bool = False, speaks_acp: bool = False
+    ) -> None:
         self._hands_back = hands_back
         self.connection = connection
+        self.last_output = b""
+        self._speaks_acp = speaks_acp
         self.fds = fds
         self.still_open: list[int] = []  # outputs that something in the background may go on writing
         self.terminal: Terminal | None = None
@@ -89,6 +96,8 @@ class Relay:
             self._spawn(self._copy_out, os.dup(self.terminal.master), self.terminal.screen)
             if self.terminal.keyboard is not None:
                 self._spawn(self._copy_keys, self.terminal)
+        if self._speaks_acp:
+            self._start_acp(streams.pop("stdin"), streams.pop("stdout"), "stderr" in streams)
         for name, fd in (("stdout", self.fds[1]), ("stderr", self.fds[2])):
             if name in streams:
                 self._spawn(self._copy_out, streams[name], fd)
@@ -100,6 +109,48 @@ class Relay:
         if terminal := self.terminal:
             self._handle(dict.fromkeys((signal.SIGWINCH, signal.SIGCONT), lambda *_: terminal.resize()))
         self._say(0)
+
+    def _start_acp(self, stdin: int, stdout: int, has_log: bool) -> None:
+        """Our answers reach the agent through a pipe, so that one thread alone writes to it."""
+        from agentuser.client.acp import AcpFilter  # only an editor needs it
+
+        def say(text: str) -> None:
+            if has_log:
+                with suppress(OSError):
+                    os.write(self.fds[2], os.fsencode(f"agentuser: {text}\n"))
+
+        def to_editor(data: bytes) -> bytes:
+            passed, refusals = acp.to_editor(data)
+            for refusal in (one for one in refusals if len(one) <= select.PIPE_BUF):
+                with suppress(OSError):  # an agent that reads nothing gets no answer
+                    os.write(answer, refusal)
+            return passed
+
+        def copy_out() -> None:
+            try:
+                self._copy_out(stdout, self.fds[1], to_editor)
+            finally:
+                os.close(answer)
+
+        acp, (answers, answer) = AcpFilter(say), os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._spawn(copy_out)
+        self._spawn(self._copy_acp_in, stdin, answers, acp)
+
+    def _copy_acp_in(self, sink: int, answers: int, acp: "AcpFilter") -> None:
+        os.set_blocking(sink, False)
+        waiting = select.poll()
+        for fd in (self.fds[0], answers, self._over):
+            waiting.register(fd, select.POLLIN)
+        try:
+            while self._over not in (ready := dict(waiting.poll())):
+                source = answers if answers in ready else self.fds[0]
+                if (data := _read(source)) == b"":
+                    return
+                if data and self._feed(sink, data if source == answers else acp.to_agent(data)):
+                    return
+        finally:
+            os.close(sink)
+            os.close(answers)
 
     def _drain(self, reset: bool) -> None:
         """Pass on the last output, and put the terminal and the signals back."""
@@ -178,7 +229,7 @@ class Relay:
         ready = dict(waiting.poll(timeout))
         return fd in ready, self._over in ready
 
-    def _copy_out(self, source: int, sink: int) -> None:
+    def _copy_out(self, source: int, sink: int, filtered: Callable[[bytes], bytes] | None = None) -> None:
         """Pass on one output stream. Once our reader has gone, close it, so that the agent gets SIGPIPE."""
         reads_left = _LAST_READS
         try:
@@ -186,6 +237,8 @@ class Relay:
                 reads_left -= self._hands_back and ready[1]
                 if (data := _read(source)) == b"":
                     return
+                data = filtered(data) if data and filtered else data
+                self.last_output = (self.last_output + data[-_TAIL:])[-_TAIL:] if data else self.last_output
                 while data:
                     try:
                         data = data[os.write(sink, data) :]

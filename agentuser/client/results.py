@@ -47,6 +47,17 @@ class ProfileInfo(TypedDict):
     requires: Mapping[str, str]
     path: Sequence[str]
     own_hosts: Sequence[str]
+    endpoints: list[Mapping[str, object]]
+    enforce: Mapping[str, list[str]]
+    providers: Mapping[str, list[str]]
+    env_from: Sequence[str]
+    pass_env: Sequence[str]
+    key_commands: Mapping[str, str]
+    moved: Mapping[str, str]
+    layers: Mapping[str, list[str]]
+    notes: Mapping[str, str]
+    acp: Sequence[str]
+    resume: Sequence[str]
     nested: bool
     gpu: bool
     read_all: bool

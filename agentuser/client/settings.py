@@ -1,6 +1,7 @@
 """The owner's tool settings, as a session gets them: in the agent's home, and without credentials."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from agentuser.client import dotfiles
@@ -18,12 +19,21 @@ _FILES = {
     ".pip/pip.conf": "",
     ".config/uv/uv.toml": "UV_CONFIG_FILE",
     ".config/pnpm/rc": "",
+    ".config/pnpm/config.yaml": "",
+    ".config/pnpm/auth.ini": "",
     ".yarnrc": "",
     ".yarnrc.yml": "",
     ".bunfig.toml": "",
+    ".config/.bunfig.toml": "",
     ".cargo/config.toml": "",
+    ".cargo/config": "",
+    ".config/pypoetry/config.toml": "",
+    ".config/pdm/config.toml": "",
     ".config/go/env": "GOENV",
     ".condarc": "CONDARC",
+    ".config/conda/.condarc": "",
+    ".conda/.condarc": "",
+    ".mambarc": "MAMBARC",
     ".config/mise/config.toml": "MISE_GLOBAL_CONFIG_FILE",
     ".config/jj/config.toml": "JJ_CONFIG",
     ".jjconfig.toml": "",
@@ -33,23 +43,26 @@ _ONLY = {
     ".config/mise/config.toml": ("tools", "settings"),
     **dict.fromkeys((".config/jj/config.toml", ".jjconfig.toml"), ("user",)),
 }
+_LIKE_NPMRC = (".config/pnpm/rc", ".config/pnpm/auth.ini")
 _AS_THEY_ARE = (".ssh/known_hosts", ".tool-versions")
-_VARIABLES = (
-    *("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "UV_INDEX", "UV_DEFAULT_INDEX"),
-    *("UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "NPM_CONFIG_REGISTRY", "npm_config_registry"),
-    *("YARN_NPM_REGISTRY_SERVER", "GOPROXY", "GOPRIVATE", "GONOSUMDB", "GONOPROXY", "GOSUMDB"),
-    *("JJ_USER", "JJ_EMAIL"),
+# In capitals, the variables that name a registry, or that restrict what is installed and run.
+_VARIABLES = r"""(?x)
+    (PIP|UV|P?NPM_CONFIG|YARN|BUN_CONFIG|COREPACK|CARGO) (_[A-Z0-9]+)*? _
+    ( INDEX(_URL|_STRATEGY)? | TRUSTED_HOST | REGISTRY(_SERVER|_DEFAULT)? | SCRIPTS | RELEASE_AGE | AGE_GATE
+    | BEFORE | EXCLUDE_NEWER | UPLOADED_PRIOR_TO | REQUIRE_(HASHES|VIRTUALENV) | ONLY_BINARY | NO_BUILD
+    | OFFLINE | ALLOW_GIT | TRUST_POLICY )
+    | GO(PROXY|PRIVATE|NOSUMDB|NOPROXY|SUMDB|FLAGS|VCS|TOOLCHAIN) | JJ_(USER|EMAIL)
+"""
+_STARTS = ("PIP_", "UV_", "NPM_", "PNPM_", "YARN_", "BUN_", "COREPACK_", "CARGO_", "GO", "JJ_")
+# These take the place of the system's roots, so one that names the system's own bundle changes nothing.
+_BUNDLE_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO"),
+    *("CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "CODEX_CA_CERTIFICATE"),
 )
-_AUTHORITY_VARIABLES = (
-    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "PIP_CERT"),
-    *(
-        "GIT_SSL_CAINFO",
-        "CARGO_HTTP_CAINFO",
-        "AWS_CA_BUNDLE",
-        "DENO_CERT",
-        "NPM_CONFIG_CAFILE",
-        "npm_config_cafile",
-    ),
+# Node and Deno bring their own roots, and know nothing of the system's unless one of these names them.
+_EXTRA_VARIABLES = (
+    *("NODE_EXTRA_CA_CERTS", "DENO_CERT", "NPM_CONFIG_CAFILE", "npm_config_cafile", "pnpm_config_cafile"),
+    "YARN_HTTPS_CA_FILE_PATH",
 )
 _MAX_NAMED = 8
 _SYSTEM = ("/usr/", "/etc/", "/lib/")
@@ -63,15 +76,23 @@ def add_to(request: Run, caller: FrontEndUser, git: Settings) -> None:
             cleaner.lines(path, dotfiles.text(caller, path), True) for path in _npmrcs(request, caller)
         )
     }
+    scopes = (
+        name for name in os.environ if name.lower().startswith("npm_config_@") and name.endswith(":registry")
+    )
+    for name in scopes:  # no shell keeps such a variable
+        found[NPMRC] += cleaner.lines(f"${name}", f"{name[11:]}={dotfiles.variable(caller, name)}", True)
+    moved = {".config": dotfiles.config_home(caller), ".cargo": dotfiles.variable(caller, "CARGO_HOME")}
     for name, variable in _FILES.items():
-        in_config = (
-            name.replace(".config", dotfiles.config_home(caller), 1) if name.startswith(".config/") else ""
+        top, slash, rest = name.partition("/")
+        path = (
+            dotfiles.variable(caller, variable) or (moved.get(top) or f"{caller.home}/{top}") + slash + rest
         )
-        path = dotfiles.variable(caller, variable) or in_config or f"{caller.home}/{name}"
         if text := dotfiles.text(caller, path):
-            is_toml = name.endswith(".toml")
+            is_toml = name.endswith(".toml") or top == ".cargo"
             found[name] = (
-                cleaner.toml(path, text, _ONLY.get(name, ())) if is_toml else cleaner.lines(path, text)
+                cleaner.toml(path, text, _ONLY.get(name, ()))
+                if is_toml
+                else cleaner.lines(path, text, name in _LIKE_NPMRC)
             )
     found |= {name: dotfiles.text(caller, f"~/{name}") for name in _AS_THEY_ARE}
     found |= _terminfo(request.env.get("TERM", ""), caller)
@@ -80,18 +101,23 @@ def add_to(request: Run, caller: FrontEndUser, git: Settings) -> None:
         request.env = {"pnpm_config_store_dir": request.store, **request.env}  # from pnpm 11 on
     request.settings = {name: text for name, text in found.items() if text} | dict(request.settings)
     env: dict[str, str] = {}
-    for name in _VARIABLES:
+    for name in filter(_comes_along, os.environ):
         value = cleaner.value(f"${name}", dotfiles.variable(caller, name), "npm" in name.lower())
         env |= {name: value} if value and not credentials.found_in(value) else {}
     request.env = env | dict(request.env)
-    named = [dotfiles.variable(caller, name) for name in _AUTHORITY_VARIABLES] + cleaner.authorities
-    named += [given[-1] or "" for name, given in git.items() if config_format.split(name)[2] == "sslcainfo"]
-    request.authorities = _authorities(named, caller)
+    request.authorities = _authorities([request.authorities, *cleaner.authorities], git, caller)
+    unread = [*caller.unread, *(dotfiles.unread(*pair) for pair in cleaner.unread)]
+    request.wants = [*request.wants, *dict.fromkeys(unread)]
     for source, names in cleaner.unknown.items():
         listed = ", ".join(list(dict.fromkeys(names))[:_MAX_NAMED])
         text = f"the session's copy of {source} lacks what may be secret: {listed[:300]}"
         request.wants = [*request.wants, NeededAccess(text)]
     request.left_out = list(dict.fromkeys([*cleaner.left_out, *_git_logins(git)]))
+
+
+def _comes_along(variable: str) -> bool:
+    """Most launches have none that starts so, and are spared compiling the pattern."""
+    return variable.upper().startswith(_STARTS) and bool(re.fullmatch(_VARIABLES, variable.upper()))
 
 
 def _npmrcs(request: Run, caller: FrontEndUser) -> Iterator[str]:
@@ -126,16 +152,27 @@ def _terminfo(term: str, caller: FrontEndUser) -> dict[str, str]:
     return {}
 
 
-def _authorities(named: list[str], caller: FrontEndUser) -> str:
-    """The certificates that the system's bundle lacks."""
-    bundles = [os.path.realpath(path) for path in CA_BUNDLES if os.path.exists(path)] if any(named) else []
-    others = [one for one in dict.fromkeys(named) if one and os.path.realpath(one) not in bundles]
-    if not others:
-        return ""
-    known = set(tool_settings.certificates(dotfiles.text(caller, bundles[0]) if bundles else ""))
-    texts = (one if one.startswith("-----") else dotfiles.text(caller, one) for one in others)
-    found = (pem for text in texts for pem in tool_settings.certificates(text) if pem not in known)
-    return "".join(dict.fromkeys(found))
+def _authorities(named: list[str], git: Settings, caller: FrontEndUser) -> str:
+    """The certificates that the owner's programs trust beside their own. `named` has paths, or PEM."""
+    bundles = [dotfiles.variable(caller, name) for name in _BUNDLE_VARIABLES]
+    bundles += [given[-1] or "" for name, given in git.items() if config_format.split(name)[2] == "sslcainfo"]
+    named = [*named, *(dotfiles.variable(caller, name) for name in _EXTRA_VARIABLES)]
+    options = dotfiles.variable(caller, "NODE_OPTIONS")
+    uses_systems = dotfiles.variable(caller, "NODE_USE_SYSTEM_CA") == "1" or any(
+        flag in options for flag in ("--use-system-ca", "--use-openssl-ca")
+    )
+    if uses_systems or any(bundles):
+        systems = [os.path.realpath(path) for path in CA_BUNDLES if os.path.exists(path)]
+        named += systems[:1] * uses_systems + [
+            one for one in bundles if one and os.path.realpath(one) not in systems
+        ]
+    texts = [
+        one if "-----BEGIN" in one else dotfiles.text(caller, one) for one in dict.fromkeys(named) if one
+    ]
+    for folder in dotfiles.variable(caller, "SSL_CERT_DIR").split(":"):
+        if folder.startswith("/") and not folder.startswith(_SYSTEM):
+            texts += [text for _, text in dotfiles.texts_in(caller, folder)]
+    return "".join(dict.fromkeys(pem for text in texts for pem in tool_settings.certificates(text)))
 
 
 def _git_logins(git: Settings) -> Iterator[LeftOutCredential]:

@@ -5,16 +5,20 @@ unless it lies in a folder that a profile lists.
 """
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 
 from agentuser.git import outside_folders, repository
 from agentuser.linux import opening
 from agentuser.model import names
-from agentuser.model.toolchains import PROJECT, NeededPath, is_too_wide
+from agentuser.model.toolchains import HELPER, PROJECT, NeededPath, is_too_wide
 
 _SYSTEM = ("/usr/", "/bin/", "/sbin/")
 _MAX_INTERPRETERS = 4
+_MAX_WORDS = 200
+_WORD = r"""[^\s"'`;|&()<>=]+"""
+_HOMES = ("~/", "$HOME/", "${HOME}/")
 
 
 def search_path() -> list[str]:
@@ -33,6 +37,7 @@ def links(paths: Iterable[str]) -> list[str]:
 class ToolFinder:
     def __init__(self, cwd: str, home: str, path: Sequence[str]) -> None:
         self.cwd, self.home, self.path = cwd, home, path
+        self.by_home: dict[str, str] = {}  # programs that a helper finds through $HOME, by their place in it
 
     def program(self, kind: str, name: str) -> list[NeededPath]:
         """The program, the symlinks on the way to it, and the same for its `#!` line."""
@@ -44,6 +49,52 @@ class ToolFinder:
             needs += self._needs(kind, what, found)
             what, word = f"the interpreter of {os.path.basename(name)}", _interpreter(found)
         return needs
+
+    def helper(self, what: str, words: Sequence[str]) -> list[NeededPath]:
+        """What a command needs from the home: the programs among its words, and the files that it names."""
+        needs: list[NeededPath] = []
+        for word in list(dict.fromkeys(words))[:_MAX_WORDS]:
+            path = (
+                os.path.normpath(f"{self.home}/{word.partition('/')[2]}") if word.startswith(_HOMES) else word
+            )
+            found = self.program(HELPER, path)
+            if found and path != word and path.startswith(f"{self.home}/"):
+                self.by_home[path[len(self.home) + 1 :]] = path
+            if (
+                not found
+                and path.startswith(f"{self.home}/")
+                and path.endswith((".js", ".mjs", ".py", ".jar", ".sh"))
+            ):
+                found = [NeededPath(HELPER, what, path, self._package(path))] * os.path.isfile(path)
+            needs += [need._replace(what=what) for need in found if need.folder]
+        return needs
+
+    def command(self, what: str, text: str) -> list[NeededPath]:
+        """The same for a shell's command or script."""
+        return self.helper(what, re.findall(_WORD, re.sub(r"(?m)^\s*#(?!!).*|^#!", "", text)))
+
+    def hooks(self, folder: str) -> list[NeededPath]:
+        """A folder of git hooks, and what they run."""
+        try:
+            hooks = [name for name in sorted(os.listdir(folder))[:_MAX_WORDS] if "." not in name]
+        except OSError:
+            return []
+        needs = []
+        for name in (name for name in hooks if self._which(f"{folder}/{name}")):
+            what, real = f"your git hook {name}", os.path.realpath(folder)
+            if not folder.endswith("/.git/hooks"):
+                needs += [
+                    NeededPath(HELPER, "your git hooks", real, "" if is_too_wide(real, self.home) else real)
+                ]
+            needs += [
+                need for need in self.helper(what, [f"{real}/{name}"]) if not names.inside(need.path, real)
+            ]
+            needs += self.command(what, _head(f"{folder}/{name}"))
+        return list(dict.fromkeys(needs))
+
+    def work_tree(self) -> str | None:
+        tops = (top for top in (self.cwd, *names.ancestors(self.cwd)) if not is_too_wide(top, self.home))
+        return next(filter(repository.is_work_tree, tops), None)
 
     def project(self) -> list[NeededPath]:
         return [*self._venvs(), *self._git()]
@@ -71,6 +122,15 @@ class ToolFinder:
             return path
         return "" if is_too_wide(folder, self.home) else folder
 
+    def _package(self, script: str) -> str:
+        """A script needs the files around it."""
+        folders = [top for top in names.ancestors(script) if not is_too_wide(top, self.home)]
+        marks = ("package.json", "pyproject.toml")
+        packages = (top for top in folders if any(os.path.exists(f"{top}/{mark}") for mark in marks))
+        return next(
+            packages, script if is_too_wide(names.parent(script), self.home) else names.parent(script)
+        )
+
     def _venvs(self) -> Iterator[NeededPath]:
         active = os.environ.get("VIRTUAL_ENV", "")
         for venv in {f"{self.cwd}/.venv", f"{self.cwd}/venv", active}:
@@ -83,12 +143,10 @@ class ToolFinder:
                     yield from self._needs(PROJECT, f"the Python of {venv[len(self.cwd) + 1 :]}", python)
 
     def _git(self) -> Iterator[NeededPath]:
-        tops = (top for top in (self.cwd, *names.ancestors(self.cwd)) if not is_too_wide(top, self.home))
-        top = next(filter(repository.is_work_tree, tops), None)
-        if top is None:
+        if (top := self.work_tree()) is None:
             return
         if top != self.cwd:
-            yield NeededPath(PROJECT, outside_folders.OWN_FOLDER, f"{top}/.git", top, "rw")
+            yield NeededPath(PROJECT, outside_folders.OWN_FOLDER, f"{top}/.git", top, "rwx")
         yield from outside_folders.needs(top, self.home)
 
 

@@ -172,8 +172,10 @@ class RunCopies:
         if request.here and not rules.nearest(held, request.cwd):
             asked.setdefault(request.cwd, rights.RWX)
         if not request.draft:
-            folders = (path for path in request.git_folders if not rules.nearest(held, path))
-            asked = dict.fromkeys(folders, rights.R | rights.W) | asked
+            offered = request.offered.items()
+            asked = {
+                path: rights.parse(some) for path, some in offered if not rules.nearest(held, path)
+            } | asked
         for path, letters in asked.items():
             try:
                 held.append(granting.draft(ctx, uid, granting.check(ctx, path, letters), letters))

@@ -48,6 +48,7 @@ class Gateway:
         self._make_inside = make_inside
         self._limits = hosts.HostLimits(start.forbidden, allow_any=True)
         self._proxies = proxy.Settings(start.proxy)
+        self._start = start
         self._loop = Loop()
         self._reporter = Reporter()
         self._resolver = dns.Resolver(self._objection, self._reporter)
@@ -96,7 +97,7 @@ class Gateway:
         if settings.swap:
             from agentuser.gateway.swap.admission import Swap  # cryptography is slow, and only tokens need it
 
-            self._swap = self._swap or Swap(self._reporter.log)
+            self._swap = self._swap or Swap(self._reporter.log, self._start)
             answer = GatewayAnswer(self._swap.configure(settings.swap, self._channel.take_fds()))
         for port in self._published.keys() - set(settings.ports):
             for listener in self._published.pop(port):
@@ -122,7 +123,9 @@ class Gateway:
         return ""
 
     def _rule_for(self, host: str, port: int) -> Rule | None:
-        return hosts.best(self._tokens, host, port) or hosts.best(self._granted, host, port)
+        """A token's rule comes first, but does not hide that the host has been granted as a local one."""
+        granted = hosts.best(self._granted, host, port)
+        return granted if granted and granted.local else hosts.best(self._tokens, host, port) or granted
 
     def _objection(self, name: str) -> str:
         if self._limits.forbids(name, 0):

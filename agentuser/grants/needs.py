@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from agentuser.context import Context
 from agentuser.errors import Error
@@ -25,11 +25,14 @@ def provide(
     record: SessionRecord,
     here: str | None,
     toolchains: Sequence[str],
-    git_folders: Sequence[str],
+    offered: Mapping[str, str],
 ) -> None:
     """Grant the current folder, toolchains and git folders. The session goes without any that is refused."""
     wanted = [(here, rights.RWX, "", "cd into a project, or name one with --grant")] if here else []
-    wanted += [(path, rights.R | rights.W, "the git folder ", "") for path in git_folders]
+    wanted += [
+        (path, rights.parse(letters), "the git folder " if letters == "rw" else "the repository ", "")
+        for path, letters in offered.items()
+    ]
     wanted += [(path, rights.R | rights.X, "the toolchain ", "") for path in rules.outermost(toolchains)]
     for path, letters, what, hint in wanted:
         try:

@@ -5,6 +5,7 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
+from agentuser.agents import folder
 from agentuser.context import Context
 from agentuser.grants import checks, devices, granting
 from agentuser.grants.plan import MountPlan, stale_notice
@@ -29,14 +30,19 @@ class Limit(NamedTuple):
 
 
 def why_path(ctx: Context, request: requests.WhyPath) -> results.WhyPathResult:
-    agent, path = request.agent, request.path
-    found = ctx.existing(agent)
-    if found:  # what a launch would find first
+    agent = request.agent or folder.own_or_default(ctx, request.path)
+    if found := ctx.existing(agent):  # what a launch would find first
         trees = granting.trees(ctx)
         with suppress(Busy), ctx.tree_lock.without_waiting():
             trees.check_before_launch(found.uid)
         granting.remount(ctx, trees.remount)
-    plan = MountPlan(ctx, found, None) if found else None
+    return explain(ctx, agent, request.path)
+
+
+def explain(ctx: Context, agent: str, path: str, session: int | None = None) -> results.WhyPathResult:
+    """With `session`, that session's own grants count too."""
+    found = ctx.existing(agent)
+    plan = MountPlan(ctx, found, session) if found else None
     real = path if found and names.inside(path, found.home) else checks.resolve(path, "explain")
     grant = rules.nearest(plan.grants, real) if plan else None
     limits = _Why(ctx, agent, found, plan, real, grant).limits()
@@ -92,7 +98,7 @@ class _Why:
         if mount and names.inside(path, "/sys"):
             return [Limit(R | X, "it comes with a GPU, and is read-only"), *self._on_disk(mount.path)]
         if mount and mount.kind == view.COVER and grant:
-            return [self._covered(mount.path, grant)]
+            return self._covered(mount.path, grant)
         if mount is None or grant is None:
             if mount is None and any(names.inside(path, top) for top in self.ctx.policy.system_paths):
                 return [Limit(R | X, "system folders are read-only"), *self._on_disk("/")]
@@ -100,7 +106,7 @@ class _Why:
                 return [
                     Limit(0, stale_notice(self.name, gone)[0], f"agentuser grant{self.flag} {quote(gone)} r")
                 ]
-            return [Limit(0, "no grant covers it, so a session does not have it", self._grant(path, R))]
+            return self._by_right("no grant covers it, so a session does not have it", path)
         limits = []
         if mount.kind == view.READ_ONLY:
             limits.append(self._read_only(mount.path, grant))
@@ -144,13 +150,22 @@ class _Why:
     def _kinds(self, path: str) -> set[str]:
         return {guard.kind for guard in (self.plan.guards if self.plan else ()) if guard.path == path}
 
-    def _covered(self, top: str, grant: Grant) -> Limit:
+    def _covered(self, top: str, grant: Grant) -> list[Limit]:
         if not grant.rights:
-            return Limit(0, f"{grant.path} is denied", f"agentuser revoke{self.flag} {quote(grant.path)}")
+            return [Limit(0, f"{grant.path} is denied", f"agentuser revoke{self.flag} {quote(grant.path)}")]
         kind = min(self._kinds(top) & guards.COVERED)
-        fixes = {guards.MOUNT: self._grant(top, grant.rights), guards.SOCKET: "", guards.CROWDED: ""}
-        fix = fixes.get(kind, self._grant(top, grant.rights, "--include-private"))
-        return Limit(0, f"{top} is closed: {guards.WHY_CLOSED[kind]}", fix)
+        reason = f"{top} is closed: {guards.WHY_CLOSED[kind]}"
+        if kind in (guards.SOCKET, guards.CROWDED):
+            return [Limit(0, reason)]
+        return self._by_right(reason, top, "--include-private" * (kind != guards.MOUNT))
+
+    def _by_right(self, reason: str, path: str, option: str = "") -> list[Limit]:
+        """Each right gets the narrowest grant that gives it. No grant makes a plain file a program."""
+        runs = os.access(path, os.X_OK, effective_ids=True)
+        return [
+            Limit(RWX & ~bit, reason, self._grant(path, R | bit, option) if bit != X or runs else "")
+            for bit in (R, W, X)
+        ]
 
     def _read_only(self, top: str, grant: Grant) -> Limit:
         if guards.LINKED in self._kinds(top):

@@ -14,8 +14,11 @@ _KEPT = (
     *("type", "command", "args", "url", "httpUrl", "enabled", "disabled", "timeout", "description"),
     *("startup_timeout_sec", "tool_timeout_sec", "enabled_tools", "disabled_tools", "includeTools"),
     *("excludeTools", "bearer_token_env_var", "env_vars", "env_http_headers"),
+    *("tools", "exposure", "toolExposure", "default_tools_approval_mode"),
 )
-_KEYS_NAME = r"(?i)token|key|secret|pass|auth|cred|cookie|session"  # of a header
+# Those of them that limit which of a server's tools the model may use.
+_LIMITS = ("enabled_tools", "disabled_tools", "includeTools", "excludeTools", "tools", "toolExposure")
+KEYS_NAME = r"(?i)token|key|secret|pass|auth|cred|cookie|session"  # of a header
 _PLAIN_VALUE = r"[\w.-]{0,40}|[~.]?/[\w./ -]{0,200}|https?://[\w.:-]+(/[\w/.-]*)?"
 # The last word in the name of a variable whose value may come along.
 _HARMLESS = """
@@ -36,12 +39,8 @@ def without_keys(servers: object, reference: str) -> tuple[Table, list[NeededAcc
         url, command = server.get("url") or server.get("httpUrl"), server.get("command")
         if not (url or command) or server.get("enabled") is False or server.get("disabled") is True:
             continue
-        what, text = f"the MCP server {name[:60]}", json.dumps(server, default=str)
-        if (
-            credentials.found_in(text)
-            or credentials.without_keys_in_urls(text) != text
-            or _passes_key(server)
-        ):
+        what = f"the MCP server {name[:60]}"
+        if _is_called_with_key(server):
             wants.append(NeededAccess(f"{what} is left out, since its URL or arguments may hold a key"))
             continue
         program = str(command[0] if isinstance(command, list) else command).rpartition("/")[2]
@@ -53,9 +52,48 @@ def without_keys(servers: object, reference: str) -> tuple[Table, list[NeededAcc
     return kept, wants
 
 
+def commands(servers: Table) -> list[tuple[str, list[str]]]:
+    """What to call each server that is a program, and its words."""
+    return [
+        (f"the MCP server {name[:60]}", _words(one)) for name, one in servers.items() if one.get("command")
+    ]
+
+
+def restrictions(table: str, servers: Table) -> Table:
+    """The servers that the owner has limited to some tools, each whole, under the name of their table."""
+    limited = {name: server for name, server in servers.items() if not server.keys().isdisjoint(_LIMITS)}
+    return {table: limited} if limited else {}
+
+
+def holds_key(server: Table) -> bool:
+    """For a server as ACP describes it, with variables and headers in lists of names and values."""
+    variables, headers = (
+        [
+            (str(one.get("name")), str(one.get("value")))
+            for one in _listed(server.get(field))
+            if isinstance(one, dict)
+        ]
+        for field in ("env", "headers")
+    )
+    return (
+        _is_called_with_key({field: server[field] for field in _KEPT if field in server})
+        or not all(_is_harmless(name, value) for name, value in variables if value)
+        or any(re.search(KEYS_NAME, name) or credentials.looks_random(value) for name, value in headers)
+    )
+
+
+def _is_called_with_key(server: Table) -> bool:
+    text = json.dumps(server, default=str)
+    return credentials.found_in(text) or credentials.without_keys_in_urls(text) != text or _passes_key(server)
+
+
+def _words(server: Table) -> list[str]:
+    return [str(word) for field in ("command", "args") for word in _listed(server.get(field))]
+
+
 def _passes_key(server: Table) -> bool:
     """Whether any argument might be a key: by its looks, or by the flag or the name before it."""
-    words = [str(word) for field in ("command", "args") for word in _listed(server.get(field))]
+    words = _words(server)
     for word, following in itertools.pairwise([*words, "-"]):
         name, is_assigned, value = word.partition("=")
         if is_assigned or word.startswith("-"):
@@ -106,7 +144,7 @@ def _headers(name: str, given: Table, server: Table, reference: str) -> list[tup
     if isinstance(server.get("bearer_token_env_var"), str):
         return [(server["bearer_token_env_var"], "bearer")]
     headers = given.get("headers") or given.get("http_headers")
-    header = next((h for h in headers if re.search(_KEYS_NAME, h)), "") if isinstance(headers, dict) else ""
+    header = next((h for h in headers if re.search(KEYS_NAME, h)), "") if isinstance(headers, dict) else ""
     if not header:
         return []
     variable, is_bearer = (

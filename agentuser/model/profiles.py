@@ -9,9 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 from agentuser.errors import Error
 from agentuser.model import hosts, names, secrets, tomlfile
 from agentuser.model.ports import PortPair
+from agentuser.model.settings_files import Table, find, merged, nested
 from agentuser.model.toolchains import is_too_wide
 
 T = TypeVar("T")
+
+ENVIRONMENT = "$"  # among `env_from`
 
 
 class Key(NamedTuple):
@@ -22,6 +25,26 @@ class Key(NamedTuple):
     header: str
     hosts: list[str]
     source: str  # the file that says where it may go
+
+
+class Endpoint(NamedTuple):
+    """A server that the owner may have chosen for the model. A place is a variable, or FILE:SETTING."""
+
+    name: str
+    when: Sequence[
+        str
+    ] = ()  # any of these places, or PLACE=PATTERN, chooses it; without any, having a URL does
+    url: Sequence[str] = ()  # the first of which every {PLACE} is set
+    provider: str = ""  # in place of those two: the place that names the default one among `providers`
+    replaces: Sequence[str] = ()  # hosts that are closed then
+    keys: Sequence[str] = ()  # the variables whose keys go to it, and then nowhere else
+    passes: Sequence[str] = ()  # more variables that come along then
+    env: Mapping[str, str] = {}
+    headers: str = ""  # the variable that holds its extra headers
+    setting: str = ""  # the FILE:SETTING that gets the URL
+    needs_key: bool = False  # the run is refused without one
+    keyless: str = ""  # unless this variable is set
+    key_command: str = ""  # for the hint: what prints a key
 
 
 class Profile(NamedTuple):
@@ -54,6 +77,21 @@ class Profile(NamedTuple):
     requires: Mapping[str, str] = {}  # a program that it cannot do without, and its package
     path: Sequence[str] = ()  # searched after the owner's PATH
     own_hosts: Sequence[str] = ()  # it tries these unasked and works without, so a refusal is not reported
+    endpoints: Sequence[Endpoint] = ()
+    enforce: Mapping[str, list[str]] = {}  # like `settings`, but whole tables, and set again at each launch
+    providers: Mapping[str, list[str]] = {}  # for a file: its providers, and the settings that select one
+    env_from: Sequence[str] = ()  # where the program reads variables, the strongest first
+    pass_env: Sequence[str] = ()  # patterns of those that come along
+    key_commands: Mapping[
+        str, str
+    ] = {}  # a place that names a command, and the variable of the key that it prints
+    moved: Mapping[str, str] = {}  # where the owner's file or folder is, if a variable is set
+    layers: Mapping[
+        str, list[str]
+    ] = {}  # the files that together make up one of the owner's, the strongest last
+    notes: Mapping[str, str] = {}  # said once if this place is set
+    acp: Sequence[str] = ()  # commands that speak the Agent Client Protocol
+    resume: Sequence[str] = ()  # the word after which the program names a conversation, when it exits
     nested: bool = False
     gpu: bool = False
     read_all: bool = False
@@ -106,6 +144,17 @@ def parse(name: str, raw: bytes, source: str) -> Profile:
         requires=entries("requires", lambda text: names.check_name(text, "program"), _text),
         path=each("path", _folder),
         own_hosts=each("own_hosts", lambda text: hosts.parse(text).text),
+        endpoints=list(entries("endpoints", _profile_name, _endpoint).values()),
+        enforce=entries("enforce", _settings_file, tomlfile.strings),
+        providers=entries("providers", _settings_file, _some),
+        env_from=each("env_from", lambda text: text if text == ENVIRONMENT else _home_file(text)),
+        pass_env=each("pass_env", str),
+        key_commands=entries("key_commands", str, _text),
+        moved=entries("moved", _home_file, _text),
+        layers=entries("layers", _settings_file, _some),
+        notes=entries("notes", str, _text),
+        acp=each("acp", str),
+        resume=each("resume", str),
         nested=tomlfile.get(table, "nested", False, source),
         gpu=tomlfile.get(table, "gpu", False, source),
         sign=tomlfile.get(table, "sign", False, source),
@@ -123,9 +172,14 @@ def combine(profiles: Iterable[Profile]) -> Profile:
                 whole[field] = value if leads else whole[field]
             elif isinstance(value, Sequence):
                 whole[field] = [*whole[field], *(item for item in value if item not in whole[field])]
+            elif field == "enforce":  # a profile of one's own must not drop restrictions by naming more
+                both = {name: [*whole[field].get(name, ()), *more] for name, more in value.items()}
+                whole[field] = whole[field] | {name: list(dict.fromkeys(one)) for name, one in both.items()}
             else:
                 whole[field] = whole[field] | value
-    return Profile(**whole)._replace(keys=list({key.name: key for key in whole["keys"]}.values()))
+    for field in ("keys", "endpoints"):
+        whole[field] = list({one.name: one for one in whole[field]}.values())
+    return Profile(**whole)
 
 
 def tools_of(profile: Profile) -> Profile:
@@ -150,19 +204,16 @@ def project_agent(profile: str, folder: str) -> str:
     return "-".join(filter(None, (profile[:24], label[:24].rstrip("-"), names.folder_mark(folder))))
 
 
-def pick(table: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
-    """The settings with these dotted names, if they are plain values: a table could hold anything."""
-    picked: dict[str, Any] = {}
-    for name in wanted:
-        *outer, last = name.split(".")
-        found: Any = table
-        for part in (*outer, last):
-            found = found.get(part) if isinstance(found, dict) else None
-        if isinstance(found, str | int | float):
-            place = picked
-            for part in outer:
-                place = place.setdefault(part, {})
-            place[last] = found
+def pick(table: Table, wanted: Iterable[str], whole: bool = False) -> Table:
+    """The settings with these dotted names, or for `NAME=PATTERN` only with such a value.
+
+    Without `whole`, only plain values are taken, since a table could hold anything.
+    """
+    picked: Table = {}
+    for name, _, pattern in (text.partition("=") for text in wanted):
+        for path, value in find(table, name):
+            if (whole or isinstance(value, str | int | float)) and fnmatchcase(str(value), pattern or "*"):
+                picked = merged(picked, nested(path, value))
     return picked
 
 
@@ -215,6 +266,31 @@ def _key(table: dict[str, Any], name: str, where: str, source: str) -> Key:
     header = _at(where, secrets.check_header, tomlfile.get(fields, "header", secrets.BEARER, where))
     bound = [_at(where, lambda text: secrets.check_hosts([text], secrets.FIXED)[0], host) for host in bound]
     return Key(name, variables, header, bound, source)
+
+
+def _endpoint(table: dict[str, Any], name: str, where: str) -> Endpoint:
+    fields, where = tomlfile.get(table, name, dict[str, Any](), where), f"{where}.{name}"
+    tomlfile.check_keys(fields, Endpoint._fields[1:], where)
+    given: dict[str, Any] = {
+        field: tomlfile.strings(fields, field, where)
+        if usual == ()
+        else tomlfile.get(fields, field, usual, where)
+        for field, usual in Endpoint._field_defaults.items()
+    }
+    found = Endpoint(name, **given)
+    for variable in (*found.keys, *found.env):
+        _at(where, secrets.check_variable, variable)
+    if not (found.url or found.when or found.provider) or (found.needs_key and not found.keys):
+        raise Error(f"{where} needs 'url', and with 'needs_key' also 'keys'", 'like url = "{MY_BASE_URL}"')
+    if found.setting:
+        _at(where, _settings_file, found.setting.partition(":")[0])
+    return found._replace(env={variable: _text(given["env"], variable, where) for variable in found.env})
+
+
+def _some(table: dict[str, Any], file: str, where: str) -> list[str]:
+    if not (given := tomlfile.strings(table, file, where)):
+        raise Error(f"{where}: '{file}' is empty", "fill it in, or remove it")
+    return given
 
 
 def _companions(table: dict[str, Any], folder: str, where: str) -> dict[str, str]:

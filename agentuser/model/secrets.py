@@ -16,6 +16,8 @@ TOKEN_PREFIX = "agentuser_"
 
 FIXED, SSH = "fixed", "ssh"
 BEARER, BASIC = "bearer", "basic"
+# The token counts in whichever of the model APIs' headers the client puts it.
+AUTO, KEY_HEADERS = "auto", ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 GIT_USER = "x-access-token"  # what GitHub asks for; other forges take any name with a token
 
 # These frame or route a request, so the gateway sets or checks them itself.

@@ -50,6 +50,7 @@ class SettingsCleaner:
         self._home = home
         self.left_out: list[LeftOutCredential] = []
         self.authorities: list[str] = []  # each a path, or PEM
+        self.unread: list[tuple[str, str]] = []  # each file that could not be parsed, and why
         self.unknown: dict[str, list[str]] = {}  # by source, the settings that may be keys and were left out
 
     def value(self, source: str, text: str, for_npm: bool = False) -> str:
@@ -100,8 +101,9 @@ class SettingsCleaner:
         from agentuser.model import tomlfile
 
         try:
-            table = tomlfile.parse(text.encode(errors="replace"), source)
-        except Error:
+            table = tomlfile.parse(text.encode(errors="replace"), "it")
+        except Error as error:
+            self.unread.append((source, error.message))
             return ""
         return tomlfile.render(
             self._cleaned(source, {k: v for k, v in table.items() if k in only or not only})

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from agentuser.model import names
 
 COMMAND, PROJECT, REMOTE, TOOL = "command", "project", "remote", "tool"
+HELPER = "helper"  # a program that the owner's settings name: a git hook, or an MCP server
 
 _MIXED = (".local", ".local/share", ".local/state", ".config", ".cache")  # many programs' data, and logins
 
@@ -34,6 +35,15 @@ class NeededAccess(NamedTuple):
     host: str = ""
     variable: str = ""
     header: str = ""
+
+
+class RequiredKey(NamedTuple):
+    """The run is refused with this message and hint, unless one of the variables has a key for the host."""
+
+    message: str
+    hint: str
+    variables: str  # separated by spaces
+    host: str
 
 
 def is_too_wide(folder: str, home: str) -> bool:

@@ -3,7 +3,7 @@
 import os
 import select
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from agentuser.errors import Error
@@ -21,6 +21,7 @@ from agentuser.protocol.gateway import (
     SwapSettings,
 )
 from agentuser.protocol.operations import SetRedirects
+from agentuser.protocol.requests import Run
 from agentuser.running.files import SessionFiles
 from agentuser.running.live import LiveSession
 from agentuser.store import traffic
@@ -38,14 +39,14 @@ _PATIENCE, _PATIENCE_FOR_A_CUT = 10, 2
 class Network:
     """Most sessions never use the network, so the gateway starts when a socket first has work for it."""
 
-    def __init__(self, session: LiveSession, proxy: Mapping[str, str], sockets: list[socket.socket]) -> None:
+    def __init__(self, session: LiveSession, request: Run, sockets: list[socket.socket]) -> None:
         """`sockets` are in the session's network namespace: the resolver's, and then the listeners."""
         self.alive = True
         self.certificates = ""  # of the gateway's authorities, as of its last answer; untrusted
         self._deadline = 0.0  # for that answer
         self._patience = 0
         self._session = session
-        self._proxy = dict(proxy)
+        self._request = request
         policy = session.ctx.policy
         self._limits = hosts.HostLimits(policy.forbidden_hosts, policy.allow_any_host)
         self._redirected = False
@@ -168,7 +169,10 @@ class Network:
         self._gateway = gateway = GatewayLink(session.ctx.monitor, session.loop, self._recorder.record)
         session.loop.watch(gateway.fileno(), lambda: self._guarded(gateway.read))
         fixed = {"https_proxy": policy.proxy, "no_proxy": ",".join(policy.no_proxy)}
-        start = GatewayStart(policy.forbidden_hosts, fixed if policy.proxy else self._proxy)
+        request = self._request
+        plain = [hosts.parse_target(url) for url in request.endpoints if url.startswith("http://")]
+        proxy = fixed if policy.proxy else request.proxy
+        start = GatewayStart(policy.forbidden_hosts, proxy, request.authorities, plain)
         gateway.send(start, [sock.fileno() for sock in self._held])
         self._release(self._held)  # from here on they close with the gateway, and clients fail at once
         return gateway, self._recorder

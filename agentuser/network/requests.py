@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import TypedDict
 
-from agentuser.agents import accounts, exposure
+from agentuser.agents import accounts, exposure, folder
 from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.linux import sockets
@@ -107,7 +107,7 @@ def unpublish(ctx: Context, request: requests.Unpublish) -> results.UnpublishRes
 
 def why_host(ctx: Context, request: requests.WhyHost) -> results.WhyHostResult:
     """Answers from the grants alone: the service makes no look-up for a caller."""
-    agent = request.agent
+    agent = request.agent or folder.own_or_default(ctx)
     name, port = hosts.parse_target(request.host)
     found, limits = ctx.existing(agent), _limits(ctx)
     grants = {
@@ -169,10 +169,12 @@ def allow_for_run(
     hosts: Sequence[str],
     ports: Sequence[PortPair],
     accept_exposure: bool,
+    endpoints: Sequence[str] = (),
 ) -> None:
-    if not (hosts or ports):
+    """`endpoints` are the owner's own choice, and so may be on a private address."""
+    if not (hosts or ports or endpoints):
         return
-    rules = check_hosts(ctx, hosts)
+    rules = check_hosts(ctx, hosts) + [rule._replace(local=True) for rule in check_hosts(ctx, endpoints)]
     _check_room(len(set(ports)), MAX_PORTS, "published ports", "publish fewer")
     for port in ports:
         _check_publishable(port)

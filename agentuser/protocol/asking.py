@@ -46,6 +46,7 @@ class RequestInfo(TypedDict):
     time: str | None
     exposes: str
     obstacle: str | None  # why it cannot be approved
+    fix: str | None  # the command that would give it all the same
 
 
 class RequestsResult(Noted):

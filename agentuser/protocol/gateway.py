@@ -40,6 +40,8 @@ class GatewayStart(Message, tag="Start"):
 
     forbidden: Sequence[AnyText]
     proxy: Mapping[str, AnyText]
+    authorities: str = ""  # what the owner trusts beside the host's roots, as PEM
+    plain_http: Sequence[tuple[str, int]] = ()  # the owner's own settings send a key to these without TLS
 
 
 class ToGateway(Message):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from agentuser.model.ports import PortPair
-from agentuser.model.toolchains import LeftOutCredential, NeededAccess, NeededPath
+from agentuser.model.toolchains import LeftOutCredential, NeededAccess, NeededPath, RequiredKey
 from agentuser.protocol import asking, copies, results
 from agentuser.protocol.wire import AnyText, Message
 
@@ -186,6 +186,7 @@ class RunKey(NamedTuple):
     hosts: str  # separated by spaces
     env: str
     value: str = ""
+    for_endpoint: bool = False  # a stored secret must then be one for these hosts
 
 
 class Signing(NamedTuple):
@@ -212,6 +213,8 @@ class Run(Request[results.RunResult], tag="Run"):
     ports: Sequence[PortPair] = ()
     secrets: Sequence[str] = ()
     keys: Sequence[RunKey] = ()
+    endpoints: Sequence[str] = ()  # the model's servers that the owner has chosen, as SCHEME://HOST:PORT
+    required_keys: Sequence[RequiredKey] = ()
     aliases: Sequence[Sequence[str]] = ()  # groups of variables that name the same key
     login_ports: Mapping[str, int] = {}
     login_keys: Sequence[str] = ()
@@ -223,14 +226,15 @@ class Run(Request[results.RunResult], tag="Run"):
     proxy: Mapping[str, str] = {}
     home_files: Mapping[str, str] = {}  # written into the agent's home where they are missing
     settings: Mapping[str, AnyText] = {}  # the same, and kept current
+    enforced: Mapping[str, str] = {}  # by file in the agent's home, the settings that it must have, as JSON
     left_out: Sequence[LeftOutCredential] = ()  # of those settings
     instructions: Sequence[str] = ()  # those of them that get a note about the session
     wants: Sequence[NeededAccess] = ()  # only ever lead to a message
     own_hosts: Sequence[str] = ()  # refusals that the summary leaves out
-    authorities: str = ""  # certificates that the owner trusts and the system does not
+    authorities: str = ""  # certificates that the owner's settings and variables name
     links: Sequence[str] = ()  # symlinks to folders, to be there in the session too
     store: str = ""  # where the owner's pnpm store is, and the session is to have one of its own
-    git_folders: Sequence[str] = ()  # granted rw, for as long as the agent lasts
+    offered: Mapping[str, str] = {}  # folders that git needs, with rights, for as long as the agent lasts
     idle: bool = False  # run no command, and wait for others to join
     detach: bool = False
     timeout: float | None = None
@@ -326,7 +330,7 @@ class Log(Request[results.LogResult], tag="Log"):
 
 
 class WhyPath(Request[results.WhyPathResult], tag="WhyPath"):
-    agent: str
+    agent: str | None  # None is the folder's own, or else the default one
     path: str
 
 
@@ -335,7 +339,7 @@ class NetList(Request[results.NetListResult], tag="NetList"):
 
 
 class WhyHost(Request[results.WhyHostResult], tag="WhyHost"):
-    agent: str
+    agent: str | None
     host: str
 
 

@@ -312,6 +312,7 @@ class RunResult(Noted, total=False):
     session: int
     output: str  # the file of a detached session's
     profiles: list[str]
+    resume: list[str]  # the caller adds it: the command with which the program says that it goes on
 
 
 class Process(TypedDict):

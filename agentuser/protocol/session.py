@@ -30,6 +30,7 @@ class Command(Opening, tag="Command"):
     joined: bool  # stdout and stderr are one file
     home_files: dict[str, str]  # written into the home where they are missing
     settings: dict[str, AnyText]  # the same, and kept current while the agent leaves them alone
+    enforced: dict[str, str]  # by file, the settings that it gets at each launch, as JSON
     max_tasks: int
     cores: list[int]  # to start on, if not all
     umask: int

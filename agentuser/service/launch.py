@@ -10,7 +10,7 @@ from agentuser.git import session_config
 from agentuser.grants import needs
 from agentuser.model import names, rights, rules, units, view
 from agentuser.model.records import Agent, SessionRecord
-from agentuser.model.toolchains import COMMAND, PROJECT, REMOTE, TOOL
+from agentuser.model.toolchains import COMMAND, HELPER, PROJECT, REMOTE, TOOL
 from agentuser.network import requests as network
 from agentuser.network.live import Network
 from agentuser.protect import leftovers
@@ -31,7 +31,7 @@ from agentuser.session.live_mounts import LiveMounts
 from agentuser.session.recorder import RecorderLink
 from agentuser.session.supervisor import Supervisor
 from agentuser.session.watcher import Watcher
-from agentuser.store import reviews, sessions
+from agentuser.store import notices_shown, reviews, sessions
 from agentuser.tokens import left_out
 from agentuser.tokens import requests as tokens
 from agentuser.tokens.live import Tokens
@@ -97,7 +97,7 @@ class Launch:
     def run(self, run_keys: tokens.RunKeys) -> RunResult:
         session, supervisor, handle = self.session, self.supervisor, self.handle
         try:
-            net = None if session.record.bare else Network(session, dict(self.request.proxy), handle.sockets)
+            net = None if session.record.bare else Network(session, self.request, handle.sockets)
             session.parts += [net] if net else []
             session.own_hosts = self.request.own_hosts
             session.environment.update(session_config.configure(session.files, self.request.git))
@@ -151,7 +151,7 @@ class Launch:
                 f"set TMPDIR to a folder in its home, or have an admin raise tmp_size in {layout.CONFIG}",
             )
         elif code:
-            self._name_unmet(PROJECT, REMOTE)
+            self._name_unmet(PROJECT, REMOTE, HELPER)
         self._end(f"exit {code}" + (f": {reason}" if reason else ""))
         return {
             "code": code,
@@ -209,7 +209,7 @@ class Launch:
         in_place = request.read_all or plan.shows(request.cwd)
         cwd = request.cwd if in_place else agent.home
         if not in_place:
-            self.unmet = [need for need in self.unmet if need.kind not in (PROJECT, REMOTE)]
+            self.unmet = [need for need in self.unmet if need.kind not in (PROJECT, REMOTE, HELPER)]
             hint = f"to work here: agentuser grant{names.agent_option(agent.name)} . rwx" * (
                 not agent.throwaway and not names.inside(os.path.realpath(ctx.owner.home), request.cwd)
             )
@@ -231,6 +231,7 @@ class Launch:
         if request.profiles:
             environment["AGENTUSER_PATH"] = request.env.get("PATH", environment["PATH"])
             home_files = {".profile": _LOGIN_SCRIPT, **home_files}
+        given, enforced = dict(request.env), dict(request.enforced)
         for variables in request.aliases:
             if token := next(filter(None, map(session.environment.get, variables)), None):
                 environment |= dict.fromkeys(variables, token)
@@ -240,6 +241,8 @@ class Launch:
                     for name, text in home_files.items()
                     if token or mark not in text
                 }
+                given = {name: text.replace(mark, token or "") for name, text in given.items()}
+                enforced = {name: text.replace(mark, token or "") for name, text in enforced.items()}
         settings = left_out.settings_with_tokens(session, request)
         for name in request.instructions:
             settings[name] = "\n\n".join(
@@ -250,11 +253,12 @@ class Launch:
             cwd=cwd,
             stays=bool(record.bare),
             defaults=defaults,
-            environment={**environment, **session.environment, **request.env},
+            environment={**environment, **session.environment, **given},
             terminals=request.terminals,
             joined=request.joined,
             home_files=home_files,
             settings=settings,
+            enforced=enforced,
             max_tasks=limits.kernel_task_limit(ctx.policy, self.limits.max_procs, self.others),
             cores=self.limits.cores(),
             umask=ctx.owner.umask,
@@ -286,6 +290,10 @@ class Launch:
         # A script hears about the project's git folder and venv only if its command fails.
         wordy = command.terminals[2] or bool(self.request.profiles)
         self._name_unmet(COMMAND, PROJECT * wordy, TOOL * self.is_first, REMOTE * (wordy and self.is_first))
+        # git skips a hook that is missing without a word, so this cannot wait for a failure.
+        helpers = sorted({need.path for need in self.unmet if need.kind == HELPER})
+        if helpers and notices_shown.is_news(ctx.store, f"{agent.uid}: lacks {helpers}"):
+            self._name_unmet(HELPER)
         if self.request.profiles:
             briefing.name_closed(self.session, self.view.plan, command.cwd)
         briefing.name_wants(self.session, self.request.wants, command.environment)

@@ -83,7 +83,8 @@ def _prepare(
             from agentuser.grants import gpus  # most launches need none
 
             wanted += gpus.for_run(ctx, agent, [target.path for target, _ in wanted])
-        network.check_hosts(ctx, request.hosts)
+        network.check_hosts(ctx, [*request.hosts, *request.endpoints])
+        tokens.check_required(ctx, request)
         tokens.check_secrets(ctx, request.secrets)
         is_first = agent is None
         if agent is None:
@@ -130,7 +131,7 @@ def _provide(
         _check_no_outlet(ctx, agent)
     run_keys = tokens.issue_for_run(ctx, agent, record.id, request.secrets, request.keys, accept)
     ports = [*request.ports, *(PortPair(port, port) for port in _login_ports(ctx, request, agent, handle))]
-    network.allow_for_run(ctx, agent, record.id, request.hosts, ports, accept)
+    network.allow_for_run(ctx, agent, record.id, request.hosts, ports, accept, request.endpoints)
     granting.renew_sockets(ctx, agent)
     for target, letters in wanted:
         if target.socket_user is not None:
@@ -139,8 +140,8 @@ def _provide(
         granting.give(ctx, agent, draft._replace(session=record.id, traverse=request.bare))
     if not request.read_all:
         is_real = not copies.is_drafted(request.cwd)
-        here, git_folders = request.cwd if request.here and is_real else None, request.git_folders
-        needs.provide(ctx, agent, record, here, request.toolchains, git_folders if is_real else ())
+        here = request.cwd if request.here and is_real else None
+        needs.provide(ctx, agent, record, here, request.toolchains, request.offered if is_real else {})
     trees = granting.trees(ctx)
     trees.check_before_launch(agent.uid)
     granting.remount(ctx, trees.remount)
@@ -156,7 +157,9 @@ def _check(ctx: Context, request: Run) -> None:
         names.check_variable(name)
     ctx.policy.check_session(request.bare, request.nested, request.read_all, ctx.owner.uid)
     more = (request.hosts, request.ports, request.secrets, request.keys, request.login_ports, request.grants)
-    if request.read_all and (request.bare or request.nested or request.gpu or request.draft or any(more)):
+    if request.read_all and (
+        request.bare or request.nested or request.gpu or request.draft or request.endpoints or any(more)
+    ):
         raise usage(
             "an agent that reads everything gets no outlet and no grant",
             "leave out other profiles, --grant, --net, --publish, --token, --draft, --gpu, --bare "
@@ -167,6 +170,7 @@ def _check(ctx: Context, request: Run) -> None:
         for path in (
             *request.home_files,
             *request.settings,
+            *request.enforced,
             *request.instructions,
             *request.login_ports,
             *(one.file for one in request.left_out),

@@ -3,7 +3,10 @@
 import json
 import os
 
+from agentuser.model import settings_files
+
 _RECORD = ".cache/agentuser/given.json"
+_ENFORCED = ".cache/agentuser/enforced.json"
 _MAX_SIZE = 16 << 20
 
 
@@ -28,6 +31,45 @@ def keep_current(home: str, files: dict[str, str]) -> None:
         _write(f"{home}/{_RECORD}", json.dumps(files))
 
 
+def enforce(home: str, wanted: dict[str, str], fresh: dict[str, str]) -> list[str]:
+    """Put the owner's restrictions and providers into the agent's settings files, in place of the last ones.
+
+    `wanted` has them as JSON. A file that cannot be parsed starts again from its `fresh` text. Returns the
+    files that should have them and could not be written.
+    """
+    try:
+        before = {
+            name: dict(json.loads(text))
+            for name, text in json.loads(_read(f"{home}/{_ENFORCED}") or "{}").items()
+        }
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        before = {}
+    failed = []
+    for name in before.keys() | wanted.keys():
+        found, due = _read(f"{home}/{name}") or "", json.loads(wanted.get(name, "{}"))
+        try:
+            text = _with_settings(name, found, fresh.get(name, ""), before.get(name, {}), due)
+        except ImportError:  # the TOML parser is not in the session's view
+            text = None
+        if text != found and (text is None or not _write(f"{home}/{name}", text)) and due:
+            failed.append(name)
+    if before or wanted:
+        _write(f"{home}/{_ENFORCED}", json.dumps(wanted))
+    return failed
+
+
+def _with_settings(name: str, text: str, fresh: str, old: dict[str, object], due: dict[str, object]) -> str:
+    first = settings_files.parse(name, os.fsencode(fresh))
+    try:
+        table = settings_files.parse(name, os.fsencode(text))
+    except ValueError:
+        table, text = first, ""
+    # Where the owner has dropped a setting, the profile's own value counts again.
+    usual = settings_files.without(first, settings_files.without(first, old))
+    changed = settings_files.merged(settings_files.merged(settings_files.without(table, old), usual), due)
+    return text if text and changed == table and old == due else settings_files.render(name, changed)
+
+
 def _read(path: str) -> str | None:
     """The file's content, or None only if it is missing."""
     try:
@@ -39,10 +81,11 @@ def _read(path: str) -> str | None:
         return ""
 
 
-def _write(path: str, content: str | None) -> None:
+def _write(path: str, content: str | None) -> bool:
     try:
         if content is None:
-            return os.unlink(path)
+            os.unlink(path)
+            return True
         os.makedirs(os.path.dirname(path), exist_ok=True)
         draft = f"{path}.{os.urandom(4).hex()}"
         mode = 0o700 if content.startswith("#!") else 0o600  # Python's netrc refuses a wider one
@@ -50,4 +93,5 @@ def _write(path: str, content: str | None) -> None:
             file.write(os.fsencode(content))
         os.rename(draft, path)
     except (OSError, ValueError):
-        pass
+        return False
+    return True

@@ -30,7 +30,7 @@ from agentuser.protocol.wire import Channel
 from agentuser.session import command, keeper, pause
 from agentuser.session.chmod_intercept import ChmodIntercept
 from agentuser.session.command import RunningCommand
-from agentuser.session.home import fill, keep_current
+from agentuser.session.home import enforce, fill, keep_current
 
 _ENDS_AN_IDLE_ONE = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
@@ -100,6 +100,10 @@ def _supervise(spec: Command, channel: Channel, home: str, environment: dict[str
 def _prepare(spec: Command, channel: Channel, home: str, environment: dict[str, str]) -> int:
     keep_current(home, spec.settings)
     fill(home, spec.home_files)
+    if failed := enforce(home, spec.enforced, spec.home_files):
+        text = f"agentuser: cannot put your restrictions and providers into the agent's ~/{failed[0]}\n"
+        os.write(2, os.fsencode(text + "hint: give it a fresh home with `agentuser reset`\n"))
+        return 125
     if not _enter_folder(spec, home, environment):
         channel.tell(NoFolder())
     return 0

@@ -9,6 +9,7 @@ from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.model import issuers, lifetimes, names, units
 from agentuser.model import secrets as model
+from agentuser.model.hosts import parse_target
 from agentuser.model.records import Agent
 from agentuser.model.secrets import Secret, Token
 from agentuser.network import requests as network
@@ -91,6 +92,15 @@ def check_secrets(ctx: Context, names: Sequence[str]) -> list[Secret]:
     return found
 
 
+def check_required(ctx: Context, request: requests.Run) -> None:
+    """Refuse a run whose chosen endpoint would get no key."""
+    given = {*request.env, *(key.env for key in request.keys if key.value)}
+    for wanted in request.required_keys:
+        stored = (secret.env for secret in tokens.stored_secrets(ctx.store) if _serves(secret, wanted.host))
+        if given.union(stored).isdisjoint(wanted.variables.split()):
+            raise Error(wanted.message, wanted.hint)
+
+
 def issue_for_run(
     ctx: Context,
     agent: Agent,
@@ -171,11 +181,25 @@ def _for_keys(
             name = name if name not in found else f"{name}.{variable}"
             place = (0, session, name, hosts, False)
             found[name] = Secret(*place, variable, header, "", model.FIXED, "{}", value, "")
-        elif secret := next((secret for secret in stored if secret.env == variable), None):
-            found[f" {secret.name}"] = secret
+        elif named_so := [secret for secret in stored if secret.env == variable]:
+            fitting = [one for one in named_so if not key.for_endpoint or _serves(one, key.hosts)]
+            if fitting:
+                found[f" {fitting[0].name}"] = fitting[0]
+            else:
+                ctx.notice(
+                    f"the secret '{named_so[0].name}' stays behind: it is not for {key.hosts}",
+                    f"store that one's key: agentuser secret add NAME --host {key.hosts.split()[0]} "
+                    f"--env {variable} --header {model.AUTO}",
+                )
     for secret in found.values():
         _check_use(ctx, secret, False, "")
     return list(found.values())
+
+
+def _serves(secret: Secret, wanted: str) -> bool:
+    """Whether it may go to any of these hosts."""
+    targets = [parse_target(text) for text in wanted.split()]
+    return any(rule.covers(*target) for rule in model.rules(secret) for target in targets)
 
 
 def _check_use(ctx: Context, secret: Secret, reveal: bool, rules: str) -> None:

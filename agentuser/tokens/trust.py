@@ -96,6 +96,8 @@ def _origins(secret: Secret) -> list[str]:
 
 
 def _git_section(url: str, token: Token, secret: Secret, folder: str) -> str:
+    if secret.header == secrets.AUTO:  # a model's key
+        return ""
     if secret.header not in (secrets.BEARER, secrets.BASIC):
         return "" if token.reveal else f'[http "{url}"]\n\textraHeader = {secret.header}: {token.value}\n'
     # The gateway puts in the real user name. A revealed password needs it here, and so is left to the agent.

@@ -24,7 +24,10 @@ def hosts_folder(root):
 
 def test_the_built_in_profiles_are_listed_and_shown(alice):
     listed = {one["name"]: one["error"] for one in alice.json("profile", "list")["profiles"]}
-    agents, others = "claude codex gemini aider opencode", "python node rust go github open read-all"
+    agents, others = (
+        "claude codex gemini aider opencode copilot pi qwen",
+        "python node rust go github open read-all",
+    )
     assert listed == dict.fromkeys(f"{agents} {others}".split())
     claude = alice.json("profile", "show", "claude")
     assert claude["command"] == ["claude"] and "node" in claude["programs"]

@@ -48,6 +48,9 @@ def test_a_built_in_profile_reads_the_same_as_windows_saves_it(path):
         ('[keys.k]\nenv = "K"', "needs 'env' and 'hosts'"),
         ('[keys.k]\nenv = "K"\nhosts = "*"', "cannot be bound to all"),
         ('[keys.k]\nenv = "PATH"\nhosts = "a.test"', "needs PATH for itself"),
+        ('[endpoints.e]\nkeys = "K"', "needs 'url'"),
+        ('[endpoints.e]\nurl = "{U}"\nkey = "K"', "unknown key 'key'"),
+        ('[providers]\n"a.json" = []', "is empty"),
         ('[[keys]]\nenv = "K"', "must be a table"),
     ],
 )

@@ -11,11 +11,13 @@ from support.users import PATH
 DOWNLOADS = CACHE / "programs"
 NVM = ".nvm/versions/node/v20.0.0"
 ELSEWHERE = "elsewhere.test"  # no profile has it
+GATEWAY = "intranet.test"  # a company's, on a private address
 
 _NAMES = f"""
     api.anthropic.com platform.claude.com claude.ai api.openai.com auth.openai.com chatgpt.com
     generativelanguage.googleapis.com api.github.com github.com pypi.org files.pythonhosted.org
-    registry.npmjs.org {ELSEWHERE}
+    registry.npmjs.org {ELSEWHERE} bedrock-runtime.eu-west-1.amazonaws.com aiplatform.googleapis.com
+    acme.services.ai.azure.com
 """.split()
 
 
@@ -25,17 +27,18 @@ def services_fixture(installed):
     hosts = Path("/etc/hosts")
     before = hosts.read_text()
     trusted = "/usr/local/share/ca-certificates/test-vendors.crt"
+    certified = ",DNS:".join([*_NAMES, GATEWAY])
     with remote.Remote() as net:
         try:
             net._certificate()
             net.sh(
                 f"""openssl req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 \\
                     -subj /CN=vendors -keyout vendors.key -out vendors.pem -CA {internet.CA} -CAkey ca.key \\
-                    -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:{",DNS:".join(_NAMES)}
+                    -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:{certified}
                 cp {internet.CA} {trusted}; update-ca-certificates; touch script.sh"""
             )
             hosts.write_text(before + "".join(f"{internet.WEB} {name}\n" for name in _NAMES))
-            net.serve(443, sys.executable, "-I", vendors.__file__, internet.WEB, DOWNLOADS)
+            net.serve(443, sys.executable, "-I", vendors.__file__, "0.0.0.0", DOWNLOADS)
             yield net
         finally:
             hosts.write_text(before)
@@ -64,3 +67,7 @@ def install(user, name):
     else:
         install_node(user)
         user.sh(f"cp -a {DOWNLOADS}/{name}/. {NVM}")
+        if name in ("pi", "qwen") and int(user.sh("node -p 'parseInt(process.versions.node)'").stdout) < 22:
+            if not (DOWNLOADS / "node22").exists():
+                pytest.skip(f"{name} needs Node.js 22")
+            user.sh(f"cd {DOWNLOADS}/node22; cp bin/node ~/{NVM}/bin; cp -a lib/*.so* ~/{NVM}/lib")

@@ -9,9 +9,11 @@ import http.server
 import json
 import ssl
 import sys
+import threading
 from pathlib import Path
 
 DONE = "The scripted work is done."
+PLAIN_PORT = 4000
 TARBALL = "is-number-7.0.0.tgz"
 
 _TOKENS = {"input_tokens": 1, "output_tokens": 1}
@@ -29,7 +31,7 @@ def anthropic(request, script):
         "id": "msg_1",
         "type": "message",
         "role": "assistant",
-        "model": request["model"],
+        "model": request.get("model", "claude"),
         "content": [],
     }
     return [
@@ -57,9 +59,35 @@ def openai_responses(request, script):
 
 def openai_chat(request, script):
     """aider has no tools: the script is the reply itself, an edit in its format."""
+    if request.get("stream"):
+        return _openai_chat_with_tools(request, script)
     text = "Fix add" if "commit message" in request["messages"][0]["content"] else script
     choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
     return {"id": "1", "object": "chat.completion", "created": 0, "model": "gpt-4o", "choices": [choice]}
+
+
+def _openai_chat_with_tools(request, script):
+    tools = {tool.get("function", {}).get("name") for tool in request.get("tools") or ()} & {
+        "bash",
+        "run_shell_command",
+    }
+    delta, reason = {"role": "assistant", "content": DONE}, "stop"
+    if tools and not any(message["role"] == "tool" for message in request["messages"]):
+        arguments = json.dumps({"command": script, "description": "Do the work", "is_background": False})
+        call = {"name": tools.pop(), "arguments": arguments}
+        if script.startswith("read "):
+            call = {"name": "read_file", "arguments": json.dumps({"file_path": script[5:]})}
+        delta = {
+            "role": "assistant",
+            "tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": call}],
+        }
+        reason = "tool_calls"
+    chunk = {"id": "1", "object": "chat.completion.chunk", "created": 0, "model": request["model"]}
+    usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
+    return [
+        {**chunk, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
+        {**chunk, "choices": [{"index": 0, "delta": {}, "finish_reason": reason}], "usage": usage},
+    ]
 
 
 def gemini(request, script):
@@ -71,6 +99,7 @@ def gemini(request, script):
 
 _MODELS = {
     "/v1/messages": anthropic,
+    ":streamRawPredict": anthropic,
     "/v1/responses": openai_responses,
     "/v1/chat/completions": openai_chat,
     "streamGenerateContent": gemini,
@@ -82,7 +111,12 @@ class Vendors(http.server.BaseHTTPRequestHandler):
     downloads = Path()
 
     def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode(errors="replace")
+        raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while "Transfer-Encoding" in self.headers and (
+            chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]
+        ):
+            raw += chunk
+        body = raw.decode(errors="replace")
         self.note(body)
         path = self.path.partition("?")[0]
         if path == "/oauth/token":
@@ -154,6 +188,8 @@ if __name__ == "__main__":
     Vendors.downloads = Path(sys.argv[2])
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain("vendors.pem", "vendors.key")
+    plain = http.server.ThreadingHTTPServer((sys.argv[1], PLAIN_PORT), Vendors)
+    threading.Thread(target=plain.serve_forever, daemon=True).start()
     server = http.server.ThreadingHTTPServer((sys.argv[1], 443), Vendors)
     server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
     server.serve_forever()

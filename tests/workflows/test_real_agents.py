@@ -9,7 +9,8 @@ import urllib.parse
 import pytest
 
 from support import programs, vendors
-from support.programs import ELSEWHERE, services_fixture  # noqa: F401
+from support.editor import OFFER, Editor
+from support.programs import ELSEWHERE, GATEWAY, services_fixture  # noqa: F401
 from support.terminal import PROMPT, open_terminal_fixture  # noqa: F401
 
 pytestmark = pytest.mark.full
@@ -28,6 +29,84 @@ AGENTS = {
         "x-api-key",
         ["opencode", "run", "-m", "anthropic/claude-haiku-4-5", "Fix"],
     ),
+    "pi": (
+        "ANTHROPIC_API_KEY",
+        "x-api-key",
+        ["--provider", "anthropic", "--model", "claude-haiku-4-5", "-p", "Fix"],
+    ),
+}
+URL = f"https://{GATEWAY}"
+# How the owner chooses a company's endpoint, with KEY for the key, and the header in which that arrives.
+AT_A_COMPANY = {
+    "claude": (
+        {".claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": URL, "ANTHROPIC_AUTH_TOKEN": "KEY"}}},
+        "authorization",
+    ),
+    "claude on Vertex": (
+        {"CLAUDE_CODE_USE_VERTEX": "1", "CLOUD_ML_REGION": "global", "ANTHROPIC_VERTEX_PROJECT_ID": "acme"}
+        | {"ANTHROPIC_AUTH_TOKEN": "KEY"},
+        "authorization",
+    ),
+    "claude on Azure": (
+        {
+            "CLAUDE_CODE_USE_FOUNDRY": "1",
+            "ANTHROPIC_FOUNDRY_RESOURCE": "acme",
+            "ANTHROPIC_FOUNDRY_AUTH_TOKEN": "KEY",
+        },
+        "authorization",
+    ),
+    "codex": (
+        {
+            ".codex/config.toml": f"""model_provider = "acme"\n[model_providers.acme]\nname = "Acme"
+                base_url = "{URL}/v1"\nexperimental_bearer_token = "KEY\""""
+        },
+        "authorization",
+    ),
+    "codex by variable": ({"OPENAI_BASE_URL": f"{URL}/v1", "OPENAI_API_KEY": "KEY"}, "authorization"),
+    "gemini": (
+        {
+            ".gemini/.env": f"GOOGLE_GEMINI_BASE_URL={URL}\nGEMINI_API_KEY=KEY",
+            ".gemini/settings.json": '// mine\n{"security": {"auth": {"selectedType": "gemini-api-key"}}}',
+        },
+        "x-goog-api-key",
+    ),
+    "gemini on Vertex": ({"GOOGLE_GENAI_USE_VERTEXAI": "true", "GOOGLE_API_KEY": "KEY"}, "x-goog-api-key"),
+    "opencode": (
+        {
+            ".config/opencode/opencode.jsonc": {
+                "provider": {"anthropic": {"options": {"baseURL": f"{URL}/v1"}}}
+            },
+            "ANTHROPIC_API_KEY": "KEY",
+        },
+        "x-api-key",
+    ),
+    "pi": (
+        {".pi/agent/models.json": {"providers": {"anthropic": {"baseUrl": URL, "apiKey": "KEY"}}}},
+        "x-api-key",
+    ),
+    "copilot": (
+        {
+            "COPILOT_PROVIDER_BASE_URL": f"{URL}/v1",
+            "COPILOT_PROVIDER_API_KEY": "KEY",
+            "COPILOT_MODEL": "gpt-4o",
+        },
+        "authorization",
+    ),
+    "qwen": (
+        {
+            ".qwen/settings.json": {
+                "modelProviders": {"openai": [{"id": "coder", "baseUrl": f"{URL}/v1", "envKey": "ACME"}]},
+                "env": {"ACME": "KEY"},
+                "security": {"auth": {"selectedType": "openai"}},
+                "model": {"name": "coder"},
+            }
+        },
+        "authorization",
+    ),
+}
+ARGUMENTS = {name: one[2] for name, one in AGENTS.items()} | {
+    "copilot": ["--allow-all", "-p", "Fix"],
+    "qwen": ["--yolo", "-p", "Fix"],
 }
 FIXED = "def add(a, b):\n    return a + b\n"
 POINTER = "\N{HEAVY RIGHT-POINTING ANGLE QUOTATION MARK ORNAMENT}"
@@ -90,6 +169,98 @@ def test_an_agent_edits_tests_and_commits_through_a_token(name, services, alice,
     assert f"granting the toolchain {alice.home}/{programs.NVM} rx" in done.stderr
     assert f"refused {ELSEWHERE}" in done.stderr
     check_work(alice, project, key, services.records()[before:], header)
+
+
+@pytest.mark.parametrize("case", AT_A_COMPANY)
+def test_an_agent_works_through_the_endpoint_that_its_owner_chose(case, services, alice, project, key):
+    name, (chosen, header), env = case.split()[0], AT_A_COMPANY[case], programs.path_of(alice)
+    programs.install(alice, name)
+    for place, value in chosen.items():
+        text = re.sub(r"\bKEY\b", key, value if isinstance(value, str) else json.dumps(value))
+        if place.startswith("."):
+            alice.write(place, text)
+        else:
+            env[place] = text
+    script(services)
+    before = len(services.records())
+
+    done = alice.au("run", "--profile", name, "--", *ARGUMENTS[name], cwd=project, env=env)
+
+    assert vendors.DONE in done.stdout
+    assert re.findall(r"refused ([\w.-]+)", done.stderr) == [ELSEWHERE]
+    requests = services.records()[before:]
+    check_work(alice, project, key, requests, header)
+    host = {"Vertex": "aiplatform.googleapis.com", "Azure": "acme.services.ai.azure.com"}.get(
+        case.split()[-1], GATEWAY
+    )
+    assert {request["headers"]["host"] for request in requests} == {host}
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "host"),
+    [
+        (
+            "claude",
+            {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "eu-west-1"},
+            "bedrock-runtime.eu-west-1.amazonaws.com",
+        ),
+        ("copilot", {}, "api.github.com"),
+    ],
+)
+def test_the_key_arrives_where_no_model_is_scripted(name, env, host, services, alice, project, key):
+    programs.install(alice, name)
+    env = (
+        env
+        | programs.path_of(alice)
+        | dict.fromkeys(("AWS_BEARER_TOKEN_BEDROCK", "COPILOT_GITHUB_TOKEN"), key)
+    )
+    before = len(services.records())
+    done = alice.au(
+        "run", "--timeout", "40s", "--profile", name, "--", "-p", "Fix", cwd=project, env=env, check=False
+    )
+    seen = {
+        (one["headers"]["host"], one["headers"].get("authorization", " ").split(" ")[-1])
+        for one in services.records()[before:]
+    }
+    assert seen == {(host, key)}, done.stdout + done.stderr
+
+
+def test_claude_keeps_to_a_rule_that_its_owner_adds_later(services, alice, project, key):
+    programs.install(alice, "claude")
+    (services.folder / "script.sh").write_text("git reset --hard")
+    options = {"cwd": project, "env": {**programs.path_of(alice), "ANTHROPIC_API_KEY": key}}
+    for denied in ([], ["Bash(git reset:*)"]):
+        alice.write(".claude/settings.json", json.dumps({"model": "opus", "permissions": {"deny": denied}}))
+        alice.write("proj/calc.py", FIXED)
+        alice.au("run", "--profile", "claude", "--", *ARGUMENTS["claude"], **options)
+        assert ((project / "calc.py").read_text() == FIXED) == bool(denied)
+
+
+def test_an_agent_in_an_editor_cannot_have_it_read_a_closed_file(services, alice, project, key):
+    programs.install(alice, "qwen")
+    alice.write("proj/.env", "PASSWORD=marmalade\n")
+    alice.write(".qwen/settings.json", json.dumps(AT_A_COMPANY["qwen"][0][".qwen/settings.json"]))
+    (services.folder / "script.sh").write_text(f"read {project}/.env")
+
+    def converse(*words):
+        """The methods that the agent called in the editor, and what the model was then told."""
+        env = {**programs.path_of(alice), "ACME": key}
+        agent = alice.start("run", "--profile", "qwen", *words, cwd=project, env=env)
+        editor, before = Editor(agent, {"content": (project / ".env").read_text()}), len(services.records())
+        editor.call("initialize", protocolVersion=1, clientCapabilities=OFFER)
+        session = editor.call("session/new", cwd=str(project), mcpServers=[])["sessionId"]
+        editor.call("session/prompt", sessionId=session, prompt=[{"type": "text", "text": "Look"}])
+        agent.terminate()
+        agent.wait()
+        return editor.methods, "".join(request["body"] for request in services.records()[before:])
+
+    # Behind a shell the command is not known to speak ACP, and takes the offer.
+    hidden = ("--", "sh", "-c", "exec qwen --acp")
+    methods, told = converse(*hidden)
+    assert "fs/read_text_file" in methods and "marmalade" in told
+    for words in (("--acp", *hidden), ("--", "--acp")):
+        methods, told = converse(*words)
+        assert methods == {"session/update"} and "tool_call_id" in told and "marmalade" not in told
 
 
 @pytest.mark.parametrize("name", ["claude", "codex"])
@@ -158,6 +329,30 @@ def test_aider_edits_tests_and_commits_with_a_stored_secret(services, alice, pro
     check_work(alice, project, key, services.records()[before:], "authorization")
 
 
+def test_aider_works_through_the_endpoint_in_its_settings(services, alice, project, key):
+    programs.install(alice, "aider")
+    alice.write(
+        ".aider.conf.yml",
+        f"model: gpt-4o\nopenai-api-base: {URL}/v1\nopenai-api-key: {key}\nauto-commits: false\n",
+    )
+    (services.folder / "script.sh").write_text(f"calc.py\n```\n{FIXED}```\n")
+    before = len(services.records())
+    options = [
+        "--edit-format",
+        "whole",
+        "--no-stream",
+        "--yes-always",
+        "--no-gitignore",
+        "-m",
+        "Fix",
+        "calc.py",
+    ]
+    alice.au("run", "--profile", "aider", "--", *options, cwd=project, env=programs.path_of(alice))
+    assert (project / "calc.py").read_text() == FIXED and alice.sh("git diff", cwd=project).stdout
+    seen = {(one["headers"]["host"], one["headers"]["authorization"]) for one in services.records()[before:]}
+    assert seen == {(GATEWAY, f"Bearer {key}")}
+
+
 def test_codex_runs_its_own_sandbox_only_under_nested(services, alice, project):
     programs.install(alice, "codex")
     options = {"cwd": project, "env": programs.path_of(alice)}
@@ -207,8 +402,10 @@ def test_claude_on_a_terminal_keeps_its_answers_and_its_history(services, alice,
     say(terminal, "/exit")
     assert terminal.status() == 0
     assert (project / "calc.py").read_text() == FIXED
+    assert set(re.findall(r"refused ([\w.-]+)", terminal.screen())) == {ELSEWHERE}
 
-    terminal.type("clear; agentuser run --profile claude -- --continue")
+    terminal.wait_for_text("to resume inside")
+    terminal.type("clear; " + re.findall("to resume inside: (.*)", terminal.screen())[0])
     terminal.wait_for_text("marmalade")
     assert key not in alice.run("cat ~/.claude.json", "--profile", "claude", cwd=project).stdout
 

@@ -11,21 +11,22 @@ from agentuser.gateway.swap.authority import Authorities
 from agentuser.gateway.swap.permit import Headers, Permit, RequestRefused
 from agentuser.gateway.swap.ssh_agent import SshAgent
 from agentuser.model import secrets
-from agentuser.protocol.gateway import OpenHosts, SwapSettings
+from agentuser.protocol.gateway import GatewayStart, OpenHosts, SwapSettings
 
 
 class Passage(NamedTuple):
     """A request that may go upstream."""
 
     headers: Headers
-    permit: Permit | None  # None if a host grant lets it pass as it is
+    permits: list[Permit]  # none if a host grant lets it pass as it is
     outlet: str
     needles: set[bytes]  # what the reply must not show
 
 
 class Swap:
-    def __init__(self, log: Callable[..., None]) -> None:
+    def __init__(self, log: Callable[..., None], start: GatewayStart) -> None:
         self.log = log
+        self.owners_roots, self.plain_http = start.authorities, start.plain_http
         self.authorities = Authorities()
         self._permits: dict[bytes, Permit] = {}
         self._open: OpenHosts = []
@@ -52,17 +53,20 @@ class Swap:
         """Raises Refused, or gives the headers to send."""
         permits = [one for one in self._permits.values() if one.covers(host, port)]
         needles = set[bytes]().union(*(one.needles for one in permits))
-        for index, (name, value) in enumerate(headers):
-            for one in permits:
-                if name.lower() == one.header and one.is_in(value):
-                    one = self._ready(one)
-                    one.check(method, path, headers)
-                    real = one.swap(value)
-                    if real.startswith(b"Basic "):
-                        needles.add(real[6:].rstrip(b"="))
-                    swapped = [*headers[:index], (name, real), *headers[index + 1 :]]
-                    return Passage(swapped, one, secrets.outlet(one.name), needles | one.needles)
-        expected = {one.header for one in permits}
+        swapped, used = list(headers), list[Permit]()
+        for index, (name, value) in enumerate(headers):  # a company's gateway may want a key of its own too
+            if one := next(
+                (one for one in permits if name.lower() in one.headers and one.is_in(value)), None
+            ):
+                one = self._ready(one)
+                one.check(method, path, headers)
+                real = one.swap(value)
+                needles |= one.needles | ({real[6:].rstrip(b"=")} if real.startswith(b"Basic ") else set())
+                swapped[index] = name, real
+                used.append(one)
+        if used:
+            return Passage(swapped, used, secrets.outlet(used[0].name), needles)
+        expected = {header for one in permits for header in one.headers}
         outlet = self._open_outlet(host, port)
         live = [one for one in permits if not one.ended]
         if any(name.lower() in expected and permit.looks_like_token(value) for name, value in headers):
@@ -70,7 +74,7 @@ class Swap:
                 401, "the token is not valid here; the current ones are in $AGENTUSER_TOKENS"
             )
         if outlet:
-            return Passage(headers, None, outlet, needles)
+            return Passage(headers, [], outlet, needles)
         if not live:
             raise _ended(permits[-1]) if permits else RequestRefused(403, "the host is no longer granted")
         form = live[-1].form.title() if live[-1].header.decode() != live[-1].form else live[-1].form
@@ -80,10 +84,14 @@ class Swap:
 
     def still_allows(self, passage: Passage, host: str, port: int, method: str, path: str) -> bool:
         """Asked all through a long request, which must not outlive its token or its rules."""
-        if passage.permit is None:
+        if not passage.permits:
             return bool(self._open_outlet(host, port))
-        one = self._permits.get(passage.permit.token)
-        return one is not None and not one.ended and (one is passage.permit or one.allows(method, path))
+        return all(
+            (one := self._permits.get(used.token))
+            and not one.ended
+            and (one is used or one.allows(method, path))
+            for used in passage.permits
+        )
 
     def _open_outlet(self, host: str, port: int) -> str:
         for rule, outlet, expires in self._open:

@@ -90,8 +90,8 @@ class Conversation:
         asked = (connection.host, connection.port, request.method.decode(), _path(request))
         headers = _cleaned(request)
         passage = swap.admit(*asked, headers)
-        upstream, fresh = self._reach(name, passage.permit is not None)
-        if fresh and passage.permit and not passage.permit.ready:  # connecting took a while
+        upstream, fresh = self._reach(name, bool(passage.permits))
+        if fresh and not all(permit.ready for permit in passage.permits):  # connecting took a while
             passage = swap.admit(*asked, headers)
         connection.outlet = passage.outlet
         upstream.put(h11.Request(method=request.method, target=request.target, headers=passage.headers))
@@ -126,7 +126,8 @@ class Conversation:
     def _reach(self, name: str, with_secret: bool) -> tuple[Peer, bool]:
         """The upstream connection, and whether it is a new one."""
         connection = self._connection
-        local_only = with_secret and not self._secure
+        is_chosen = (connection.host, connection.port) in self._swap.plain_http
+        local_only = with_secret and not (self._secure or is_chosen)
         if self._upstream and (connection.on_machine or not local_only) and _is_idle(self._upstream):
             return self._upstream, False
         self._hang_up()
@@ -141,7 +142,7 @@ class Conversation:
         if self._secure:
             sock.settimeout(TIMEOUT)
             try:
-                sock = peer.client_context().wrap_socket(sock, server_hostname=name)
+                sock = peer.client_context(self._swap.owners_roots).wrap_socket(sock, server_hostname=name)
             except ssl.SSLCertVerificationError as error:
                 raise Refusal(f"its certificate was rejected: {error.verify_message}", denied=False) from None
             except OSError as error:

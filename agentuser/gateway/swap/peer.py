@@ -7,6 +7,7 @@ import select
 import socket
 import ssl
 import time
+from contextlib import suppress
 
 import h11
 
@@ -18,6 +19,7 @@ MAX_HEAD = 1 << 16
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _LINGER = 5
+_END = "-----END CERTIFICATE-----"
 
 
 class Peer:
@@ -108,8 +110,11 @@ def server_context(authority: Authority, host: str) -> ssl.SSLContext:
 
 
 @functools.cache
-def client_context() -> ssl.SSLContext:
-    """Trusts the host's roots, and none of the session's."""
+def client_context(owners_roots: str) -> ssl.SSLContext:
+    """Trusts the host's roots and the owner's, and none of the session's."""
     context = ssl.create_default_context()
+    for certificate in owners_roots.split(_END)[:-1]:
+        with suppress(ssl.SSLError, TypeError):  # one that is damaged must not cost the others
+            context.load_verify_locations(cadata=certificate + _END)
     context.set_alpn_protocols(["http/1.1"])
     return context

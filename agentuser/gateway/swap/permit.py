@@ -38,6 +38,9 @@ class Permit:
         self.rules = given.allow
         self.form = given.header
         self.header = AUTHORIZATION if self.form in (secrets.BEARER, secrets.BASIC) else self.form.encode()
+        self.headers = (
+            [n.encode() for n in secrets.KEY_HEADERS] if self.form == secrets.AUTO else [self.header]
+        )
         self.expires = given.expires or float("inf")
         self.revoked = given.revoked
         self.patience = given.patience
@@ -64,8 +67,9 @@ class Permit:
 
     def check(self, method: str, path: str, headers: Headers) -> None:
         names = [name.lower().replace(b"_", b"-") for name, _ in headers]
-        if names.count(self.header.replace(b"_", b"-")) > 1:
-            raise RequestRefused(403, f"the request has more than one {self.header.decode()} header")
+        for header in self.headers:
+            if names.count(header.replace(b"_", b"-")) > 1:
+                raise RequestRefused(403, f"the request has more than one {header.decode()} header")
         if self.rules and (found := _OVERRIDES.intersection(names)):
             raise RequestRefused(403, f"the header {min(found).decode()} could get around the token's rules")
         if method == "TRACE":
