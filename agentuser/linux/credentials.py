@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from agentuser.linux.libc import check, libc, prctl
 
@@ -37,3 +38,16 @@ def become(
     if keep is not None:
         prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, keep)
     prctl(_PR_SET_DUMPABLE, 0)
+
+
+@contextmanager
+def counted_against(uid: int) -> Iterator[None]:
+    """Stay root in all but the effective uid, by which the kernel keeps its limits for each user."""
+    header, sets = (ctypes.c_uint32 * 2)(_LINUX_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    check(libc.capget(header, sets), "capget")
+    os.seteuid(uid)
+    try:
+        check(libc.capset(header, sets), "capset")
+        yield
+    finally:
+        os.seteuid(0)

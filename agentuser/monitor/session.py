@@ -6,13 +6,14 @@ becomes the agent and reports back. To end the session the monitor hangs up on t
 
 import contextlib
 import enum
+import errno
 import os
 import socket
 import stat
 
 from agentuser import layout
 from agentuser.errors import Error
-from agentuser.linux import fanotify, process, sockets
+from agentuser.linux import credentials, fanotify, process, sockets
 from agentuser.monitor import cgroup, children, pam_holder
 from agentuser.monitor.call import Call, require
 from agentuser.monitor.children import Caller
@@ -84,7 +85,8 @@ class MonitoredSession:
         """The kernel lets the service mark only folders that its owner may read, and so could list anyway."""
         require(not self._gave_change_events, "a second group of change events")
         self._gave_change_events = True
-        call.given.append(fanotify.group(fanotify.FAN_CLASS_NOTIF | fanotify.FAN_REPORT_DFID_NAME))
+        with credentials.counted_against(self._caller.service_uid):
+            call.given.append(fanotify.group(fanotify.FAN_CLASS_NOTIF | fanotify.FAN_REPORT_DFID_NAME))
         return Done()
 
     def start(self, call: Call, asked: op.StartSession) -> op.Text:
@@ -104,7 +106,7 @@ class MonitoredSession:
         services_end, inits_end = Channel.pair()
         start = SessionStart(asked.agent, user, asked.bare, asked.nested, asked.read_all, self._cgroup)
         network = [self._network.fd] if self._network else []
-        for_checker = [] if asked.bare or asked.read_all else self._prepare_open_checks()
+        for_checker = [] if asked.bare or asked.read_all else self._prepare_open_checks(asked.agent)
         self._holder.tell(start, [lock, inits_end.fileno(), *network, *for_checker])
         inits_end.close()
         if for_checker:
@@ -117,11 +119,15 @@ class MonitoredSession:
             call.given.append(_private_git_folder(call, user))
         return op.Text(self._cgroup)
 
-    def _prepare_open_checks(self) -> list[int]:
+    def _prepare_open_checks(self, agent: int) -> list[int]:
         """The checker's end of its channel, and the two groups. Nothing where the kernel cannot check."""
         try:
-            self._open_checks = checks = OpenChecks()
-        except OSError:
+            with credentials.counted_against(agent):  # root's 128 groups would soon be gone
+                self._open_checks = checks = OpenChecks()
+        except OSError as error:
+            if error.errno == errno.EMFILE:
+                hint = "end one, use another agent, or have an admin raise fs.fanotify.max_user_groups"
+                raise Error("the agent has as many sessions as can have their opens checked", hint) from None
             return []
         services_end, checkers_end = Channel.pair()
         self._to_checker = [services_end.sock.detach(), os.dup(checks.renames)]

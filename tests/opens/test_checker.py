@@ -1,5 +1,6 @@
 """A secret that the owner adds during a session is closed from its first moment."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from agentuser.linux import credentials, fanotify
 from support import wait_for
 from support.remote import Shell
 from support.watcher import await_watcher
@@ -172,6 +174,21 @@ rules.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "fanotify_init")
 rules.load()
 os.execvp("runuser", ["runuser", "-u", sys.argv[1], "--", "/usr/local/bin/agentuser", *sys.argv[2:]])
 """
+
+
+def test_a_session_is_refused_rather_than_unchecked_when_its_agent_has_no_group_left(
+    alice, project, host_policy
+):
+    """The kernel counts groups by uid across private hosts, so this agent gets one that no other test has."""
+    host_policy("uid_range = [200000000, 200000999]")
+    crowded = alice.json("create", "crowded")["uid"]
+    with contextlib.ExitStack() as groups:
+        with credentials.counted_against(crowded), contextlib.suppress(OSError):
+            while True:
+                groups.callback(os.close, fanotify.group(fanotify.FAN_CLASS_NOTIF))
+        assert "max_user_groups" in alice.run("true", "-a", "crowded", check=False).stderr
+        assert "fanotify" not in alice.run("true", "--rm", cwd=project).stderr
+    alice.run("true", "-a", "crowded")
 
 
 def test_without_permission_events_covers_hold_and_the_owner_is_told(alice, project):

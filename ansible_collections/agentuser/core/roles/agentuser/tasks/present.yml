@@ -94,9 +94,10 @@
         validate: |
           /opt/agentuser/bin/python -I -c 'import sys
           from agentuser.errors import Error
+          from agentuser.model.hosts import HostLimits
           from agentuser.model.policy import parse
           try:
-              parse(open(sys.argv[1], "rb").read(), "agentuser_config")
+              HostLimits(parse(open(sys.argv[1], "rb").read(), "agentuser_config").forbidden_hosts, True)
           except Error as error:
               sys.exit(f"{error.message}; {error.hint}")' %s
 
