@@ -86,6 +86,7 @@ class SessionOptions(TypedDict, total=False):
     bare: bool
     nested: bool
     gpu: bool
+    containers: bool
     accept_exposure: bool
     sign: bool
     acp: bool

@@ -31,6 +31,9 @@ OWNERS_RUN_DIR = RUN_DIR + "/owners"
 # that has AI_ADDRCONFIG.
 OWN_ADDRESS = "198.18.0.1"
 RESOLVER = "127.0.0.53"
+GATEWAY_PORT = 954  # below 1024, so that it is never a port that the agent wants for itself
+# The users and groups of containers, on the host. systemd, sssd and subordinate ids leave these alone.
+CONTAINER_IDS = range(2147418112, 1 << 31)
 
 DATA_DIR = __file__.rpartition("/")[0] + "/data"
 

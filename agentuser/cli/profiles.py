@@ -71,6 +71,7 @@ def _print(found: ProfileInfo) -> None:
         "briefs it in": [f"~/{name}" for name in found["instructions"]],
         "allows": ["nested sandboxes"] * found["nested"]
         + ["the GPUs"] * found["gpu"]
+        + ["containers"] * found["containers"]
         + ["signing commits"] * found["sign"]
         + ["reading every file"] * found["read_all"],
     }

@@ -48,6 +48,7 @@ class RunSettings(NamedTuple):
     checkpoint: bool | None = None
     cpus: float | None = None
     gpu: bool = False
+    containers: bool = False
     idle: bool = False
     detach: bool = False
     acp: bool = False
@@ -177,6 +178,7 @@ def _request(run: RunSettings, owner: str | None, fds: relay.Fds) -> tuple[reque
         bare=run.bare,
         nested=run.nested,
         gpu=run.gpu,
+        containers=run.containers,
         accept_exposure=run.accept_exposure,
         draft=run.draft,
         checkpoint=run.checkpoint,

@@ -114,6 +114,7 @@ def add_to(request: Run, caller: FrontEndUser, setup: ProgramSetup, given: Itera
     request.settings = dict(request.settings) | _copies(caller, profile, setup.files)
     request.nested = profile.nested or request.nested
     request.gpu = profile.gpu or request.gpu
+    request.containers = profile.containers or request.containers
     request.read_all = profile.read_all
 
 

@@ -60,6 +60,7 @@ class ProfileInfo(TypedDict):
     resume: Sequence[str]
     nested: bool
     gpu: bool
+    containers: bool
     read_all: bool
     sign: bool
 

@@ -91,7 +91,8 @@ class MountPlan:
         if drafts:
             self.grants = _without_real_files(self.grants, drafts, os.path.realpath(ctx.owner.home))
         for path, mount in view.plan(self.grants, self.guards).items():
-            if identity := mount.identity or opening.identity(path):
+            identity = mount.identity or opening.identity(path)
+            if identity or any(names.inside(path, root) for root in drafts):  # only the copy may have it
                 self.mounts[path] = mount._replace(identity=identity, draft=drafts.get(path, ""))
             in_system = any(names.inside(path, folder) for folder in ctx.policy.system_paths)
             if in_system and not view.enclosing(self.mounts, path) and (closed := closed_ancestors(path)):

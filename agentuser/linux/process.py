@@ -105,13 +105,21 @@ def fork(work: Callable[[], int | None], keep: Iterable[int] | None = None) -> i
 
 def id_map(uid: int, gid: int, seen_as: int) -> int:
     """A user namespace with no process in it, for a mount that shows those two ids as another."""
-    pid = fork(lambda: libc.unshare(CLONE_NEWUSER) or libc.kill(os.getpid(), signal.SIGSTOP), keep=())
+    return mapped_namespaces(f"{uid} {seen_as} 1", f"{gid} {seen_as} 1")[0]
+
+
+def mapped_namespaces(uids: str, gids: str, with_network: bool = False) -> list[int]:
+    """A user namespace with these maps and no process, and if asked a network that it owns."""
+    flags = CLONE_NEWUSER | (CLONE_NEWNET if with_network else 0)
+    pid = fork(lambda: libc.unshare(flags) or libc.kill(os.getpid(), signal.SIGSTOP), keep=())
     try:
         os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        for name, number in (("uid_map", uid), ("gid_map", gid)):
+        for name, lines in (("uid_map", uids), ("gid_map", gids)):
             with open(f"/proc/{pid}/{name}", "w") as file:
-                file.write(f"{number} {seen_as} 1")
-        return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+                file.write(lines)
+        return [
+            os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in ("user", "net")[: 1 + with_network]
+        ]
     finally:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)

@@ -34,6 +34,7 @@ class Policy(NamedTuple):
     forbidden_hosts: tuple[str, ...] = ()
     allow_bare: bool = True
     allow_nested: bool = True
+    allow_containers: bool = True
     allow_any_host: bool = True
     proxy: str = ""
     no_proxy: tuple[str, ...] = ()
@@ -56,6 +57,17 @@ class Policy(NamedTuple):
                 raise Error(f"host policy does not allow {flag}", hint)
         if read_all and owner != 0:
             raise Error("only root's own agents can read the whole filesystem", "use sudo, without --owner")
+
+    def check_containers(self, bare: bool, read_all: bool) -> None:
+        """Containers reach as much of the kernel as nested sandboxes, so both keys bind them."""
+        if not (self.allow_containers and self.allow_nested):
+            hint = f"leave it out, or ask an admin ({layout.CONFIG})"
+            raise Error("host policy does not allow --containers", hint)
+        if self.uid_range and self.uid_range[1] >= layout.CONTAINER_IDS.start:
+            hint = f"have an admin end it below {layout.CONTAINER_IDS.start} in {layout.CONFIG}"
+            raise Error("the host's uid_range holds the ids of containers", hint)
+        if bare or read_all:
+            raise Error("a session that is bare or reads everything has no containers", "leave one out")
 
     def too_many_agents(self, owner: str) -> Error:
         message = f"host policy allows {owner} at most {self.max_agents} agents"

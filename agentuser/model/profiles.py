@@ -94,6 +94,7 @@ class Profile(NamedTuple):
     resume: Sequence[str] = ()  # the word after which the program names a conversation, when it exits
     nested: bool = False
     gpu: bool = False
+    containers: bool = False
     read_all: bool = False
     sign: bool = False
 
@@ -157,6 +158,7 @@ def parse(name: str, raw: bytes, source: str) -> Profile:
         resume=each("resume", str),
         nested=tomlfile.get(table, "nested", False, source),
         gpu=tomlfile.get(table, "gpu", False, source),
+        containers=tomlfile.get(table, "containers", False, source),
         sign=tomlfile.get(table, "sign", False, source),
         read_all=tomlfile.get(table, "read_all", False, source),
     )

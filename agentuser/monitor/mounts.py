@@ -20,8 +20,11 @@ _SAFE = mounts.NO_SUID | mounts.NO_DEV
 
 
 class MountSteps:
-    def __init__(self, agent: int, namespace: int, root: int, hidden: int, checks: OpenChecks | None) -> None:
+    def __init__(
+        self, agent: int, namespace: int, root: int, hidden: int, checks: OpenChecks | None, ids: int
+    ) -> None:
         self._open_checks = checks
+        self._ids = ids  # with containers, the map that keeps their users from owning files; otherwise 0
         self._host = os.open("/proc/self/ns/mnt", os.O_RDONLY), os.open("/", os.O_PATH)
         self._agent, self._namespace, self._root, self._hidden = agent, namespace, root, hidden
         self._own_devices = {os.stat(path, dir_fd=root).st_dev for path in (".", "dev/shm")}
@@ -78,7 +81,8 @@ class MountSteps:
         require(
             is_there_already or _may_show(call, source, found, asked.read_only), "to mount a stranger's file"
         )
-        return mounts.clone(source, _SAFE | (mounts.READ_ONLY if asked.read_only else 0))
+        ids = self._ids if stat.S_ISDIR(found.st_mode) and not asked.read_only else 0
+        return mounts.clone(source, _SAFE | (mounts.READ_ONLY if asked.read_only else 0), ids=ids)
 
     def _clone_draft(self, call: Call, _: op.ChangeMounts) -> int:
         """In a draft, what is the owner's shows as the agent's."""
@@ -122,6 +126,8 @@ class MountSteps:
         mount, source = call.fds
         require(os.path.sameopenfile(mount, source), "a source that is not the mount's")
         require(asked.read_only or os.fstat(source).st_uid == call.owner.uid, "to open a stranger's file")
+        if self._ids and not asked.read_only:  # it may have been mounted without the map
+            raise OSError(errno.EINVAL, "it must be mounted anew")
         is_read_only_on_host = bool(os.fstatvfs(source).f_flag & os.ST_RDONLY)
         mounts.set_read_only(mount, asked.read_only or is_read_only_on_host)
 

@@ -12,22 +12,22 @@ from agentuser.monitor import programs
 from agentuser.monitor.call import require
 from agentuser.monitor.pam_holder import no_namespaces
 
-GATEWAY_PORT = 954  # below 1024, so that it is never a port that the agent wants for itself
 _LOCALHOST = 0x7F000001
 
 
 class Namespace:
     """Until the first `redirect` it has no route, so a connection to anywhere else fails at once."""
 
-    def __init__(self, gateway_uid: int) -> None:
+    def __init__(self, gateway_uid: int, made: int | None = None) -> None:
+        """`made` is a new namespace to use. `gateway_uid` is as the owner of that namespace sees it."""
         self._gateway_uid = gateway_uid
         self._ruleset = ""
         self._nft: tuple[int, int] | None = None  # its pid, and what it prints
         try:
-            with _inside(None):
+            with _inside(made):
                 self.fd = _current()
                 netlink.raise_loopback(layout.OWN_ADDRESS)
-                listeners = sockets.listen_on_loopback(GATEWAY_PORT)
+                listeners = sockets.listen_on_loopback(layout.GATEWAY_PORT)
                 resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
                 resolver.bind((layout.RESOLVER.encode(), 53))
         except OSError as error:
@@ -85,7 +85,7 @@ def _current() -> int:
 
 def _ruleset(loopback: list[tuple[int, int, int]], gateway_uid: int) -> str:
     """Replaces the table in one transaction. Loopback stays the agent's own, but for granted ports."""
-    to_gateway, granted = f"redirect to :{GATEWAY_PORT}", set()
+    to_gateway, granted = f"redirect to :{layout.GATEWAY_PORT}", set()
     for address, prefix, port in loopback:
         is_loopback = address >> 24 == 127 and 8 <= prefix <= 32
         require(is_loopback and 0 < port < 65536, "a redirect outside loopback")
@@ -98,6 +98,7 @@ def _ruleset(loopback: list[tuple[int, int, int]], gateway_uid: int) -> str:
         "table inet agentuser { chain output {",
         "type nat hook output priority -100",
         f"meta skuid {gateway_uid} return",  # on its way to a published port
+        'oifname != "lo" return',  # to a container, since there is no other interface
         *(f"{match} {to_gateway}" for match in sorted(granted)),
         "ip daddr 127.0.0.0/8 return",
         f"ip daddr {layout.OWN_ADDRESS} return",

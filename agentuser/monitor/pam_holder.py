@@ -42,7 +42,9 @@ def hold(caller: Caller, monitor: Channel) -> None:
                 resource.setrlimit(limit, values)
             environment = agents.open_session()
         try:
-            _run(first_process.Setting(caller, start, environment, syscalls, seccomp.for_checker()), monitor)
+            engines = seccomp.program(True, False, is_engine=True) if start.containers else b""
+            filters = syscalls, seccomp.for_checker(), engines
+            _run(first_process.Setting(caller, start, environment, *filters), monitor)
         finally:
             agents.close_session()
             agents.end()

@@ -10,10 +10,11 @@ from agentuser.errors import Error
 from agentuser.linux import fanotify, process
 
 _DENIED = """
-    acct add_key bpf delete_module fanotify_init finit_module init_module ioperm iopl kexec_file_load
-    kexec_load keyctl lookup_dcookie modify_ldt open_by_handle_at perf_event_open quotactl quotactl_fd reboot
-    request_key swapoff swapon syslog uselib userfaultfd vhangup
+    acct bpf delete_module fanotify_init finit_module init_module ioperm iopl kexec_file_load
+    kexec_load lookup_dcookie modify_ldt open_by_handle_at perf_event_open quotactl quotactl_fd reboot
+    swapoff swapon syslog uselib userfaultfd vhangup
 """
+_KEYRINGS = "add_key keyctl request_key"
 _NESTING = """
     chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree open_tree_attr pivot_root
     setns umount2
@@ -44,14 +45,13 @@ _LAST_FAMILY, _SOCK_TYPE_MASK = 63, 0xF
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so the filter must too
 
 
-def program(nested: bool, read_all: bool, is_checker: bool = False) -> bytes:
+def program(nested: bool, read_all: bool, is_checker: bool = False, is_engine: bool = False) -> bytes:
     source = os.stat(__file__)
-    path = (
-        f"{layout.RUN_DIR}/seccomp-{source.st_ino}-{source.st_ctime_ns}-{nested:d}{read_all:d}{is_checker:d}"
-    )
+    kind = f"{nested:d}{read_all:d}{is_checker:d}{is_engine:d}"
+    path = f"{layout.RUN_DIR}/seccomp-{source.st_ino}-{source.st_ctime_ns}-{kind}"
     if not os.path.exists(path):
         draft = f"{path}.{os.getpid()}"
-        _compile(draft, nested, read_all, is_checker)
+        _compile(draft, nested, read_all, is_checker, is_engine)
         os.rename(draft, path)
     with open(path, "rb") as file:
         return file.read()
@@ -62,7 +62,7 @@ def for_checker() -> bytes:
     return program(False, False, is_checker=True)
 
 
-def _compile(path: str, nested: bool, read_all: bool, is_checker: bool) -> None:
+def _compile(path: str, nested: bool, read_all: bool, is_checker: bool, is_engine: bool) -> None:
     try:
         import pyseccomp  # 24 ms, which only the first launch after a boot pays
     except (ImportError, OSError, RuntimeError):
@@ -82,6 +82,7 @@ def _compile(path: str, nested: bool, read_all: bool, is_checker: bool) -> None:
                 rules.add_rule(pyseccomp.ERRNO(code), number, *arguments)
 
     refuse(errno.EPERM, _DENIED)
+    refuse(errno.ENOSYS if is_engine else errno.EPERM, _KEYRINGS)  # crun gives up at any other error
     refuse(errno.ENOSYS, _ABSENT)
     for request in (termios.TIOCSTI, termios.TIOCLINUX):
         refuse(errno.EPERM, "ioctl", (1, _INT, request))

@@ -38,6 +38,7 @@ class Phase(enum.Enum):
     ENDED = "the session has ended"
 
 
+_UNMAPPED = 65534  # as a user namespace shows a uid that it does not map
 _STARTED = (Phase.STARTING, Phase.RUNNING, Phase.ENDING, Phase.ENDED)
 
 # The phases in which each operation is allowed. One that is not listed here has nothing to do with a session.
@@ -63,6 +64,7 @@ class MonitoredSession:
         self._holder: Channel  # from PREPARED on
         self._agent = 0  # its uid
         self._cgroup = ""
+        self._writers = 0  # with containers, the id map for writable folders
         self._network: Namespace | None = None  # a bare session has neither of these two
         self._mounts: MountSteps | None = None
         self._open_checks: OpenChecks | None = None
@@ -92,10 +94,13 @@ class MonitoredSession:
     def start(self, call: Call, asked: op.StartSession) -> op.Text:
         user = call.account(asked.agent)
         call.policy.check_session(asked.bare, asked.nested, asked.read_all, call.owner.uid)
+        if asked.containers:
+            call.policy.check_containers(asked.bare, asked.read_all)
         lock, folder = call.fds
         self._check_services_file(call, lock, stat.S_IFREG)
         self._check_services_file(call, folder, stat.S_IFDIR)
-        if not asked.bare:
+        engine = self._prepare_containers(asked.agent) if asked.containers else []
+        if not (asked.bare or engine):
             self._network = Namespace(gateway_uid=asked.agent + 1)
         self.phase, self._agent = Phase.STARTING, asked.agent
 
@@ -104,20 +109,33 @@ class MonitoredSession:
         if not asked.bare:  # a bare session stays in its caller's cgroup, to which a unit's firewall is tied
             self._cgroup = cgroup.make(asked)
         services_end, inits_end = Channel.pair()
-        start = SessionStart(asked.agent, user, asked.bare, asked.nested, asked.read_all, self._cgroup)
+        start = SessionStart(
+            asked.agent, user, asked.bare, asked.nested, asked.read_all, self._cgroup, asked.containers
+        )
         network = [self._network.fd] if self._network else []
         for_checker = [] if asked.bare or asked.read_all else self._prepare_open_checks(asked.agent)
-        self._holder.tell(start, [lock, inits_end.fileno(), *network, *for_checker])
+        self._holder.tell(start, [lock, inits_end.fileno(), *network, *engine[:2], *for_checker])
         inits_end.close()
         if for_checker:
             os.close(for_checker[0])
 
-        call.given.append(services_end.sock.detach())
+        for fd in engine[:2]:
+            os.close(fd)
+        call.given += [services_end.sock.detach(), *engine[2:]]
         if self._network:
             call.given += [sock.detach() for sock in self._network.sockets]
         with contextlib.suppress(OSError):  # on a full disk the session does without
             call.given.append(_private_git_folder(call, user))
         return op.Text(self._cgroup)
+
+    def _prepare_containers(self, agent: int) -> list[int]:
+        """The engine's user namespace, its end of its channel, and the service's end."""
+        from agentuser.monitor import containers  # few sessions have any
+
+        users, network, self._writers = containers.namespaces(agent)
+        self._network = Namespace(_UNMAPPED, network)
+        os.close(network)
+        return [users, *(end.sock.detach() for end in Channel.pair())]
 
     def _prepare_open_checks(self, agent: int) -> list[int]:
         """The checker's end of its channel, and the two groups. Nothing where the kernel cannot check."""
@@ -153,7 +171,7 @@ class MonitoredSession:
         call.given.append(first_process)
         if view:
             namespace, root, hidden = view
-            self._mounts = MountSteps(self._agent, namespace, root, hidden, self._open_checks)
+            self._mounts = MountSteps(self._agent, namespace, root, hidden, self._open_checks, self._writers)
             call.given.append(os.dup(root))
         process.make_urgent(0)
         process.make_urgent(self._service)

@@ -149,6 +149,7 @@ class StartSession(Operation[Text], tag="StartSession"):
     memory: int = 1 << 60
     max_procs: int = 1 << 20
     cpu_percent: int = 0
+    containers: bool = False  # then a channel to the engine follows the one to the first process
 
 
 class ReachOpenChecker(Operation[Done], tag="ReachOpenChecker"):

@@ -244,6 +244,7 @@ class Run(Request[results.RunResult], tag="Run"):
     bare: bool = False
     nested: bool = False
     gpu: bool = False
+    containers: bool = False
     read_all: bool = False
     signing: Signing | None = None
     accept_exposure: bool = False

@@ -15,6 +15,7 @@ class SessionStart(Message, tag="Start"):
     nested: bool
     read_all: bool
     cgroup: str
+    containers: bool = False  # then the engine's user namespace and channel follow the network
 
 
 class Stage(Message):

@@ -15,11 +15,15 @@ class Mounts:
         self._monitor = monitor
         self.root = root
         self.open_stand_in: Callable[[str], tuple[int, bool]] | None = None  # also whether it is read-only
+        # A session's container engine must hear of these first.
+        self.before_cover: Callable[[int], None] = lambda place: None
+        self.before_step: Callable[[Step], None] = lambda step: None
         self._own_devices = {os.stat(path, dir_fd=root).st_dev for path in (".", "dev/shm")}
 
     def step(
         self, step: Step, *fds: int, read_only: bool = False, name: str = "", check_opens: bool = False
     ) -> list[int]:
+        self.before_step(step)
         code, given = self._monitor.ask_for_fds(ChangeMounts(step, read_only, name, check_opens), *fds)
         if code.value:
             raise OSError(code.value, os.strerror(code.value))
@@ -51,6 +55,7 @@ class Mounts:
 
     def cover(self, place: int, stand_in: str = "") -> None:
         """Hide a place under its stand-in, or under an empty file or folder if that is missing or unfit."""
+        self.before_cover(place)
         if stand_in and stat.S_ISLNK(os.fstat(place).st_mode):
             return
         if stand_in and self.open_stand_in:

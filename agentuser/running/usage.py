@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from agentuser import layout
 from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.linux import descriptors
@@ -126,13 +127,21 @@ def list_processes(ctx: Context, uid: int) -> list[Process]:
     with reading(ctx.monitor, uid, None):
         for pid in psutil.pids():
             try:
-                if uid in (member := psutil.Process(pid)).uids():
+                if uid in (member := psutil.Process(pid)).uids() or _is_in_container(member, uid):
                     with (found := living_thread(member)).oneshot():
                         if found.status() != psutil.STATUS_ZOMBIE:
                             rows.append({**_row(found), "pid": pid})
             except (OSError, psutil.Error):
                 pass
     return rows
+
+
+def _is_in_container(member: psutil.Process, agent: int) -> bool:
+    """All agents' containers have the same users, so the first ancestor with another uid tells whose."""
+    if member.uids().real not in layout.CONTAINER_IDS:
+        return False
+    uids = (parent.uids().real for parent in member.parents())
+    return next((uid for uid in uids if uid not in layout.CONTAINER_IDS), None) == agent
 
 
 def _row(found: psutil.Process) -> Process:

@@ -42,6 +42,7 @@ def inspect(ctx: Context, request: requests.Inspect) -> results.InspectResult:
         "pam": lambda: by_root("pam", f"there is no {layout.PAM_FILE}; the first session writes it"),
         "namespaces": lambda: by_root("namespaces"),
         "nested": lambda: _nested(ctx),
+        "containers": lambda: _containers(ctx),
         "seccomp": lambda: by_root("seccomp"),
         "opens": lambda: by_root("opens", *UNAVAILABLE),
         "python": lambda: _python(ctx),
@@ -53,6 +54,16 @@ def inspect(ctx: Context, request: requests.Inspect) -> results.InspectResult:
             {**(of_host if request.host else {}), "leftovers": lambda: _leftovers(ctx, request.host)}
         )
     }
+
+
+def _containers(ctx: Context) -> str:
+    """Few hosts want them, so a missing program is no warning."""
+    from agentuser.session import containers
+
+    if not (ctx.policy.allow_containers and ctx.policy.allow_nested):
+        return "host policy does not allow --containers"
+    missing = containers.missing_programs()
+    return f"{missing.message}: {missing.hint}" if missing else "dockerd and crun are there for --containers"
 
 
 def _nested(ctx: Context) -> str:

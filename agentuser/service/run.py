@@ -94,15 +94,16 @@ def _prepare(
             if request.create and not rm:
                 ctx.notice(f"made the agent {name}, which keeps its login and history for this folder")
         command = NO_COMMAND if request.idle else os.path.basename(request.argv[0])[:100]
-        record = SessionRecord(
-            0, agent.uid, os.getpid(), time.time(), None, command, request.bare, request.nested
-        )
+        may_nest = request.nested or request.containers
+        record = SessionRecord(0, agent.uid, os.getpid(), time.time(), None, command, request.bare, may_nest)
         record, handle = record._replace(id=sessions.add(ctx.store, record)), None
         try:
-            handle = SessionHandle(ctx, record, request.read_all, chosen[1:])
+            handle = SessionHandle(ctx, record, request, chosen[1:])
             run_keys = _provide(ctx, request, agent, record, handle, wanted, copies)
             copies.begin(agent, record.id)
             launch = Launch(ctx, request, agent, record, handle, chosen, is_first, copies)
+            if request.containers:
+                _add_engine(ctx, launch)
         except Exception:
             if handle:
                 handle.finish()
@@ -113,6 +114,14 @@ def _prepare(
                 removal.take_back(ctx, agent, removal.holdings(ctx, agent))
             raise
     return launch, run_keys
+
+
+def _add_engine(ctx: Context, launch: Launch) -> None:
+    from agentuser.session.containers import EngineLink  # few sessions have one
+
+    max_tasks = limits.kernel_task_limit(ctx.policy, launch.limits.max_procs, launch.others)
+    engine = EngineLink(launch.session, launch.view, launch.handle, max_tasks, launch.limits.cores())
+    launch.session.parts.append(engine)
 
 
 def _provide(
@@ -156,6 +165,12 @@ def _check(ctx: Context, request: Run) -> None:
     for name in (*request.env, *(name for group in request.aliases for name in group)):
         names.check_variable(name)
     ctx.policy.check_session(request.bare, request.nested, request.read_all, ctx.owner.uid)
+    if request.containers:
+        from agentuser.session import containers  # few sessions have any
+
+        ctx.policy.check_containers(request.bare, request.read_all)
+        if missing := containers.missing_programs():
+            raise missing
     more = (request.hosts, request.ports, request.secrets, request.keys, request.login_ports, request.grants)
     if request.read_all and (
         request.bare or request.nested or request.gpu or request.draft or request.endpoints or any(more)

@@ -4,12 +4,12 @@ import fcntl
 import os
 import socket
 import stat
-from collections.abc import Sequence
 
 from agentuser.context import Context
 from agentuser.linux.fsuid import AsService
 from agentuser.model.records import SessionRecord
 from agentuser.protocol.operations import AwaitSession, EndSession, StartSession
+from agentuser.protocol.requests import Run
 from agentuser.protocol.session import Answer, HomeHas
 from agentuser.protocol.wire import Channel
 from agentuser.running import control
@@ -19,7 +19,9 @@ from agentuser.running.mounts import Mounts
 class SessionHandle:
     """Made early, so that PAM and the view are set up on one core while grants are walked on another."""
 
-    def __init__(self, ctx: Context, record: SessionRecord, read_all: bool, limits: Sequence[int]) -> None:
+    def __init__(
+        self, ctx: Context, record: SessionRecord, request: Run, limits: tuple[int, int, int]
+    ) -> None:
         self._monitor = ctx.monitor
         self._folder = folder = ctx.places.session(record.id)
         self.listener = socket.socket(socket.AF_UNIX)
@@ -32,11 +34,13 @@ class SessionHandle:
             os.mkdir(f"{folder}/files", 0o700)
             self._lock = os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)
             files = os.open(f"{folder}/files", os.O_RDONLY)
-        start = StartSession(record.agent, bool(record.bare), bool(record.nested), read_all, *limits)
+        flags = request.bare, request.nested, request.read_all
+        start = StartSession(record.agent, *flags, *limits, request.containers)
         cgroup, (init, *sockets) = ctx.monitor.ask_for_fds(start, self._lock, files)
         self.cgroup = cgroup.value  # its path, where the kernel holds the limits
         os.close(files)
         self.init = Channel.on(init)
+        self.engine = sockets.pop(0) if request.containers else None
         # For the agent's own copies of git's config and hooks; -1 on a full disk.
         self.private = sockets.pop() if sockets and stat.S_ISDIR(os.fstat(sockets[-1]).st_mode) else -1
         self.sockets = [socket.socket(fileno=fd) for fd in sockets]

@@ -23,7 +23,7 @@ UNAVAILABLE = (
     "add secrets between sessions, or with mode 600; or use a kernel with CONFIG_FANOTIFY_ACCESS_PERMISSIONS",
 )
 _NESTED = (
-    f"under --nested the agent can make mounts whose opens are not checked, so {_UNTIL_SEEN}",
+    f"under --nested or --containers the agent can make mounts whose opens are not checked, so {_UNTIL_SEEN}",
     "add secrets between sessions, or with mode 600",
 )
 _MAX_UNREAD = 16 << 20  # bytes of events

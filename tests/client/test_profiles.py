@@ -26,7 +26,7 @@ def test_the_built_in_profiles_are_listed_and_shown(alice):
     listed = {one["name"]: one["error"] for one in alice.json("profile", "list")["profiles"]}
     agents, others = (
         "claude codex gemini aider opencode copilot pi qwen",
-        "python node rust go github open read-all",
+        "python node rust go docker github open read-all",
     )
     assert listed == dict.fromkeys(f"{agents} {others}".split())
     claude = alice.json("profile", "show", "claude")

@@ -12,6 +12,7 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from agentuser import layout
@@ -25,7 +26,7 @@ from agentuser.protocol import wire
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.wire import Channel
 from agentuser.store.places import Places
-from support import snapshot
+from support import snapshot, wait_for
 from support.hostile import Hostile
 
 OPEN_ACL = acl.encode(acl.from_mode(0o777)).hex()
@@ -409,6 +410,50 @@ def test_a_service_gets_one_group_of_change_events_and_can_mark_only_what_it_may
     assert mark(0, moves, "/home") == 0
     assert mark(0, moves, layout.AUDIT_DIR) and mark(fanotify.FAN_MARK_FILESYSTEM, moves, "/home")
     assert mark(0, fanotify.FAN_OPEN_PERM, "/home")
+
+
+def test_containers_need_host_policy_and_an_ordinary_session(host_policy, parties, mine):
+    for text, flags, says in (
+        ("allow_containers = false", (False, False, False), "--containers"),
+        ("allow_nested = false", (False, False, False), "--containers"),
+        (f"uid_range = [65536, {layout.CONTAINER_IDS.start}]", (False, False, False), "uid_range"),
+        ("", (True, False, False), "bare"),
+    ):
+        host_policy(text)
+        with contextlib.closing(Hostile(mine.user)) as monitor:
+            monitor.ask(op.PrepareSession())
+            with pytest.raises(Error, match=says):
+                monitor.ask(
+                    op.StartSession(mine.agent, *flags, containers=True), *session_files(monitor, mine)
+                )
+
+
+def test_an_engine_is_the_agent_and_no_mount_lets_its_users_own_a_file(monitor, mine):
+    _, root = start(monitor, mine, containers=True)
+
+    def engines_ids():
+        found = (one for one in psutil.process_iter(["name"]) if one.info["name"] == "agentuser-dock")
+        return next(({*one.uids(), *one.gids()} for one in found if one.uids().real), None)
+
+    assert wait_for(engines_ids) == {mine.agent}
+    mine.user.sh("mkdir -m 777 anyones")
+    source = monitor.fd(mine.user.home / "anyones")
+    for name, read_only in (("writable", False), ("read-only", True)):
+        place = monitor.keep(monitor.open(op.ChangeMounts("folder", name=name), root)[0])
+        assert monitor.ask(op.ChangeMounts("bind", read_only), source, place).value == 0
+    assert (
+        monitor.ask(op.ChangeMounts("flag"), monitor.fd("read-only", dir_fd=root), source).value
+        == errno.EINVAL
+    )
+
+    def make_as(uid):
+        def make():
+            credentials.become(uid, uid)
+            os.mkdir(f"writable/{uid}", dir_fd=root)
+
+        return process.attempt(make)
+
+    assert (make_as(mine.agent), make_as(layout.CONTAINER_IDS[1000])) == (0, errno.EOVERFLOW)
 
 
 def test_a_service_never_gets_the_group_that_reads_what_others_open(monitor, refused, mine):

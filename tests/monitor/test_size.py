@@ -67,15 +67,17 @@ def test_the_manual_names_all_that_root_imports():
         return {name for name in found if not graph.find_children(name)}
 
     assert with_imports(graph.find_children("agentuser.monitor")) == monitors_modules()
-    # These five are named in strings, so the graph does not have them. Three are imported only without root.
+    # These six are named in strings, so the graph does not have them. Three are imported only without root.
     sources = "".join(path.read_text() for path in (CHECKOUT / "agentuser/monitor").glob("*.py"))
     by_name = set(re.findall(r'"(agentuser\.\w+\.\w+)"', sources)) - {
         "agentuser.service.main",
         "agentuser.gateway.main",
         "agentuser.opens.main",
     }
-    assert by_name == {"agentuser.session.init", "agentuser.service.preload"}
-    early = by_name | with_imports({"agentuser.session.init"}) - monitors_modules()
+    assert by_name == {"agentuser.session.init", "agentuser.session.engine", "agentuser.service.preload"}
+    early = (
+        by_name | with_imports({"agentuser.session.init", "agentuser.session.engine"}) - monitors_modules()
+    )
     assert early == documented("| Imported early", "\n\n")
 
 
