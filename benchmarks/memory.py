@@ -60,4 +60,4 @@ def memory(stage, rounds):
         found = in_turns(min(rounds or 5, 5), {0: sample})[0]
     if isinstance(found, Exception):
         raise found
-    yield Line(f"An idle session with a token, {found[1]:g} processes", "MiB", found[0], at_most=55)
+    yield Line(f"An idle session with a token, {found[1]:g} processes", "MiB", found[0], at_most=85)

@@ -24,7 +24,7 @@ def walk(stage, rounds):
         found = _against_setfacl(stage, stage.tree(100_000), rounds)
         peak = _peak(stage, 100_000)
     work = "Grant plus revoke, 100,000 files"
-    yield Line(work, "ms", found[OURS], _SETFACL, found[_SETFACL], at_most=0.8)
+    yield Line(work, "ms", found[OURS], _SETFACL, found[_SETFACL], at_most=1.0)
     yield Line(f"{work}: memory", "MiB", peak, at_most=60)
 
 

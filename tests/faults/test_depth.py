@@ -24,7 +24,7 @@ for _ in range({LEVELS}):
     os.chdir('%s')
 for name, mode in (('file', 'a'), ('.envrc', 'a'), ('.env', 'r')):
     try:
-        open(name, mode).close(); print(name)
+        file = open(name, mode); print(name) if mode == 'a' or file.read() == 'bottom' else 0
     except OSError:
         pass
 " """

@@ -345,6 +345,6 @@ def test_a_project_in_an_overlays_lower_layer_can_be_granted(alice, bob, root, p
         alice.au("grant", "merged/proj", "rw")
         done = alice.run("echo more >> README.md; touch .git/x; rm .git/x", cwd="merged/proj")
         alice.au("destroy", "default")
-        assert done.stderr == "" and snapshot(alice.home / "merged") == before
+        assert done.stderr.count("\n") == 1 and snapshot(alice.home / "merged") == before
     finally:
         root.sh("umount -l merged", cwd=alice.home)

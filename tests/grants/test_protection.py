@@ -197,7 +197,7 @@ def test_review_puts_the_risky_part_first(alice, project):
     alice.au("grant", "proj", "rwx")
     assert (
         alice.run("echo more >> README.md; echo new > src/new.py; ln -s new.py src/near", cwd="proj").stderr
-        == ""
+        == "agentuser: 3 files changed; see agentuser diff\n"
     )
     changes = {item["path"].partition("/proj/")[2]: item["change"] for item in alice.json("review")["files"]}
     assert changes == {"README.md": "edited", "src/new.py": "written", "src/near": "written"}

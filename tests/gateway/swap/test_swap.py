@@ -244,7 +244,7 @@ from websockets.sync.client import connect
 headers = {{"Authorization": "Bearer " + os.environ["KEY"]}}
 with connect("wss://{HOST}:{api_servers.WEBSOCKET}/ws", additional_headers=headers, max_size=None) as ws:
     print(ws.recv())
-    for message in ("r", os.urandom(3 << 20)):
+    for message in ("r", os.urandom(3 << 20) + bytes(1)):  # an end that may begin a secret is held back
         ws.send(message)
         print(ws.recv() == message)
 """
