@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import copies, leash, memory, network, sessions, walks
+from benchmarks import copies, memory, network, revokes, sessions, walks
 from benchmarks.measure import Failed, Line
 from benchmarks.stage import Stage
 from support import in_private_host
@@ -34,7 +34,7 @@ ROWS = {
     "tunnel": network.tunnel,
     "swap": network.swap,
     "memory": memory.memory,
-    "leash": leash.leash,
+    "revoke": revokes.revoke,
 }
 
 

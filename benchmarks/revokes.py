@@ -17,7 +17,7 @@ def ask(connection, **headers):
     return (reply := connection.getresponse()).read() == b"" and reply.status == 200
 def host(web=http.client.HTTPConnection("{HOST}", 8080)): return ask(web)
 def token(web=http.client.HTTPSConnection("{HOST}")): return ask(web, Authorization="Bearer " + key)
-key = sys.argv[1] == "token" and open(os.environ["AGENTUSER_TOKENS"] + "/leash").read()
+key = sys.argv[1] == "token" and open(os.environ["AGENTUSER_TOKENS"] + "/revoke").read()
 while globals()[sys.argv[1]]():
     print(time.time(), flush=True)
     time.sleep(0.002)
@@ -46,7 +46,7 @@ os.system("git init -q new; git -C new config core.fsmonitor x; cat /dev/zero >l
 }
 
 
-def leash(stage, rounds):
+def revoke(stage, rounds):
     """From the exec of the command to the last use that succeeds: the slowest of a path, a host and a token.
 
     The load runs in one session, and the use in a second one of the same agent. The host and the token
@@ -54,26 +54,27 @@ def leash(stage, rounds):
     past the depth limit ends the sessions by itself, so each such load is also run just within the limit.
     """
     user, _ = stage.user, stage.web
-    user.au("secret", "add", "leash", "--host", HOST, input=SECRET)
+    user.au("secret", "add", "revoke", "--host", HOST, input=SECRET)
     user.write("probe/probe.py", _PROBE)
     for name, load in _LOADS.items():
         samples = [_under(stage, name, load) for _ in range(rounds or 3)]
         worst = max(map(statistics.median, zip(*samples, strict=True)))
         ended = "" if worst else " (the depth limit ended the sessions first)"
-        yield Line(f"From a revoke to the last use, {name}{ended}", "ms", worst, at_most=250)
+        target = (150 if name == "idle" else 250) if worst else None  # without a sample there is no verdict
+        yield Line(f"From a revoke to the last use, {name}{ended}", "ms", worst, at_most=target)
 
 
 def _under(stage, name, load):
-    user, agent = stage.user, ("-a", "leash")
-    with world.disk("/mnt/leash", user.uid) as disk:
-        tree = world.make_project(user, disk.point / "proj" if "disk" in name else "leashed")
-        with stage.agent("leash", tree, f"{HOST}:8080") as run:
+    user, agent = stage.user, ("-a", "revoke")
+    with world.disk("/mnt/revoke", user.uid) as disk:
+        tree = world.make_project(user, disk.point / "proj" if "disk" in name else "revoked")
+        with stage.agent("revoke", tree, f"{HOST}:8080") as run:
             stage.au("grant", *agent, user.home / "probe", "r")
-            stage.au("token", "issue", *agent, "leash")
+            stage.au("token", "issue", *agent, "revoke")
             probe = *run, "python3", user.home / "probe/probe.py"
             commands = {
                 "host": ("net", "revoke", f"{HOST}:8080"),
-                "token": ("token", "revoke", "leash"),
+                "token": ("token", "revoke", "revoke"),
                 "path": ("revoke", tree),
             }
             logs = {use: user.home / f"{use}.log" for use in commands}
