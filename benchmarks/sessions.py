@@ -288,7 +288,9 @@ def join(stage, rounds):
     yield Line('`session.run(["true"])`', "ms", ours, "`subprocess.run`", theirs, at_most=3)
 
     def held():
-        processes = [psutil.Process(pid) for pid in json.loads(harness.stdout.readline())]
+        line = harness.stdout.readline()
+        expect(line, line or harness.stderr.read())
+        processes = [psutil.Process(pid) for pid in json.loads(line)]
         expect(len(processes) == 3, "the supervisor or init was not found")
         time.sleep(0.5)
         figures = sum(p.memory_info().rss for p in processes) / (1 << 20), sum(p.num_fds() for p in processes)
