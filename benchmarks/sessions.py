@@ -115,9 +115,7 @@ print(time.time())"""
     user.call("mkdir", tree)
     with stage.agent("handback", tree) as wrapper:
         found = in_turns(rounds or 3, {OURS: sample})[OURS]
-    yield Line(
-        "Handback of 200,000 new files", "ms", part(found, 0), "`chown -R`", part(found, 1), at_most=3
-    )
+    yield Line("Handback of 200,000 new files", "ms", part(found, 0), "`chown -R`", part(found, 1), at_most=3)
 
 
 _MAKEFILE = "prog: $(patsubst %.c,%.o,$(wildcard *.c))\n\t$(CC) -o $@ $^\n"
