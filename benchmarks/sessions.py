@@ -251,6 +251,7 @@ def ms(run):
     run(["true"], check=True)
     return (time.perf_counter() - began) * 1000
 def held():
+    time.sleep(0.5)  # the last keeper is on its way out
     every = psutil.Process().children(recursive=True)
     ours = [p for p in every if p.name() in ("agentuser-run", "agentuser-init")]
     print(json.dumps([os.getpid(), *(p.pid for p in ours)]), flush=True)

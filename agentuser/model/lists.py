@@ -77,11 +77,20 @@ class Lists:
         self._literals = frozenset(name for name in last if not _is_glob(name))
         self._starts = tuple(start for start, end in globs if len(start) >= len(end))
         self._ends = tuple(end for start, end in globs if len(start) < len(end))
+        # Most names are ruled out by their first two and last two characters.
+        ends = (*self._ends, *self._after_middles, *_COPY_ENDS)
+        self._heads, self._tails = {start[:2] for start in self._starts}, {end[-2:] for end in ends}
+        self._has_short = "" in self._heads | self._tails or any(len(head) == 1 for head in self._heads)
 
     def may_match(self, name: str) -> bool:
         """A quick test that rules out nearly every name."""
         name = name.lower()
-        if name in self._literals or name.startswith(self._starts) or name.endswith(self._ends):
+        if name in self._literals:
+            return True
+        tails = self._tails
+        if not (self._has_short or name[:2] in self._heads or name[-2:] in tails or name[-1:] in tails):
+            return False
+        if name.startswith(self._starts) or name.endswith(self._ends):
             return True
         if name.endswith(self._after_middles) and any(middle in name for middle in self._middles):
             return True

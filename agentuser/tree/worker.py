@@ -8,6 +8,7 @@ import select
 import socket
 from collections import deque
 from contextlib import suppress
+from typing import Any, cast
 
 from agentuser.protocol.child import Child
 from agentuser.protocol.wire import AnyText, Channel, Message
@@ -30,7 +31,7 @@ class _Batches(Message, tag="Batches"):
 
 
 class _BatchesDone(Message, tag="BatchesDone"):
-    results: list[BatchResult]
+    results: object  # each a BatchResult, as a list. Checking them would take the walk a tenth longer
 
 
 class Worker:
@@ -74,7 +75,7 @@ class Worker:
             if done is None:
                 self._known = 0
                 done = _BatchesDone([BatchResult(list(range(len(n))), 0, 0, False) for _, n in batches])
-            finished += zip(batches, done.results, strict=True)
+            finished += zip(batches, map(BatchResult._make, cast(list[Any], done.results)), strict=True)
         return finished
 
     def close(self) -> None:
