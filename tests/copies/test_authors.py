@@ -36,7 +36,7 @@ def test_what_the_owner_did_meanwhile_stays_even_in_the_same_file(alice, project
     alice.sh(f"{mine}; sed -i 20s/$/y/ both; sed -i 2s/$/y/ clash", cwd=project)
     store_versions(alice)
     shell.do("sed -i 10s/$/x/ both")
-    assert "6 files changed, 1 deleted; see agentuser diff" in shell.end()[1]
+    assert "6 files changed, 1 deleted; see agentuser diff" in shell.process.communicate()[1]
     alice.sh("sed -i 20s/$/y/ later", cwd=project)
     found = alice.json("diff", cwd=project)
     patches = relative(found["files"], project, "patch")
