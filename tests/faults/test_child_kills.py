@@ -41,7 +41,7 @@ CASES = {
 }
 SWEPT_ELSEWHERE = {"monitor", "service", "watcher", "pam_holder", "gateway", "first process"}
 SWEPT_ELSEWHERE |= {"open"}  # it changes nothing, so it has no steps; tests/opens kills it
-SWEPT_ELSEWHERE |= {"exec"}  # the agent's own process, which changes nothing either
+SWEPT_ELSEWHERE |= {"exec", "dock"}  # the agent's own processes, which change nothing outside its session
 
 
 def test_every_kind_of_process_is_in_a_sweep():
