@@ -205,7 +205,7 @@ def test_review_puts_the_risky_part_first(alice, project):
         "echo x: >> Makefile; mkdir -p .github/workflows; touch .github/workflows/ci.yml; ln -s ~/../.. out"
     )
     said = alice.run(f"{script}; install /dev/null tool; echo evil > .envrc", cwd="proj").stderr
-    assert said.count("\n") == 1 and "agentuser review" in said
+    assert said.count("\n") == 2 and "agentuser review" in said.splitlines()[0]
     assert risks(alice) == {
         ("disarmed", ".envrc"),
         ("symlink", "out"),

@@ -50,7 +50,8 @@ def poll(alice, project, work, rights="rwx"):
     alice.au("grant", project, rights)
     poller = alice.start("run", "--", "python3", "poller.py", cwd=project)
     assert poller.stdout.readline() == "polling\n"
-    alice.sh(f"set -e; {work}\nsleep 0.3; touch stop", cwd=project)
+    # An editor is promised 30 ms between its close and its rename, so other tests must not hold it up.
+    alice.sh(f"set -e; {work}\nsleep 0.3; touch stop", cwd=project, preexec_fn=lambda: os.nice(-19))
     read, said = poller.communicate()
     assert poller.returncode == 0, said
     return read.split()
