@@ -33,6 +33,13 @@ def upgrade(host, *args, **options):
     return host.root.call(sys.executable, "-B", "-m", "agentuser", "setup", *args, cwd=CHECKOUT, **options)
 
 
+def use_the_old_uid_range(host):
+    """So that a new agent shows whether the uids that a release gave out are remembered."""
+    host.root.sh(
+        f"mkdir -p {layout.CONFIG_DIR}; echo 'uid_range = [1879048192, 2147352575]' >{layout.CONFIG}"
+    )
+
+
 def fill(user):
     """Something in every table. The project's `shared` needs the journal."""
     world.make_project(user)
@@ -102,6 +109,8 @@ def test_two_owners_state_of_0_1_moves_whole(fresh_host, owners_of):
     assert differences(before, [views(user) for user in owners]) == []
     assert "already" in upgrade(fresh_host).stdout
 
+    assert alice.json("create", "small")["uid"] < 1 << 21  # it fits into a ustar archive
+    use_the_old_uid_range(fresh_host)
     assert alice.json("create", "third")["uid"] > max(seen[0]["agents"][0]["uid"] for seen in before)
     assert b"value-of" not in fresh_host.path(layout.FORMAT_1_STATE).read_bytes()
     for user in owners:
@@ -269,4 +278,5 @@ def test_format_1_opens_whole_at_the_first_command(fresh_host, tmp_path):
     assert "Makefile" in str(ask("review", "-a", "worker"))
     assert "/home/alice/proj" in str(ask("exposure", "-a", "worker"))
     assert {"create", "grant", "run", "lookup"} <= {record["action"] for record in ask("log")["records"]}
+    use_the_old_uid_range(fresh_host)
     assert ask("create", "third")["uid"] > max(worker["uid"], helper["uid"])
