@@ -4,7 +4,7 @@ import os
 
 from agentuser import layout
 from agentuser.cli import messages
-from agentuser.cli.parser import Option, Syntax, number, variable
+from agentuser.cli.parser import ENV, NO_STDIN, OWNER, Option, Syntax, number, variable
 from agentuser.client import join, spawn
 from agentuser.errors import Error
 from agentuser.model import environment, names
@@ -13,10 +13,10 @@ SYNTAX = Syntax(
     "exec",
     Option("--agent", "NAME", "Whose session (or AGENTUSER_AGENT). By default, this folder's.", short="-a"),
     Option("--session", "N", "Which session, if there are several."),
-    Option("--env", "VAR[=VALUE]", "Set a variable, or pass on yours.", short="-e", repeats=True),
+    ENV,
     Option("--timeout", "D", "End the command after this long, with exit code 124."),
-    Option("--no-stdin", "", "Give it an empty stdin, and leave yours unread.", short="-n"),
-    Option("--owner", "USER", "Act for this user (root only)."),
+    NO_STDIN,
+    OWNER,
     runs_a_command=True,
 )
 

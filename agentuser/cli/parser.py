@@ -29,6 +29,12 @@ class Option:
         self.short, self.repeats, self.may_be_empty = short, repeats, may_be_empty
 
 
+# Options that `run` and `exec` share.
+ENV = Option("--env", "VAR[=VALUE]", "Set a variable, or pass on yours.", short="-e", repeats=True)
+NO_STDIN = Option("--no-stdin", "", "Give it an empty stdin, and leave yours unread.", short="-n")
+OWNER = Option("--owner", "USER", "Act for this user (root only).")
+
+
 class Syntax:
     """A command's options. They end at `--` and, if the command `runs_a_command`, at the first other word.
 

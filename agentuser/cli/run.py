@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from agentuser.cli import messages
 from agentuser.cli.messages import bar
-from agentuser.cli.parser import Option, Syntax, number, variable
+from agentuser.cli.parser import ENV, NO_STDIN, OWNER, Option, Syntax, number, variable
 from agentuser.client.connection import Connection, Requester
 from agentuser.errors import Error, usage
 from agentuser.quoting import quote
@@ -32,20 +32,20 @@ SYNTAX = Syntax(
     ),
     Option("--token", "SECRET", "Issue a token that lasts as long as this run.", repeats=True),
     Option("--profile", "P", "Apply a profile; see `agentuser profile list`.", repeats=True),
-    Option("--env", "VAR[=VALUE]", "Set a variable, or pass on yours.", short="-e", repeats=True),
+    ENV,
     Option("--timeout", "D", "End the session after this long, with exit code 124."),
     Option("--memory", "SIZE", "End the session when it uses more memory than this."),
     Option("--max-procs", "N", "End the session when it has more processes and threads than this."),
     Option("--cpus", "N", "Let it use this many cores' time, such as 2 or 0.5."),
     Option("--sign", "", "Let its git sign commits with your key, which stays outside."),
-    Option("--no-stdin", "", "Give it an empty stdin, and leave yours unread.", short="-n"),
+    NO_STDIN,
     Option("--acp", "", "For an editor: keep its files and terminals from an agent that speaks ACP."),
     Option("--nested", "", "Let it make namespaces, as bubblewrap and Chromium's sandbox do."),
     Option("--gpu", "", "Give it the host's NVIDIA, AMD and Intel GPUs, for this run."),
     Option("--containers", "", "Give it a Docker engine of its own, for this run."),
     Option("--bare", "", "Use the uid and ACLs alone, in a container without namespaces."),
     Option("--accept-exposure", "", "Allow an agent both sensitive files and a way to send them."),
-    Option("--owner", "USER", "Act for this user (root only)."),
+    OWNER,
     runs_a_command=True,
 )
 

@@ -15,11 +15,18 @@ from agentuser.model import names
 from agentuser.protocol import join, wire
 from agentuser.protocol.join import Join, JoinedCommand, SessionAbout
 from agentuser.protocol.news import News, Notice, Over, Result, Stopped, Streams
-from agentuser.protocol.session import CannotEnter, CannotRun, Exited, InitEvent, Ready, Suspended
+from agentuser.protocol.session import (
+    KILLED,
+    TIMED_OUT,
+    CannotEnter,
+    CannotRun,
+    Exited,
+    InitEvent,
+    Ready,
+    Suspended,
+)
 from agentuser.protocol.wire import Channel
 from agentuser.store.places import Places
-
-KILLED, TIMED_OUT = 137, 124
 
 AFTER_KILL = 2.0  # seconds for which a keeper is waited for, since the agent can stop it
 _GRACE = 0.5  # seconds between asking a command to end and killing it

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from agentuser.protocol.wire import AnyText, Message
 
+KILLED, TIMED_OUT = 137, 124  # exit codes of a session or a command that was ended
+
 
 class Opening(Message):
     """From the service to init, before the command starts."""

@@ -12,8 +12,6 @@ from agentuser.protocol.session import Cut
 from agentuser.running.files import SessionFiles
 from agentuser.store import database
 
-KILLED, TIMED_OUT = 137, 124  # exit codes of a session that was ended
-
 _QUIET = 5  # seconds after an alert, in which a refused host raises no other
 _RETRY = 0.05  # seconds between tries to write a state file that is locked
 

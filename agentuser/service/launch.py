@@ -17,10 +17,10 @@ from agentuser.protect import leftovers
 from agentuser.protocol.news import Over
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
-from agentuser.protocol.session import Command
+from agentuser.protocol.session import KILLED, Command
 from agentuser.quoting import quote
 from agentuser.running import control
-from agentuser.running.live import KILLED, LiveSession, Part
+from agentuser.running.live import LiveSession, Part
 from agentuser.service import briefing, removal
 from agentuser.service.recover import recover, recover_all
 from agentuser.session import limits

@@ -21,9 +21,10 @@ from agentuser.model import names
 from agentuser.model.view import COVER, Mount, serving
 from agentuser.protocol.engine import StartEngine
 from agentuser.protocol.operations import Step
+from agentuser.protocol.session import KILLED
 from agentuser.protocol.wire import Channel
 from agentuser.quoting import quote
-from agentuser.running.live import KILLED, LiveSession
+from agentuser.running.live import LiveSession
 from agentuser.session.handle import SessionHandle
 from agentuser.session.live_mounts import LiveMounts
 from agentuser.session.moved_covers import CoveredFiles, closed_by_mode

@@ -20,9 +20,9 @@ from agentuser.linux.loop import Callback, now
 from agentuser.model import names
 from agentuser.model.view import COVER, Mount
 from agentuser.protocol.child import Child
-from agentuser.protocol.session import StandIns
+from agentuser.protocol.session import KILLED, StandIns
 from agentuser.quoting import quote
-from agentuser.running.live import KILLED, LiveSession
+from agentuser.running.live import LiveSession
 from agentuser.running.mounts import Mounts
 from agentuser.session import substitutes
 

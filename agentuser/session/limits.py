@@ -9,7 +9,8 @@ from agentuser.linux import descriptors
 from agentuser.model import units
 from agentuser.model.policy import Policy
 from agentuser.protocol.requests import Run
-from agentuser.running.live import KILLED, TIMED_OUT, LiveSession
+from agentuser.protocol.session import KILLED, TIMED_OUT
+from agentuser.running.live import LiveSession
 from agentuser.session.handle import SessionHandle
 
 if TYPE_CHECKING:

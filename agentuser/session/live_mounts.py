@@ -13,7 +13,8 @@ from agentuser.grants.plan import MountPlan, stale_notice
 from agentuser.linux.loop import Callback
 from agentuser.model import view
 from agentuser.model.rights import W
-from agentuser.running.live import KILLED, LiveSession
+from agentuser.protocol.session import KILLED
+from agentuser.running.live import LiveSession
 from agentuser.running.mounts import Mounts
 from agentuser.session import package_store
 from agentuser.session.git_view import GitView

@@ -12,7 +12,8 @@ from agentuser.model import guards
 from agentuser.protocol.loop_channel import LoopChannel
 from agentuser.protocol.opens import CheckedGrant, CheckerStart, OpenRules, PassOnChanges, RecordIncomplete
 from agentuser.protocol.operations import ReachOpenChecker
-from agentuser.running.live import KILLED, LiveSession
+from agentuser.protocol.session import KILLED
+from agentuser.running.live import LiveSession
 from agentuser.store import exposure, notices_shown, opened_files
 from agentuser.store.opened_files import Gap
 from agentuser.tree import name_lists, survey

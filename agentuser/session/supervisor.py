@@ -15,6 +15,8 @@ from agentuser.protocol.loop_channel import LoopChannel
 from agentuser.protocol.news import Stopped, Streams, Up
 from agentuser.protocol.recorder import RecorderOrder
 from agentuser.protocol.session import (
+    KILLED,
+    TIMED_OUT,
     AllStopped,
     CannotRun,
     Command,
@@ -34,7 +36,7 @@ from agentuser.protocol.session import (
     Suspended,
 )
 from agentuser.protocol.wire import Channel
-from agentuser.running.live import KILLED, TIMED_OUT, LiveSession, LiveView
+from agentuser.running.live import LiveSession, LiveView
 from agentuser.session.handle import SessionHandle
 from agentuser.session.joins import Joins
 from agentuser.session.limits import Limits
