@@ -29,13 +29,13 @@ def kept_from(ctx: Context, session: SessionRecord, path: str, rights: int) -> s
     if nearest is None:
         return ""
     if not nearest.rights:
-        return "you have denied it"
+        return "you have closed it with `agentuser deny`"
     way = [one for one in (path, *names.ancestors(path)) if len(one) > len(nearest.path)]
     kinds = grants.guard_kinds(ctx.store, session.agent, way)
     if closed := kinds & guards.COVERED:
         return guards.WHY_CLOSED[min(closed)]
     is_protected = kinds & (guards.READ_ONLY | guards.CHECKED_BY_CONTENT) and guards.UNPROTECTED not in kinds
-    return "it runs as you, so it is protected" if is_protected and rights & W else ""
+    return "it is protected: it runs as you" if is_protected and rights & W else ""
 
 
 def _has_host(ctx: Context, session: SessionRecord, wanted: hosts.Rule) -> bool:

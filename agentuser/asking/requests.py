@@ -49,7 +49,7 @@ def approve(ctx: Context, request: requests.Approve) -> ApproveResult:
         )
         raise Error(
             f"{shown['obstacle']}; the agent has been told no",
-            f"an approval lifts no deny, closure or protection; {how}",
+            f"approving does not open a closed or protected path; {how}",
         )
     if not request.deny:
         (_give_path if ask.rights else _give_host)(ctx, ask, session, agent, request)
@@ -120,7 +120,9 @@ def _check_host(ctx: Context, ask: Ask, agent: Agent) -> hosts.Rule:
         exposure.check_outlet(ctx, agent, False)
     except Error as error:
         again = f"agentuser net allow -a {agent.name} {quote(rule.text)} --accept-exposure"
-        raise Error(error.message, f"an approval accepts no exposure; if you mean it: {again}") from None
+        raise Error(
+            error.message, f"approving does not let sensitive files out; if you mean it: {again}"
+        ) from None
     return rule
 
 
@@ -144,7 +146,7 @@ def _check_path(ctx: Context, ask: Ask, session: SessionRecord, agent: Agent) ->
     if os.path.isfile(path) and not os.stat(path).st_mode & 0o077:
         raise refuse("only you may read it")
     if ask.rights & rights.W and any(kind.protected or kind.in_git for kind in kinds):
-        raise refuse("it runs as you, so it is protected")
+        raise refuse("it is protected: it runs as you")
     if any(row.sensitive and names.inside(path, row.path) for row in grants.every(ctx.store)):
         raise refuse("it is marked sensitive")
     return target

@@ -33,8 +33,11 @@ from agentuser.errors import Error
 _ABOUT = """Run each AI agent as its own throwaway Unix user, with only the paths, hosts and tokens you grant.
 
 \b
-  agentuser grant ./proj rw
-  cd proj && agentuser run -- COMMAND
+In a project's folder:
+  agentuser run --profile claude   start a coding agent here
+  agentuser run --rm -- COMMAND    run any command as a fresh agent
+  agentuser diff                   see what it changed
+  agentuser undo                   put that back
 """
 _RUN = """Run a command, or a shell, as an agent.
 
@@ -48,9 +51,10 @@ It has the session's files, network, tokens and limits, and ends with it. The ex
 
 
 _GROUPS = {
-    "Every day": "run exec approve ask diff undo accept review show why",
-    "Giving and taking access": "grant deny revoke net secret token stop",
-    "Agents": "create list ps log exposure checkpoints reset destroy profile",
+    "Every day": "run approve diff undo accept",
+    "Giving and taking access": "grant deny revoke net secret token ask",
+    "Finding out what an agent can do, and did": "show why review checkpoints log exposure",
+    "Agents and their sessions": "list ps exec stop create reset destroy profile",
     "Looking after the host": "apply sync gc doctor setup",
 }
 

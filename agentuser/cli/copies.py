@@ -21,7 +21,7 @@ Session = Annotated[
         metavar="N",
         min=1,
         max=1 << 60,
-        help="Not the latest that changed this folder, but this one.",
+        help="This session, not the latest that changed this folder.",
     ),
 ]
 Steps = Annotated[
@@ -179,7 +179,10 @@ def accept(
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> int:
-    """Take a draft's work, or a withheld file. Exits with 1 if any work stays behind."""
+    """Take a draft's work, or a protected file that was set aside.
+
+    Exits with 1 if any work stays behind.
+    """
     result = output.client(owner).accept(
         paths or (),
         agent=agent,

@@ -40,21 +40,22 @@ def grant(
     ] = False,
     unprotect: Annotated[
         list[str] | None,
-        typer.Option("--unprotect", metavar="REL", help="Let it write this file that runs as you."),
+        typer.Option("--unprotect", metavar="REL", help="Let it write this protected file."),
     ] = None,
     traverse: Annotated[
         bool,
-        typer.Option("--traverse", help="Let it through closed folders above, for use outside a session."),
+        typer.Option("--traverse", help="Let it through the folders above, for use outside a session."),
     ] = False,
     inherit: Annotated[
         bool,
         typer.Option("--inherit", help="Give your folders default ACLs, which override your umask."),
     ] = False,
     no_inherit: Annotated[
-        bool, typer.Option("--no-inherit", help="Give them none. This is the default.")
+        bool, typer.Option("--no-inherit", help="Give your folders no default ACLs (the default).")
     ] = False,
     sensitive: Annotated[
-        bool, typer.Option("--sensitive", help="Mark it: a way to send data out then needs consent.")
+        bool,
+        typer.Option("--sensitive", help="An agent with this path gets network only with --accept-exposure."),
     ] = False,
     accept_exposure: AcceptExposure = False,
     dry_run: DryRun = False,
@@ -87,7 +88,7 @@ def _print_grant(result: results.GrantResult, dry_run: bool) -> None:
     output.line(f"{result['agent']} {verb} {result['rights']} on {top} ({size}{until})")
     most = len(result["closed"]) + len(result["protected"]) if dry_run else _LISTED
     if result["closed"]:
-        output.line("Left closed (--include-private opens owner-only files and secrets):")
+        output.line("Closed (--include-private opens owner-only files and secrets):")
         rows = [
             (os.path.relpath(item["path"], top), guards.WHY_CLOSED[item["reason"]])
             for item in result["closed"]
@@ -96,7 +97,7 @@ def _print_grant(result: results.GrantResult, dry_run: bool) -> None:
         output.more(result["closed_count"] - len(rows[:most]), "--dry-run lists them")
     if protected := [os.path.relpath(path, top) for path in result["protected"]]:
         rest = f" and {len(protected) - most:,} more" if len(protected) > most else ""
-        output.line(f"Read-only, since they run as you: {', '.join(protected[:most])}{rest}")
+        output.line(f"Protected, since they run as you: {', '.join(protected[:most])}{rest}")
     if skipped := [
         units.count(number, *_SKIPPED[kind]) for kind, number in result["skipped"].items() if number
     ]:
@@ -110,7 +111,7 @@ def deny(
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> None:
-    """Close a file or folder inside a grant."""
+    """Close a file or folder in a grant: the agent cannot read it."""
     result = output.client(owner).deny(path, agent=agent, dry_run=dry_run)
     verb = "is already" if not result["changed"] else "would be" if dry_run else "is now"
     output.emit(
@@ -131,19 +132,21 @@ def revoke(
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> None:
-    """Drop a grant or a deny, and put the files' permissions back."""
+    """Take back a `grant` or a `deny`, and restore permissions."""
     result = output.client(owner).revoke(
         path, agent=agent, keep_running=keep_running, dry_run=dry_run, forget=forget
     )
     done = f"{'would revoke' if dry_run else 'revoked'} {result['path']} from {result['agent']}"
-    text = done if result["changed"] else f"{result['agent']} has no grant or deny on {result['path']}"
+    text = (
+        done if result["changed"] else f"{result['agent']} has no grant, and no `deny`, on {result['path']}"
+    )
     output.emit(result, as_json, lambda _: output.line(text))
 
 
 def sync(
     agent: AgentName = DEFAULT_AGENT, dry_run: DryRun = False, owner: OwnerName = None, as_json: Json = False
 ) -> None:
-    """Repair ACLs that have drifted, and hand files back now."""
+    """Repair an agent's ACL entries, and make its files yours now."""
     result = output.client(owner).sync(agent=agent, dry_run=dry_run)
     done = f"{'would write' if dry_run else 'wrote'} {units.count(result['written'], 'ACL')}"
     text = (

@@ -23,7 +23,7 @@ from agentuser.protocol.wire import Channel
 USAGE = "agentuser ask HOST[:PORT] | PATH RIGHTS [--reason TEXT] [--wait D]"
 HELP = """Inside a session, ask the owner for a host or a path, and wait for the answer.
 
-RIGHTS is r, rx, rw or rwx. The exit code is 0 once it is granted, and 1 if it is denied or time runs out.
+RIGHTS is r, rx, rw or rwx. The exit code is 0 once it is granted, and 1 if it is refused or time runs out.
 """
 SYNTAX = Syntax(
     "ask",

@@ -68,7 +68,7 @@ def _print_agent(agent: results.ShowResult) -> None:
     facts += [("home", agent["home"]), ("expires", output.time_left(agent["expires"]))]
     output.table((), facts + [("profiles", ", ".join(agent["profiles"]))] * bool(agent["profiles"]))
     paths = [(g["path"], g["rights"], _path_remarks(g)) for g in agent["grants"]]
-    _section("Paths", sorted(paths + [(deny["path"], "denied", " ") for deny in agent["denies"]]))
+    _section("Paths", sorted(paths + [(deny["path"], "closed", " ") for deny in agent["denies"]]))
     _section(
         "Hosts",
         [

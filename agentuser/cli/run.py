@@ -17,11 +17,14 @@ SYNTAX = Syntax(
         "--rm", "", "Use a fresh agent and destroy it afterwards. Without --grant it gets this folder, rwx."
     ),
     Option(
-        "--detach", "", "Return once it is up, for `exec`. With no command it lasts until `stop`.", short="-d"
+        "--detach",
+        "",
+        "Run in the background, for `exec`. With no command it lasts until `stop`.",
+        short="-d",
     ),
     Option("--draft", "", "Work on a copy of this project, for `accept`. Makes the agent if need be."),
-    Option("--checkpoint", "", "Take a checkpoint even over the budget, and do not start without one."),
-    Option("--no-checkpoint", "", "Take none: the session cannot be undone."),
+    Option("--checkpoint", "", "Copy the project for `undo` however large it is, or do not start."),
+    Option("--no-checkpoint", "", "Make no copy for `undo`, so this run cannot be undone."),
     Option("--grant", "PATH:RIGHTS", "Grant a path for this run.", repeats=True),
     Option("--net", "HOST", "Allow a host for this run.", repeats=True),
     Option(
@@ -39,7 +42,7 @@ SYNTAX = Syntax(
     Option("--cpus", "N", "Let it use this many cores' time, such as 2 or 0.5."),
     Option("--sign", "", "Let its git sign commits with your key, which stays outside."),
     NO_STDIN,
-    Option("--acp", "", "For an editor: keep its files and terminals from an agent that speaks ACP."),
+    Option("--acp", "", "Run an ACP agent for an editor, without the editor's files and terminals."),
     Option("--nested", "", "Let it make namespaces, as bubblewrap and Chromium's sandbox do."),
     Option("--gpu", "", "Give it the host's NVIDIA, AMD and Intel GPUs, for this run."),
     Option("--containers", "", "Give it a Docker engine of its own, for this run."),

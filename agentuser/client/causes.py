@@ -6,7 +6,7 @@ from agentuser import layout
 from agentuser.errors import Error
 
 SSSD_HINT = (
-    "with Active Directory, SSSD denies a PAM service that it does not know: "
+    "with Active Directory, SSSD refuses a PAM service that it does not know: "
     "add `ad_gpo_map_permit = +agentuser` to the domain in /etc/sssd/sssd.conf"
 )
 

@@ -44,7 +44,7 @@ def for_run(ctx: Context, agent: Agent | None, given: Collection[str]) -> list[t
     for path in (path for path in nodes if path not in given):
         try:
             if (decided := rules.nearest(held, path)) and not decided.rights:
-                raise Error(f"you have denied {path}", "see `agentuser show`")
+                raise Error(f"you have closed {path} with `agentuser deny`", "see `agentuser show`")
             wanted.append((granting.check(ctx, path, R | W), R | W))
         except Error as error:
             refused[path] = error

@@ -103,7 +103,7 @@ def give(ctx: Context, agent: Agent, grant: Grant, replaces: Grant | None = None
     held = grants.in_force(ctx.store, agent.uid, 0)
     if len(held) >= MAX_GRANTS and not replaces:
         raise Error(
-            f"an agent can have at most {MAX_GRANTS} grants and denies",
+            f"an agent can have at most {MAX_GRANTS} granted and closed paths",
             "grant a folder in place of its files",
         )
     if grant.rights & W and grant.socket_user is None and not grant.is_device:

@@ -110,4 +110,7 @@ def warn_of_closed_way(ctx: Context, agent: Agent, grant: Grant | None) -> None:
         if closed:
             option = names.agent_option(agent.name)
             again = f"agentuser grant{option} {quote(grant.path)} {rights.show(grant.rights)}"
-            ctx.notice(f"{closed[-1]} is closed, so only relative paths work here", f"{again} --traverse")
+            ctx.notice(
+                f"the agent cannot enter {closed[-1]}, so only relative paths work here",
+                f"{again} --traverse",
+            )

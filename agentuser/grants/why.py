@@ -106,7 +106,7 @@ class _Why:
                 return [
                     Limit(0, stale_notice(self.name, gone)[0], f"agentuser grant{self.flag} {quote(gone)} r")
                 ]
-            return self._by_right("no grant covers it, so a session does not have it", path)
+            return self._by_right("no grant includes it, so a session does not have it", path)
         limits = []
         if mount.kind == view.READ_ONLY:
             limits.append(self._read_only(mount.path, grant))
@@ -128,7 +128,7 @@ class _Why:
             elif grant:
                 limits.append(self._granted(grant, RWX & ~bit, wanted))
             else:
-                reason = "no grant covers it, so a session does not have it"
+                reason = "no grant includes it, so a session does not have it"
                 limits.append(Limit(RWX & ~bit, reason, self._grant(path, wanted)))
         return limits
 
@@ -152,7 +152,8 @@ class _Why:
 
     def _covered(self, top: str, grant: Grant) -> list[Limit]:
         if not grant.rights:
-            return [Limit(0, f"{grant.path} is denied", f"agentuser revoke{self.flag} {quote(grant.path)}")]
+            reason = f"{grant.path} is closed by `agentuser deny`"
+            return [Limit(0, reason, f"agentuser revoke{self.flag} {quote(grant.path)}")]
         kind = min(self._kinds(top) & guards.COVERED)
         reason = f"{top} is closed: {guards.WHY_CLOSED[kind]}"
         if kind in (guards.SOCKET, guards.CROWDED):
@@ -219,6 +220,6 @@ class _Why:
         reason = (
             f"a chmod has set its mask to {rights.show(current.group_bits) or 'nothing'}"
             if masked
-            else "it came without the grant's ACL"
+            else "it does not have the grant's ACL entry yet"
         )
         return [*limits, Limit(has, reason, f"agentuser sync{self.flag}")]

@@ -24,7 +24,7 @@ _UNSURE = re.compile(r"//|;|%(?:25)*(?:2F|5C|3B|3F|23|0.|C0|C1)", re.I)
 def parse(texts: Sequence[str]) -> list[str]:
     """The rules in the one form in which they are stored and compared."""
     if len(texts) > MAX_RULES:
-        raise usage(f"a token takes at most {MAX_RULES} rules", "use '*' to cover more with fewer")
+        raise usage(f"a token takes at most {MAX_RULES} rules", "use '*' to match many paths with one rule")
     return sorted({rule for text in texts for rule in _parse(text)})
 
 
@@ -34,7 +34,7 @@ def _parse(text: str) -> list[str]:
         raise usage(f"'{text[:80]}' is not 'METHOD /path'", _EXAMPLE)
     if "?" in words[1]:
         raise usage(
-            f"'{text[:80]}' has a query, but a rule covers only the path", "leave out the part from '?' on"
+            f"'{text[:80]}' has a query, but a rule matches only the path", "leave out the part from '?' on"
         )
     path = "/*" if words[1] == "*" else words[1]
     path = re.sub(r"[^\x00-\x7f]+", lambda run: "%" + run[0].encode(errors="replace").hex("%"), path)

@@ -133,7 +133,7 @@ def _agent(name: str, table: Table, where: str, resolve: Resolve) -> AgentPlan:
         raise Error(f"{where}: one host port is published twice", "keep one")
     for path in entries[DENY]:
         if path in entries[PATH]:
-            raise Error(f"{where}: {path} is both granted and denied", "keep one")
+            raise Error(f"{where}: {path} is in both paths and deny", "keep one")
     sensitive = [path for path, entry in entries[PATH].items() if entry.get("sensitive")]
     if sensitive and any(entries[kind] for kind in OUTLETS) and not accept:
         raise Error(

@@ -41,9 +41,9 @@ UNSEEN = CHECKED_BY_CONTENT | {WITHHELD, SEARCHED, BUILD, DISARMED}
 
 WHY_CLOSED = {
     PRIVATE: "only its owner may read it",
-    SECRET: "it holds secrets, by its name or place",
+    SECRET: "it holds secrets, going by its name or place",
     RENAMED: "an agent renamed it as soon as you had made it, so it may be a secret",
     SOCKET: "it is a socket, FIFO or device",
     MOUNT: "it is another mount",
-    CROWDED: "it holds more closed and protected files than can be guarded one by one",
+    CROWDED: "it holds more closed and protected files than a session can list one by one",
 }

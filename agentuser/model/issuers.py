@@ -93,7 +93,7 @@ def _check(key: str, text: str) -> str:
         if not (re.fullmatch(form, word) and word.isprintable()):
             raise usage(f"'{word[:80]}' does not fit {flag(key)}", f"for example: {flag(key)} {example}")
     if key == "repos" and len({word.partition("/")[0].lower() for word in words}) > 1:
-        raise usage("an installation covers the repositories of one account", "add a secret for each account")
+        raise usage("an installation is for the repositories of one account", "add a secret for each account")
     return " ".join(words)
 
 

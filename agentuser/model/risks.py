@@ -6,8 +6,11 @@ from agentuser.model import units
 
 # kind: what one is called, and what many are
 KINDS = {
-    "disarmed": ("file that would run as you was disarmed", "files that would run as you were disarmed"),
-    "deleted": ("file that runs as you was deleted", "files that run as you were deleted"),
+    "disarmed": (
+        "protected file was set aside as NAME.disarmed",
+        "protected files were set aside as NAME.disarmed",
+    ),
+    "deleted": ("protected file was deleted", "protected files were deleted"),
     "rebase": ("rebase would run a command", "rebases would run a command"),
     "attributes": ("file of git attributes changed", "files of git attributes changed"),
     "dotenv": ("dotenv file is the agent's", "dotenv files are the agent's"),

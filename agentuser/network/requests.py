@@ -135,7 +135,7 @@ def why_host(ctx: Context, request: requests.WhyHost) -> results.WhyHostResult:
         return {**answer, "reason": f"{target} is {FORBIDDEN}"}
     if rule is None or (address and not rule.reaches(addresses.kind(address))):
         others = ", ".join(sorted(other.text for other in grants if other.matches(name)))
-        reason = f"{target} is {NOT_GRANTED}" + (f"; {others} does not cover it" if others else "")
+        reason = f"{target} is {NOT_GRANTED}" + (f"; {others} does not include it" if others else "")
         return {**answer, "reason": reason, "hint": command}
     if rule in opened:
         return {

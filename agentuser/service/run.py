@@ -176,7 +176,7 @@ def _check(ctx: Context, request: Run) -> None:
         request.bare or request.nested or request.gpu or request.draft or request.endpoints or any(more)
     ):
         raise usage(
-            "an agent that reads everything gets no outlet and no grant",
+            "an agent that reads everything gets no grant and no way to send data out",
             "leave out other profiles, --grant, --net, --publish, --token, --draft, --gpu, --bare "
             "and --nested",
         )

@@ -98,7 +98,7 @@ class AskServer:
             what = f"{target} ({rights.show(wanted)})" if wanted else target
             ctx.record_if_able(self._agent.name, "ask", {"session": session.id, "id": added[0], "for": what})
             reason = holdings.kept_from(ctx, session, target, wanted) if wanted else ""
-            which = f", which no approval opens: {reason}" * bool(reason)
+            which = f", which approving cannot give: {reason}" * bool(reason)
             ctx.channel.tell(Asked(f"{self._agent.name} asks for {what}{which}"))
 
     def _owners_answer(self, ask: int, target: str, wanted: int) -> AskReply | None:

@@ -94,8 +94,8 @@ class EngineLink:
         )
         ctx.record_if_able(agent.name, "deny", {"path": new, "reason": f"it was moved from {old}"})
         ctx.notice(
-            f"{old} was closed and has moved to {new}, so that is now denied",
-            f"to lift that: agentuser revoke{names.agent_option(agent.name)} {quote(new)}",
+            f"{old} has moved to {new}, which is now closed in its place",
+            f"to open it: agentuser revoke{names.agent_option(agent.name)} {quote(new)}",
         )
 
     def _hear_first_use(self) -> None:

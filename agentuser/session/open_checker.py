@@ -18,7 +18,7 @@ from agentuser.store import exposure, notices_shown, opened_files
 from agentuser.store.opened_files import Gap
 from agentuser.tree import name_lists, survey
 
-_UNTIL_SEEN = "a secret that you add during a session can be read until the watcher has covered it"
+_UNTIL_SEEN = "a secret that you add during a session can be read until the watcher has closed it"
 UNAVAILABLE = (
     f"this kernel or container has no fanotify permission events, so {_UNTIL_SEEN}",
     "add secrets between sessions, or with mode 600; or use a kernel with CONFIG_FANOTIFY_ACCESS_PERMISSIONS",

@@ -278,7 +278,7 @@ class Supervisor:
         try:
             in_use = self._view.update(keep_running) if with_view else []
             if in_use and not keep_running:
-                why = "it may nest namespaces, which keep" if session.record.nested else "it was still using"
+                why = "under --nested it could have kept" if session.record.nested else "it was still using"
                 session.end(KILLED, f"{why} {in_use[0]}, which was taken from it")
             for part in session.parts:
                 part.refresh()

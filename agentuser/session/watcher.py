@@ -86,7 +86,9 @@ class Watcher:
             self._restarts -= 1
             self.refresh()
             if self._restarts < 0:
-                self.session.end(125, "its watcher keeps failing, so protected files would go unguarded")
+                self.session.end(
+                    125, "its watcher keeps failing, so files that run as you would not be protected"
+                )
         elif isinstance(message, Notice):
             self.session.ctx.notice(message.text, message.hint)
 

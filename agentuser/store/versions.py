@@ -41,7 +41,7 @@ class PendingDisarm(NamedTuple):
     @property
     def explained(self) -> tuple[str, str]:
         """A message and a hint."""
-        message = f"disarming {self.path} is pending, and until then your programs cannot read it"
+        message = f"the agent's {self.path} is not set aside yet, and until then your programs cannot read it"
         return message, "free space on its disk, then run `agentuser gc`"
 
 

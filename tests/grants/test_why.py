@@ -55,7 +55,7 @@ def test_why_names_what_decides_and_its_command_changes_it(alice, project):
         ("proj/a.pem", "read", "secrets"),
         ("proj/.envrc", "write", "runs as you"),
         ("proj/docs/guide", "write", "docs is r"),
-        ("proj/data/file", "read", "denied"),
+        ("proj/data/file", "read", "closed by `agentuser deny`"),
         ("notes.txt", "read", "no grant"),
     ):
         alice.sh("chmod 644 proj/masked")

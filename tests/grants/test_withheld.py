@@ -209,7 +209,7 @@ def test_a_config_that_cannot_be_made_harmless_on_a_full_disk_stays_pending(alic
         wait_for(lambda: owner_reads(alice, config, None) is None)
         disk.fill_for_good()
         said = shell.end()[1]
-        assert f"disarming {config} is pending" in said and "/proc/" not in said
+        assert f"{config} is not set aside yet" in said and "/proc/" not in said
         assert "evil" in config.read_text() and owner_reads(alice, config, None) is None
         assert str(config) in alice.au("gc", check=False).stderr
         alice.run("true", "--rm")

@@ -69,7 +69,7 @@ def test_a_file_as_people_save_it_means_the_same(saved):
         ('[agents.ci.paths]\na = { ttl = "1h" }', "'rights' is missing", "rights ="),
         ('[agents.ci.paths]\na = { rights = "r", traverse = "no" }', "must be true or false", "correct"),
         ('[agents.ci.paths]\na = "r"\n"a/" = "rw"', "/base/a is there twice", "keep one"),
-        ('[agents.ci]\npaths.a = "r"\ndeny = ["a"]', "both granted and denied", "keep one"),
+        ('[agents.ci]\npaths.a = "r"\ndeny = ["a"]', "in both paths and deny", "keep one"),
         ('[agents.ci]\nttl = ""', "is not a duration", "15m"),
         ('[agents.ci]\nnet = ["10.0.0.1"]', "agents.ci.net: 10.0.0.1 needs a port", "10.0.0.1:443"),
         ("[agents.ci]\npublish = [true]", "list of ports", "[3000]"),

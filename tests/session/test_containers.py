@@ -213,7 +213,7 @@ def test_a_closed_file_that_a_container_moves_stays_closed(docker, alice, projec
         options = "--privileged -v /proc:/all -v /run/docker.pid:/pid"
         shell.process.stdin.write(f"docker run {options} base sh -c '{script}' && sleep 600\n")
         code, said = shell.end()
-        assert code == 137 and "now denied" in said and (project / new).exists(), said
+        assert code == 137 and "now closed" in said and (project / new).exists(), said
     assert alice.run("cat plain b/denied/file b/open", cwd=project, check=False).stdout == "the-text\n"
 
 
@@ -228,5 +228,5 @@ def test_containers_work_in_a_draft_and_cannot_move_a_deny_off_it(docker, alice,
     assert "the-text" not in shell.do(f"{RUN} -u 1000 base cat .env a/denied/file")[1]
     assert not shell.can(f"{RUN} -u 1000 base touch theirs")
     shell.process.stdin.write(f"{RUN} base sh -c 'echo made >made; mv a b' && sleep 600\n")
-    assert "now denied" in shell.end()[1] and not (project / "made").exists()
+    assert "now closed" in shell.end()[1] and not (project / "made").exists()
     assert alice.run("cat made b/denied/file", "--draft", cwd=project, check=False).stdout == "made\n"

@@ -35,7 +35,7 @@ def test_a_revoke_ends_a_session_that_may_nest(alice, project):
     alice.au("grant", project, "rw")
     plain, nested = Shell(alice), Shell(alice, "--nested")
     alice.au("revoke", project)
-    assert nested.process.wait() == 137 and "may nest namespaces" in nested.close()
+    assert nested.process.wait() == 137 and "under --nested it could have kept" in nested.close()
     assert plain("echo alive") == "alive"
 
 
@@ -151,7 +151,7 @@ def test_read_all_is_for_root_alone(root, alice):
 @pytest.mark.matrix
 def test_read_all_takes_no_outlet(root, option):
     done = root.run("echo ran", "--profile", "read-all", "--accept-exposure", option, check=False)
-    assert (done.returncode, done.stdout) == (2, "") and "no outlet" in done.stderr
+    assert (done.returncode, done.stdout) == (2, "") and "no way to send data out" in done.stderr
 
 
 def test_a_named_agent_has_either_outlets_or_read_all(root):

@@ -59,7 +59,7 @@ def accept(ctx: Context, request: requests.Accept) -> AcceptResult:
     elif rest or ours or theirs or not (took_some or result["held"] or result["remotes"]):
         whose = f" of {request.agent}" if request.agent else ""
         raise Error(
-            f"there is no draft{whose} or withheld file at {[*rest, *ours, *theirs, request.cwd][0]}",
+            f"there is no draft{whose} or .disarmed file at {[*rest, *ours, *theirs, request.cwd][0]}",
             "a session without --draft writes in place; see `agentuser review` and `agentuser checkpoints`",
         )
     if lacking := set(request.remotes) - set(result["remotes"]):

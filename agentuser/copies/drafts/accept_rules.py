@@ -24,10 +24,10 @@ class Obstacle(Enum):
     """Why a path stays in the draft, in the words of a message."""
 
     READ_ONLY = "it is read-only to the agent"
-    DENIED = "it is denied to the agent"
+    DENIED = "it is closed to the agent by `agentuser deny`"
     CLOSED = "your version is closed to the agent"
     IN_GIT = "it is in a git folder"
-    PROTECTED = "it would run as you"
+    PROTECTED = "it is protected: it would run as you"
 
 
 class AcceptRules:

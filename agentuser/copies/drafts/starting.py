@@ -78,7 +78,7 @@ class DraftStart:
         """Returns its root."""
         ctx, around = self._ctx, rules.nearest(self._access.grants, folder)
         if around and not around.rights:
-            raise Error(f"cannot make a draft of {folder}: it is denied to {self._name}", "cd to the project")
+            raise Error(f"cannot make a draft of {folder}: it is closed to {self._name}", "cd to the project")
         root = self._root_for(folder)
         inner = [row for row in self._drafts() if names.inside(row.root, root)]
         if not inner:

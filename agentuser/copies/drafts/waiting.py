@@ -39,7 +39,8 @@ def accept(ctx: Context, request: requests.Accept, paths: Sequence[str], result:
             named |= {*asked, item.path}
             result["accepted"].append(item.path)
         elif not (paths or request.remotes) and overlap(names.parent(item.path), request.cwd):
-            why = f"it would run as you; read {os.path.basename(item.kept)}, and name it to take it"
+            kept = os.path.basename(item.kept)
+            why = f"it is protected: it would run as you; read {kept}, and name it to take it"
             result["held"].append({"path": item.path, "reason": why})
     return named
 

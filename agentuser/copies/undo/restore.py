@@ -152,7 +152,7 @@ class Restore:
             first = self.history.before.get(path)
             if not (first and self.history.same_content(first, old)) and self.is_protected(path, old.mode):
                 raise WriteRefused(
-                    "it would run as you, so only its version from before the session can come back"
+                    "it is protected, so only its version from before the session can come back"
                 )
 
     def _apply(self, writer: Writer, change: PathChange) -> None:
