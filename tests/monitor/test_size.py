@@ -28,7 +28,7 @@ if sys.orig_argv[-1].endswith("/agentuser-helper"):
 """
 
 
-# A new one needs its checks, a row in docs/security.md and a case in test_hostile_service.py.
+# A new one needs its checks, a row in docs/security.md and a case in one of test_hostile_*.py.
 OPERATIONS = """
     AddAccount AwaitSession ChangeInodes ChangeMounts CheckHost Connect CountUids EmptyHome EndProcesses
     EndSession GiveFile OpenAuditLog OpenChangeEvents OpenFile OpenMemoryMap PrepareSession ReachOpenChecker
