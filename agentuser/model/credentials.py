@@ -13,17 +13,35 @@ _NAME = r"(?<![\w.-])([\w.-]{1,100}+)"
 _GETS = r"""(?:["']?[ \t]{0,40}[=:](?:\s{0,40}- )?[ \t]{0,40}["']?|>|"?[ \t]{1,40}")"""
 _ASSIGNED = rf"(?i){_NAME}(?={_GETS}{_VALUE})"
 _FLAGGED = rf"""(?i)--([\w-]{{1,40}})(?:",\s{{0,40}}"|[ \t]{{1,40}}){_VALUE}"""  # a flag, and its argument
-_XML_PAIR = r"""(?i)\b(?:key|name)\s?=\s?"([^"]{1,200})"\s{1,40}value\s?="""  # as in nuget.config
-# Where only its place shows that a value is a credential: curl's user, Bundler's hosts and NuGet's API keys.
+# NAME VALUE on a line of its own, as curl and Java's properties allow.
+_SPACED = r"(?m)^[ \t]{0,40}([\w.-]{1,100}+)[ \t]{1,40}([^\s=:]\S{0,200}+)[ \t\r]{0,40}$"
+# Other ways to give a name a value, and how to rewrite each so that _ASSIGNED finds it.
+_REWRITES = (
+    (r"""(?i)\b(?:key|name)\s?=\s?["']([^"']{1,200})["']\s{1,40}value\s?=""", r"\1="),  # nuget.config
+    (r"<name>([^<]{1,200})</name>\s{0,80}<value>", r" \1="),  # Maven's HTTP headers
+    (
+        r"(?<=\w>)\s{0,80}+(?:<!\[CDATA\[|(?<=\s)(?=\w))",
+        "",
+    ),  # an XML element's text, on a line of its own or as CDATA
+    (r""""name"\s?:\s?("[^"]{1,200}"),\s{0,80}"value"(?=\s?:)""", r"\1"),  # VS Code's C++ debugger
+    (r"=[ \t]?\{[ \t]?(?:redact ?= ?true, ?)?(?:value|default)[ \t]?=", "="),  # mise's variables
+    (r"(?m)^(api-key:)[ \t]{0,40}\[", r"\1 "),  # aider's list of keys
+    (r"\$\{\w{1,100}:[-=]([^${}]{1,200})\}", r"\1"),  # the default of a shell's variable
+)
+# Where only its place shows that a value is a credential: curl's user and client certificate, Bundler's hosts
+# (gem.fury.io is one, and gem.test is a setting), and NuGet's API keys.
 _BY_PLACE = (
-    r"""(?im)(?:^[ \t]{0,40}(?:-u|-{0,2}(?:proxy-)?user)[ \t=:]{1,40}"?[^\s:"]{0,100}:"""
-    r"""|^BUNDLE_(?!(?:BUILD|LOCAL|MIRROR|GEM)__)\S{0,200}?__\S{1,200}:[ \t]{1,9}["']?"""
+    r"""(?im)(?:^[ \t]{0,40}(?:-[ue]|-{0,2}(?:proxy-)?(?:user|cert))[ \t=:]{1,40}"?[^\s:"]{0,100}:(?!//)"""
+    r"""|^[ \t]{0,40}(?:-u|-{0,2}user)[ \t=:]{1,40}"?(?=[^\s:"]{1,200}:"?[ \t\r]{0,40}$)"""
+    r"""|^BUNDLE_(?!(?:BUILD|LOCAL|MIRROR)__|GEM__[A-Z]{1,40}(?:_[A-Z]{1,40})?:)"""
+    r"""\S{0,200}?__\S{1,200}:[ \t]{1,9}["']?"""
     r"""|<apikeys>[^>]{0,300}?value=")([^\s"']{1,200})"""
 )
 _URL = r"""[a-z][\w+]{0,12}://[^\s/"',<>]{1,300}+[^\s"',<>]{0,2000}+"""
-# The words of a setting's name. A telling one makes it a credential's, unless the last is only about one.
+# A setting holds a credential if a word of its name is in _TELLING, unless its last word is in _ABOUT_ONE:
+# api_token holds one, and token_url does not.
 _TELLING = (
-    "keys?|apikeys|pass|pwd|pw|pat|auth|authident|authorization|cookie|creds?|dsn|sig|jwt"
+    "keys?|apikeys|pass|pwd|pw|pat|auth|authident|authorization|bearer|cookie|creds?|dsn|sig|jwt"
     "|.*(?:token|secrets?|password|passwd|passphrase|apikey|accesskey|credentials?)"
 )
 _ABOUT_ONE = (
@@ -48,9 +66,10 @@ LEFT_OUT = "KEY-LEFT-OUT"
 
 
 def found_in(text: str) -> bool:
-    """It errs towards yes. But a reference such as ${TOKEN}, and a placeholder, are no credentials."""
+    """Whether settings may hold a credential. In doubt they do, but ${TOKEN} or a placeholder is none."""
     if len(text) < 8:
         return False
+    text = text.replace("\0", "")  # UTF-16, in which Windows tools save nuget.config
     if is_issued_in(text):
         return True
     if "://" in text:
@@ -61,8 +80,9 @@ def found_in(text: str) -> bool:
             return True
     if any(_is_real(match[1]) for match in re.finditer(_BY_PLACE, text)):
         return True
-    text = re.sub(_XML_PAIR, r"\1=", text) if "<" in text else text
-    pairs = (match.groups() for form in (_ASSIGNED, _FLAGGED) for match in re.finditer(form, text))
+    for pattern, assignment in _REWRITES:
+        text = re.sub(pattern, assignment, text)
+    pairs = (match.groups() for form in (_ASSIGNED, _FLAGGED, _SPACED) for match in re.finditer(form, text))
     return any(_is_credential(name, value.partition("</")[0]) for name, value in pairs)
 
 
@@ -73,12 +93,12 @@ def is_named_as_one(name: str) -> bool:
 
 
 def words_of(name: str) -> list[str]:
-    """In lower case, and without numbers."""
+    """The words of a name such as npmAuthToken or API_KEY_2, in lower case and without numbers."""
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def looks_random(word: str, min_length: int = 12) -> bool:
-    """Names have few places where letters and digits, or capitals that start no word, follow each other."""
+    """Whether a word looks like a key: it often mixes letters and digits, or has stray capitals."""
     if len(word) < min_length or not re.fullmatch(r"[\w+=-]+", word):
         return False
     changes = re.findall(r"(?=[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z](?![a-z]{2}))", word)
@@ -99,12 +119,12 @@ def without_keys_in_urls(text: str) -> str:
 
 
 def _is_key(parts: list[str], index: int) -> bool:
-    """conda puts its token after /t/."""
+    """Whether that part of a URL's path is a key: it looks random, or follows /t/ as conda's tokens do."""
     return looks_random(parts[index]) or (index == 1 and parts[0] == "t" and len(parts) > 2)
 
 
 def _has_key_in_path(url: str) -> bool:
-    """A commit's name is no key."""
+    """Whether a part of the URL's path looks like a key. A git commit's id does not count."""
     parts = url.partition("?")[0].split("/")[3:]
     keys = (part for index, part in enumerate(parts) if _is_key(parts, index))
     return any(key != LEFT_OUT and _is_real(key) and not re.fullmatch(r"[0-9a-f]{40}", key) for key in keys)
@@ -121,7 +141,7 @@ def _is_credential(name: str, value: str) -> bool:
 
 
 def is_issued_in(text: str) -> bool:
-    """For prose, which speaks of tokens and passwords without holding any."""
+    """Whether the text has a key with a known prefix, such as ghp_. Unlike `found_in`, it suits prose."""
     return any(_is_real(match[0]) for match in re.finditer(_ISSUED, text))
 
 

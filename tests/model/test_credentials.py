@@ -64,6 +64,37 @@ WITH_CREDENTIAL = {
     ".continue/config.json": '{"models": [{"apiKey": "hunter2"}]}',
     ".continue/config.yaml": "models:\n  - name: a\n    apiKey: hunter2\n",
 }
+# Other forms that the tools document.
+OTHER_FORMS = [
+    (".m2/settings.xml", "<property>\n  <name>Private-Token</name>\n  <value>hunter2</value>\n</property>"),
+    (".m2/settings.xml", "<password>\n    hunter2\n  </password>"),
+    (".m2/settings.xml", "<password><![CDATA[hunter2&]]></password>"),
+    ("nuget.config", '<fileCert packageSource="Corp" path="c.pfx" clearTextPassword="hunter2" />'),
+    ("nuget.config", "<add key='ClearTextPassword' value='hunter2' />"),
+    ("nuget.config", '<add key="ClearTextPassword" value="hunter2" />'.encode("utf-16-le").decode()),
+    (".bundle/config", '---\nBUNDLE_GEM__FURY__IO: "hunter2"\n'),
+    (".bundle/config", '---\nBUNDLE_HTTPS://RUBYGEMS__PKG__GITHUB__COM/CORP/: "me:hunter2"\n'),
+    (".curlrc", "oauth2-bearer hunter2\n"),
+    (".curlrc", "pass hunter2\n"),
+    (".curlrc", 'cert = "client.crt:hunter2"\n'),
+    (".curlrc", '-u "hunter2:"\n'),
+    (".npmrc", "//npm.corp/:_password=aHVudGVyMg==\n"),
+    ("bunfig.toml", '[install.scopes]\n"@corp" = { username = "me", password = "hunter2" }\n'),
+    ("gradle.properties", "ossrhPassword hunter2\n"),
+    (".aider.conf.yml", "api-key: [gemini=hunter2, openrouter=hunter3]\n"),
+    ("mise.toml", '[env]\nAZURE_KEY = { value = "hunter2", redact = true }\n'),
+    ("mise.toml", '[env]\nAZURE_KEY = { default = "hunter2" }\n'),
+    (".envrc", 'export AZURE_KEY="${AZURE_KEY:-hunter2}"\n'),
+    (".vscode/launch.json", '{"environment": [{"name": "DB_PASSWORD",\n  "value": "hunter2"}]}'),
+]
+OTHER_FORMS_WITHOUT = [
+    (".m2/settings.xml", "<name>Job-Token</name><value>${env.CI_JOB_TOKEN}</value>"),
+    (".bundle/config", '---\nBUNDLE_GEM__TEST: "rspec"\nBUNDLE_GEM__GITHUB_USERNAME: "someone"\n'),
+    (".curlrc", "max-time 60\n-e https://corp.test/\ncert client.crt\n"),
+    ("mise.toml", '[env]\nAZURE_KEY = { required = true }\nNODE_ENV = { default = "development" }\n'),
+    (".envrc", 'export API_KEY="${API_KEY:-}"\nunset GITHUB_TOKEN\nsource_env .envrc.local\n'),
+    (".vscode/launch.json", '{"environment": [{"name": "config", "value": "Debug"}]}'),
+]
 WITHOUT = {
     ".npmrc": "registry=https://npm.corp/\nsave-exact=true\n//npm.corp/:_authToken=${NPM_TOKEN}\n",
     ".bundle/config": '---\nBUNDLE_PATH: "vendor/bundle"\nBUNDLE_BUILD__PG: "--with-pg-config=/usr/bin/pg"\n',
@@ -94,6 +125,11 @@ def test_each_listed_settings_file_is_closed_by_a_credential_in_its_tools_form()
     patterns = lists.parse([("paths.toml", SHIPPED)]).secret_with_token.parts
     tried = [f"/p/{name}" for name in WITH_CREDENTIAL]
     assert [one for one in patterns if not any(map(lists.Patterns(["/".join(one)]).match, tried))] == []
+
+
+def test_a_credential_is_found_in_the_other_forms_that_its_tool_reads():
+    assert [one for one in OTHER_FORMS if not is_closed(*one)] == []
+    assert [one for one in OTHER_FORMS_WITHOUT if is_closed(*one)] == []
 
 
 def test_a_file_that_exists_to_hold_credentials_is_closed_whatever_it_contains():
