@@ -69,7 +69,10 @@ def decode(raw: bytes) -> Acl:
 
 
 def encode(acl: Acl) -> bytes:
-    """Written as an access ACL, a plain mode sets the mode and removes the attribute in one step."""
+    """The bytes of the ACL's attribute.
+
+    Writing those of a plain mode as an access ACL sets the mode and removes the attribute in one step.
+    """
     entries = [(_USER_OBJ, acl.user, _NO_ID), *((_USER, rights, uid) for uid, rights in acl.users)]
     entries += [(_GROUP_OBJ, acl.group, _NO_ID), *((_GROUP, rights, gid) for gid, rights in acl.groups)]
     if acl.mask is not None:
@@ -93,10 +96,10 @@ def add(baseline: Acl, entries: Mapping[int, int]) -> Acl:
 
 
 def strip(current: Acl, agents: Collection[int], owner: int) -> Acl:
-    """The likeliest baseline: no entries for the agents, nor the one for the owner that came with them.
+    """Guess the ACL from before any grant: remove the agents' entries, and the owner's that came with them.
 
-    A chmod since `add` shows in the mask. Bits that it cleared are cleared for the group, and bits
-    that no entry accounts for were set by it.
+    A chmod since `add` shows in the mask. Bits that it cleared are cleared for the group, and bits that no
+    entry accounts for were set by it.
     """
     if current.mask is None or not any(uid in agents for uid, _ in current.users):
         return current
@@ -112,12 +115,12 @@ def strip(current: Acl, agents: Collection[int], owner: int) -> Acl:
 
 
 def same_entries(one: Acl, other: Acl) -> bool:
-    """Whether they differ by no more than a chmod."""
+    """Whether two ACLs differ by no more than a chmod."""
     return (one.group, one.users, one.groups) == (other.group, other.users, other.groups)
 
 
 def carry_chmod(baseline: Acl, written: Acl, current: Acl) -> Acl:
-    """The baseline, with the chmod that turned `written` into `current`."""
+    """Apply to the baseline (the ACL without agents) the chmod that turned `written` into `current`."""
     bits = current.group_bits & (baseline.group_bits | ~written.group_bits)
     if (current.group_bits, current.other) != (written.group_bits, written.other):
         bits |= current.group_bits & current.other

@@ -78,9 +78,10 @@ def unwrapped(address: Range) -> Range:
 
 
 def kind(block: Range, subnets: Sequence[Range] = ()) -> str:
-    """Public, unless all of the block is loopback, link-local, private, reserved or on-link.
+    """What sort of addresses a block has: loopback, link-local, private, reserved, on-link or else public.
 
-    On-link is inside one of the host's own `subnets`: an IPv6 home network has public addresses.
+    On-link means inside one of the host's own `subnets`. That matters since an IPv6 home network has public
+    addresses.
     """
     block = unwrapped(block)
     for name, blocks in _KINDS.items():

@@ -57,7 +57,10 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 def refusal(rules: Sequence[str], method: str, path: str) -> str:
-    """Why a token with these rules cannot make the request, or nothing. No rules allow any clear path."""
+    """Why a token with these rules cannot make the request, or nothing if it can.
+
+    A token without rules may use any path that is not ambiguous.
+    """
     clear = normal(path)
     if clear is None:
         return "the path is ambiguous: it has a dot segment, a backslash or a broken escape"

@@ -28,13 +28,13 @@ _DISPENSABLE = frozenset(
 
 
 def weight(path: str) -> int:
-    """A guard costs state by its length, and a mount for each folder above it."""
+    """What a guard costs: a long path takes more room in the state, and each folder above it a mount."""
     depth = path.count("/")
     return max(1, len(path) // 128, depth // 2 if depth > _SHALLOW else 0)
 
 
 def trim(found: Iterable[Guard], root: str, granted: Collection[str]) -> set[Guard]:
-    """Within the limits. Where covers and read-only mounts would exceed them, a folder is closed whole."""
+    """The guards, cut down to the limits. Where too many would need a mount, their folder is closed whole."""
     pools: dict[tuple[int, str], list[Guard]] = {}
     for guard in found:
         pools.setdefault((guard.agent, guard.kind if guard.kind in _DISPENSABLE else ""), []).append(guard)

@@ -13,7 +13,7 @@ def describing_terminal(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def stays_out(name: str, value: str) -> bool:
-    """A session has no use for a proxy, and a URL with a login may hold a password."""
+    """Whether a variable stays out of a session: a proxy is of no use there, and a URL may hold a login."""
     places = [part.partition("/")[0] for part in value.split("://")[1:]]
     has_login = any(":" in place.rpartition("@")[0] for place in places)
     return has_login or name.lower().endswith("_proxy") or ("proxy" in value.lower() and "@" in value)

@@ -11,7 +11,7 @@ _ENFORCING = ("fuse.fuse-overlayfs", "fuse.glusterfs", "fuse.ceph-fuse")  # they
 
 
 def kind_at(path: str, mounts: Mapping[str, str]) -> str:
-    """`mounts` has the type at each mount point."""
+    """The type of the filesystem that holds the path. `mounts` has the type at each mount point."""
     return mounts.get(max((point for point in mounts if names.inside(path, point)), key=len, default=""), "")
 
 

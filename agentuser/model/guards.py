@@ -1,4 +1,8 @@
-"""The kinds of guard: paths inside a grant that a walk found to need special care."""
+"""The kinds of guard.
+
+A guard is the record of a path inside a grant that needs special care, such as a closed or a protected file.
+Walks find them, and a session's mounts are planned from them.
+"""
 
 # Covered in a session, so that nothing shows through:
 PRIVATE = "private"  # owner-only

@@ -19,7 +19,7 @@ class Finding(TypedDict):
 
 
 class Caution(Error):
-    """Agents can run, but something is missing or left over."""
+    """A finding with which agents can still run, though something is missing or left over."""
 
 
 def finding(name: str, status: str, detail: str, fix: str = "") -> Finding:

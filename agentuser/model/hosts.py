@@ -87,7 +87,10 @@ class HostLimits:
             raise Error(message, "ask an admin to correct it") from None
 
     def forbids(self, host: str, port: int) -> bool:
-        """An entry without a port stands for every port. Port 0 asks whether all of them are forbidden."""
+        """Whether host policy forbids the host at that port, or with port 0 at every port.
+
+        An entry without a port stands for every port.
+        """
         block = addresses.parse(host)
         forms = {host, addresses.unwrapped(block).text} if block else {host}
         if host in (LOCALHOST, "0.0.0.0", "::") or (block and addresses.is_loopback(block)):
@@ -98,7 +101,7 @@ class HostLimits:
         return self.allow_any or not (rule.host == ANY or ((block := rule.block) and _is_vast(block)))
 
     def check(self, rule: Rule) -> None:
-        """Refuse a rule that could reach nothing. The gateway keeps wider ones from forbidden hosts."""
+        """Refuse a grant all of whose hosts are forbidden. For a wider one, the gateway checks each host."""
         if not self.permits_width(rule):
             raise Error(
                 "host policy does not allow the whole internet", "name the hosts that the agent needs"
@@ -132,7 +135,7 @@ def parse_target(text: str) -> tuple[str, int]:
 
 
 def best(rules: Iterable[Rule], host: str, port: int) -> Rule | None:
-    """The rule that a connection goes by: one that reaches furthest, and among those the most specific."""
+    """The rule that decides a connection: one that may reach a private address, then the narrowest."""
     return max(
         (rule for rule in rules if rule.covers(host, port)),
         key=lambda rule: (rule.reaches("private"), rule.host == host, len(rule.host), rule.port),

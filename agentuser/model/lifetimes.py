@@ -6,7 +6,7 @@ from agentuser.model.policy import Policy
 
 
 def allowed(policy: Policy, kind: str, ttl: int | None) -> int | None:
-    """As asked, or the longest that is allowed."""
+    """The lifetime that was asked for or, if none was, the longest that host policy allows."""
     longest: int = getattr(policy, f"max_{kind}_ttl")
     if ttl is not None and not 0 < ttl <= (longest or units.LONGEST):
         limit = units.show_duration(longest or units.LONGEST)

@@ -18,13 +18,17 @@ def is_text(data: bytes) -> bool:
 
 
 def split(data: bytes) -> Lines:
-    """At newlines alone, which stay."""
+    """A text's lines, each with its newline. No other character ends a line."""
     *whole, rest = data.split(b"\n")
     return [line + b"\n" for line in whole] + [rest] * bool(rest)
 
 
 def edits(old: Lines, new: Lines) -> list[Edit]:
-    """Lines that occur once on each side divide the work. What is too large between them is one edit."""
+    """The ranges of lines that differ between two texts.
+
+    Lines that occur once on each side divide the work. A stretch between them that is too large to compare
+    counts as one edit.
+    """
     found: list[Edit] = []
     start = other = 0
     effort = _EFFORT

@@ -83,7 +83,7 @@ class Lists:
         self._has_short = "" in self._heads | self._tails or any(len(head) == 1 for head in self._heads)
 
     def may_match(self, name: str) -> bool:
-        """A quick test that rules out nearly every name."""
+        """Whether any list might match a file of that name. It is quick, and false for nearly every name."""
         name = name.lower()
         if name in self._literals:
             return True
@@ -112,10 +112,10 @@ def originals(name: str) -> list[str]:
 
 
 def parse(sources: Iterable[tuple[str, bytes]], strictly: bool = False) -> Lists:
-    """Later files add to earlier ones.
+    """Read the lists from several files, of which later ones add to earlier ones.
 
-    A pattern that could never match is refused only if `strictly`. Earlier versions stored such files, and
-    taking access away must not fail on one.
+    A pattern that could never match is refused only if `strictly`. The state may hold such a file from an
+    older version, and taking access away must not fail on it.
     """
     tables: dict[str, list[str]] = {key: [] for key in KEYS}
     for source, raw in sources:
@@ -134,7 +134,7 @@ def parse(sources: Iterable[tuple[str, bytes]], strictly: bool = False) -> Lists
 
 
 def _alternatives(pattern: str) -> list[str]:
-    """As a shell expands {a,b}. Past a limit, braces are left, which is a fault."""
+    """Expand {a,b} as a shell does. Past a limit the braces stay, and the pattern is then refused."""
     done, pending = list[str](), [pattern]
     while pending and len(done) + len(pending) <= _MAX_ALTERNATIVES:
         text = pending.pop()

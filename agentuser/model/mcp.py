@@ -31,7 +31,11 @@ _MAX_SERVERS = 100
 
 
 def without_keys(servers: object, reference: str) -> tuple[Table, list[NeededAccess]]:
-    """`reference` is how the program names a variable, with VAR in it. Without one, it has Codex's fields."""
+    """A table of MCP servers without their keys, and what each would need in a session.
+
+    `reference` is how the agent's program names a variable, such as ${VAR}. Codex has no such form: without
+    one, its own fields name the variables.
+    """
     kept: Table = {}
     wants: list[NeededAccess] = []
     for name, given in list(servers.items() if isinstance(servers, dict) else ())[:_MAX_SERVERS]:
@@ -53,7 +57,7 @@ def without_keys(servers: object, reference: str) -> tuple[Table, list[NeededAcc
 
 
 def commands(servers: Table) -> list[tuple[str, list[str]]]:
-    """What to call each server that is a program, and its words."""
+    """For each server that is a program: what to call it in a message, and its command line."""
     return [
         (f"the MCP server {name[:60]}", _words(one)) for name, one in servers.items() if one.get("command")
     ]
@@ -66,7 +70,7 @@ def restrictions(table: str, servers: Table) -> Table:
 
 
 def holds_key(server: Table) -> bool:
-    """For a server as ACP describes it, with variables and headers in lists of names and values."""
+    """Whether a server may hold a key. It is in ACP's form, with lists of names and values."""
     variables, headers = (
         [
             (str(one.get("name")), str(one.get("value")))
@@ -114,7 +118,7 @@ def _listed(value: object) -> list[object]:
 
 
 def _is_harmless(name: str, value: str) -> bool:
-    """Only a variable that is known to hold no key."""
+    """Whether a server's variable is known to hold no key, as LOG_LEVEL is."""
     if value.lower() in ("true", "false", "0", "1"):
         return True
     words = credentials.words_of(name)
@@ -124,7 +128,7 @@ def _is_harmless(name: str, value: str) -> bool:
 
 
 def _variables(given: Table, server: Table, reference: str) -> list[str]:
-    """Returns those whose values stay behind."""
+    """Take the values that may be keys out of a server's variables, and return those variables' names."""
     needed = []
     for field in ("env", "environment"):
         for name, value in given[field].items() if isinstance(given.get(field), dict) else ():

@@ -39,7 +39,7 @@ def check_variable(name: str) -> str:
 
 
 def agent_option(name: str) -> str:
-    """What picks that agent in a command that a hint suggests."""
+    """The `-a NAME` that a hint's command needs for that agent."""
     return "" if name == DEFAULT_AGENT else f" -a {name}"
 
 

@@ -19,7 +19,7 @@ GPU_NODES = (
 
 
 class Policy(NamedTuple):
-    """Durations are seconds and sizes bytes; 0 means no limit."""
+    """The settings of host policy. Durations are seconds and sizes bytes; 0 means no limit."""
 
     uid_range: tuple[int, ...] = ()  # first and last; empty picks a range that the host maps
     system_paths: tuple[str, ...] = ("/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
@@ -50,7 +50,10 @@ class Policy(NamedTuple):
     checkpoint_ttl: int = 14 * 86400
 
     def check_session(self, bare: bool, nested: bool, read_all: bool, owner: int) -> None:
-        """The service checks early, for a clean refusal. The monitor checks again."""
+        """Refuse a kind of session that host policy does not allow.
+
+        The service calls this early, for a clean refusal, and the monitor calls it again.
+        """
         for flag, refused in (("--bare", bare > self.allow_bare), ("--nested", nested > self.allow_nested)):
             if refused:
                 hint = f"leave it out, or ask an admin ({layout.CONFIG})"
@@ -59,7 +62,7 @@ class Policy(NamedTuple):
             raise Error("only root's own agents can read the whole filesystem", "use sudo, without --owner")
 
     def check_containers(self, bare: bool, read_all: bool) -> None:
-        """Containers reach as much of the kernel as nested sandboxes, so both keys bind them."""
+        """Refuse containers unless --nested is allowed too: they reach as much of the kernel."""
         if not (self.allow_containers and self.allow_nested):
             hint = f"leave it out, or ask an admin ({layout.CONFIG})"
             raise Error("host policy does not allow --containers", hint)
@@ -122,7 +125,10 @@ def _uid_range(value: Any, source: str) -> tuple[int, ...]:
 
 
 def _path(path: str, key: str, source: str) -> str:
-    """Absolute. A forbidden one may be a glob, with `~` for each owner's home and $USER for its name."""
+    """Check one of host policy's paths, which must be absolute.
+
+    A forbidden one may be a glob, with `~` for each owner's home and $USER for its name.
+    """
     text = path.strip()
     if key == "forbidden_paths":
         text = text.replace("${USER}", "$USER").replace("${HOME}", "~").replace("$HOME", "~")

@@ -29,7 +29,7 @@ class Agent(NamedTuple):
 
 
 class Grant(NamedTuple):
-    """A grant, or with no rights a deny."""
+    """An agent's rights at a path. One with no rights is what `agentuser deny` makes."""
 
     id: int
     agent: int

@@ -39,7 +39,7 @@ def enter(grant: Grant) -> Scope:
 
 
 def decide(scope: Scope, path: str, facts: Facts) -> tuple[Scope, str]:
-    """The standing at `path`, given the one that it inherits, and the guard that it needs, if any."""
+    """An agent's rights at `path`, given those in the folder above, and the kind of guard that it needs."""
     grant = scope.grant
     if not scope.rights:
         return scope, ""
@@ -77,7 +77,7 @@ def unprotected(grant: Grant) -> list[str]:
 
 
 def nearest(grants: Iterable[Grant], path: str) -> Grant | None:
-    """The most specific grant over `path`; of equals, the last."""
+    """The grant on `path`, or else on the nearest folder above it. Of two on one path, the later wins."""
     best = None
     for grant in grants:
         if names.inside(path, grant.path) and (best is None or len(grant.path) >= len(best.path)):
@@ -86,10 +86,10 @@ def nearest(grants: Iterable[Grant], path: str) -> Grant | None:
 
 
 def reachable(grants: Iterable[Grant], stale: Iterable[int]) -> list[Grant]:
-    """One agent's grants, given the ids of those whose path no longer leads to what was granted.
+    """Those of one agent's grants that count. `stale` has the ids of those whose folder has been replaced.
 
-    A stale grant gives nothing by itself, but it still holds down a wider grant around it. A deny
-    with no grant around it has nothing to do until one comes.
+    A stale grant gives nothing by itself, but it still narrows a wider grant around it. A deny counts only
+    inside a grant.
     """
     result: list[Grant] = []
     stale = set(stale)

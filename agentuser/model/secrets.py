@@ -63,7 +63,7 @@ class Token(NamedTuple):
 
 
 class Credential(NamedTuple):
-    """What the remote side accepts."""
+    """The real value that a server accepts, as an issuer made it from a secret."""
 
     value: str
     renew: float
@@ -74,12 +74,12 @@ class Credential(NamedTuple):
 
     @property
     def good_until(self) -> float:
-        """A little before it expires, so that it does not do so on its way to the server."""
+        """The last moment to send a credential: early enough that it does not expire on its way."""
         return self.expires - (min(5, (self.expires - self.renew) / 4) if self.expires > self.renew else 0)
 
 
 def renewal(token: Token, credential: Credential | None) -> float | None:
-    """When the token needs a new credential; None if this one sees it out."""
+    """When the token needs a new credential. None if this one lasts as long as the token does."""
     if credential is None:
         return 0
     return None if credential.expires >= (token.expires or float("inf")) else credential.renew
@@ -121,12 +121,12 @@ def check_username(name: str, header: str) -> str:
 
 
 def trim(value: str) -> str:
-    """Without what editors and `echo` put around it."""
+    """A secret's value without the byte order mark and the line ends that editors and `echo` add."""
     return value.removeprefix("\ufeff").rstrip("\r\n")
 
 
 def check_value(value: str, issuer: str, header: str) -> str:
-    """Keys and JSON are left to their issuer to judge."""
+    """Refuse a value that cannot be a secret. An issuer checks its own private keys and JSON."""
     value, wanted = trim(value), issuers.kind_of(issuer).value
     if value and not wanted:
         raise usage(f"the issuer {issuer} takes no value", "leave it out")
@@ -173,7 +173,7 @@ def check_hosts(texts: list[str], issuer: str) -> list[str]:
 
 
 def is_swapped(token: Token, secret: Secret) -> bool:
-    """Otherwise its hosts are plain tunnels."""
+    """Whether the gateway swaps this token for the credential. If not, it only relays to the hosts."""
     return not token.reveal and secret.issuer != SSH
 
 

@@ -18,7 +18,10 @@ _ASSIGNMENT = r"""(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(?:"((?:[^"\\]|\
 
 
 def parse(name: str, raw: bytes) -> Table:
-    """By the name's ending. Raises ValueError with the reason, which never quotes the file."""
+    """Parse a file in the format that its name's ending says.
+
+    Raises ValueError with the reason, which never quotes the file.
+    """
     try:
         if name.endswith(".toml"):
             return tomlfile.parse(raw, "it")
@@ -61,7 +64,7 @@ def nested(path: Iterable[str], value: Any) -> Any:
 
 
 def merged(base: Table, over: Table, add_lists: bool = False) -> Table:
-    """What `over` sets comes last, since opencode goes by the last rule that matches."""
+    """Both tables in one, with the settings of `over` last: opencode goes by the last rule that matches."""
     result = {key: value for key, value in base.items() if key not in over}
     for key, value in over.items():
         old = base.get(key)
@@ -74,7 +77,7 @@ def merged(base: Table, over: Table, add_lists: bool = False) -> Table:
 
 
 def without(table: Table, gone: Table) -> Table:
-    """Without the settings that `gone` has, and without the tables that this leaves empty."""
+    """The table without the settings that `gone` has, and without the tables that this leaves empty."""
     left = {}
     for key, value in table.items():
         if key not in gone:
@@ -104,7 +107,7 @@ def with_owners_home(rules: Any, home: str) -> Any:
 
 
 def _json(text: str) -> object:
-    """With comments and trailing commas, which most of these programs allow."""
+    """Parse JSON with comments and trailing commas, which most of these programs allow."""
     try:
         return json.loads(text)
     except ValueError:

@@ -1,4 +1,8 @@
-"""The ACL that an inode should have: a function of its baseline and the rights that agents hold there."""
+"""The ACL that an inode should have.
+
+It follows from the inode's baseline, which is the ACL that it would have without any agent, and from the
+rights that agents hold there.
+"""
 
 from collections.abc import Collection
 
@@ -8,7 +12,7 @@ from agentuser.model.rights import RWX, R, W, X
 
 
 def entries(baseline: Acl, wants: Entries, is_folder: bool, movable: bool = False) -> dict[int, int]:
-    """`wants` has rights for each agent with any business here; 0 shuts that agent out.
+    """The agents' ACL entries for an inode. `wants` has each agent's rights there; 0 shuts that agent out.
 
     `movable` is for a file that the agents cannot write, but can rename.
     """
@@ -26,7 +30,7 @@ def access(baseline: Acl, wants: Entries, is_folder: bool, movable: bool = False
 
 
 def default(baseline: Acl | None, wants: Entries, owner: int, umask: int) -> Acl | None:
-    """A default ACL overrides the umask, so it carries the umask itself."""
+    """The default ACL for a folder. The kernel ignores the umask under one, so it has the umask built in."""
     named = {uid: rights | X for uid, rights in wants if rights & R}
     if not named:
         return baseline
@@ -36,7 +40,7 @@ def default(baseline: Acl | None, wants: Entries, owner: int, umask: int) -> Acl
 
 
 def strip_default(current: Acl | None, agents: Collection[int], owner: int) -> Acl | None:
-    """A default ACL that names nobody but agents and their owner is taken to be ours alone."""
+    """A folder's default ACL without the agents. One that names only them and their owner goes whole."""
     if current is None:
         return None
     stripped = acl.strip(current, agents, owner)
@@ -64,9 +68,10 @@ def is_withheld(current: Acl, uid: int, owner: int, service: int) -> bool:
 
 
 def withheld_mode(current: Acl, owner: int) -> int:
-    """The mode that a withheld file is to get back, before the umask.
+    """The mode that an agent's version of a protected file is to get back, before the umask.
 
-    The entry for the file's own owner has no effect, and so can hold it. There, w stands for "shared".
+    That mode is kept in the ACL's entry for the file's own owner, which the kernel ignores. In that entry, w
+    means that the group and others had rights too.
     """
     noted = dict(current.users).get(owner, 0)
     return (R | W | noted & X) * (0o111 if noted & W else 0o100)
@@ -78,7 +83,7 @@ def usual(baseline: Acl, folder_default: Acl | None, umask: int) -> bool:
 
 
 def is_widened(mode: int, baseline: Acl) -> bool:
-    """Whether this is the mode that `baseline` shows under a writable grant, with the mask for its group."""
+    """Whether stat would show this mode for `baseline` under a writable grant, which widens the mask."""
     found = acl.from_mode(mode)
     masks = {baseline.group_bits | baseline.user & rights for rights in (R | W, RWX)} - {baseline.group_bits}
     return (found.user, found.other) == (baseline.user, baseline.other) and found.group in masks
@@ -105,14 +110,21 @@ def handed_back(
 
 
 def asked_by_chmod(baseline: Acl, shown: Acl, mode: int) -> Acl:
-    """`chmod +x` starts from the mode that stat shows, whose group bits hold the agents' rights too."""
+    """The baseline that an agent's chmod meant.
+
+    `chmod +x` starts from the mode that stat shows, whose group bits hold the agents' rights too.
+    """
     asked = acl.from_mode(mode)
     current = shown._replace(user=asked.user, other=asked.other).with_group_bits(asked.group)
     return acl.carry_chmod(baseline, shown, current)
 
 
 def allowed_by_chmod(baseline: Acl, asked: Acl, umask: int, is_folder: bool) -> Acl:
-    """As replacing it would leave it: others gain only what the umask allows, and the owner can read it."""
+    """The baseline that an agent's chmod may give a file of the owner's.
+
+    It is what the agent could get by replacing the file: others gain only what the umask allows, and the
+    owner can still read it.
+    """
     bits = acl.from_mode(asked.mode & (baseline.mode | ~umask))
     user = RWX if is_folder else asked.user | R
     return baseline._replace(user=user, other=bits.other).with_group_bits(bits.group)

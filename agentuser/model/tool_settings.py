@@ -44,7 +44,7 @@ _ASSIGNMENT = r"""[ \t]*(?:-[ \t]+)?["']?((?:[^\s="']*[^\s=:"'])?)["']?[ \t]*[=:
 
 
 class SettingsCleaner:
-    """Gathers, over all that it cleans, the credentials left out and the authorities named."""
+    """Cleans one file after another, and gathers the credentials that it left out and the CA files named."""
 
     def __init__(self, home: str) -> None:
         self._home = home
@@ -54,7 +54,7 @@ class SettingsCleaner:
         self.unknown: dict[str, list[str]] = {}  # by source, the settings that may be keys and were left out
 
     def value(self, source: str, text: str, for_npm: bool = False) -> str:
-        """Without the logins and keys in its URLs."""
+        """A setting's value, without the logins and keys in its URLs."""
         cleaned = credentials.without_logins(text)
         for url in re.findall(r"https?://[^\s\"',]+", text) if cleaned != text else ():
             if (bare := credentials.without_logins(url)) != url:
@@ -70,7 +70,7 @@ class SettingsCleaner:
         return bare
 
     def lines(self, source: str, text: str, for_npm: bool = False) -> str:
-        """For ini, YAML and the like. What is indented beneath a setting goes with it."""
+        """Clean an ini, YAML or similar file. What is indented beneath a setting stays or goes with it."""
         kept, dropped_at, above = [], None, ""
         for line in text.removeprefix("\ufeff").splitlines():
             indent, bare = len(line) - len(line.lstrip()), line.strip()
@@ -97,7 +97,7 @@ class SettingsCleaner:
         return "".join(kept)
 
     def toml(self, source: str, text: str, only: tuple[str, ...] = ()) -> str:
-        """With `only`, just those of its tables."""
+        """Clean a TOML file. With `only`, keep just those of its tables."""
         from agentuser.model import tomlfile
 
         try:
@@ -163,7 +163,7 @@ class SettingsCleaner:
 
 
 def certificates(text: str) -> list[str]:
-    """Those of a PEM file, without any key that lies beside them."""
+    """The certificates in a PEM file, without any private key that lies beside them."""
     begin, end = "-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----"
     bodies = (part.partition(end) for part in text.split(begin)[1:])
     return [

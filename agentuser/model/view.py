@@ -30,7 +30,7 @@ def plain_grant(path: str) -> Grant:
 
 
 def in_session(grants: Iterable[Grant], session: int | None) -> list[Grant]:
-    """The lasting grants and those of one run, which win on the same path."""
+    """The grants that one session has: the lasting ones, and its own, which win on the same path."""
     mine = sorted(
         (grant for grant in grants if grant.session in (None, session)), key=lambda g: g.session is not None
     )
@@ -93,14 +93,17 @@ def narrowed(before: list[Grant], after: list[Grant]) -> list[str]:
 
 
 def without(grants: list[Grant], spellings: list[str]) -> list[Grant]:
-    """The grants after a revoke of the first spelling that is granted. Unchanged if it would gain by that."""
+    """The grants after a revoke of a path, which may have several spellings.
+
+    They stay unchanged if the agent would gain by the revoke, as by that of a deny.
+    """
     path = next((one for one in spellings if any(grant.path == one for grant in grants)), None)
     left = [grant for grant in grants if grant.path != path]
     return left if narrowed(grants, left) else grants
 
 
 def held_down(grants: list[Grant], path: str, rights: int) -> list[Grant]:
-    """The grants after a deny of the path, or a narrower grant on it. A deny needs a grant around it."""
+    """The grants after a deny of the path, or a narrower grant on it. A deny counts only inside a grant."""
     over = rules.nearest((grant for grant in grants if rights or (grant.rights and grant.path != path)), path)
     if over is None or not rights_at(grants, path) & ~rights & (R | W):
         return grants
