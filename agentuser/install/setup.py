@@ -16,6 +16,7 @@ from agentuser import layout
 from agentuser.errors import Error, printable
 from agentuser.install import environment, upgrade
 from agentuser.monitor import ledger
+from agentuser.monitor.accounts import delete
 from agentuser.monitor.pam_file import PAM_HEADER, PAM_TEXT
 from agentuser.monitor.programs import find, run
 
@@ -119,7 +120,7 @@ class SetupReport:
         if not os.path.lexists(name):
             return False
         if not self.dry_run:
-            (shutil.rmtree if stat.S_ISDIR(os.lstat(name).st_mode) else os.unlink)(name)
+            (delete if stat.S_ISDIR(os.lstat(name).st_mode) else os.unlink)(name)
         self.changes.append(f"remove {name}")
         return True
 

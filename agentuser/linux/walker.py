@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from agentuser.linux import files
@@ -93,6 +94,46 @@ def each_entry(
         return folder
 
     walk(listed(open_folder(top, "."), path), enter, leave)
+
+
+class _Emptied(Folder):
+    name = ""  # in its parent
+
+
+def delete(parent: int, name: str, open_inner: Callable[[int, str], int] = open_folder) -> None:
+    """Delete a folder and all in it, at any depth. What another process deletes meanwhile is no error.
+
+    It enters no mount, not even a bind mount of the same filesystem, and fails there with EXDEV or EBUSY.
+    """
+
+    def enter(above: _Emptied, inner: str) -> _Emptied | None:
+        try:
+            fd = open_inner(above.fd, inner)
+        except FileNotFoundError:
+            return None
+        folder = _Emptied(fd, "", os.fstat(fd))
+        folder.name = inner
+        try:
+            with os.scandir(fd) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folder.pending.append(entry.name)
+                    else:
+                        with suppress(FileNotFoundError):
+                            os.unlink(entry.name, dir_fd=fd)
+        except BaseException:
+            os.close(fd)
+            raise
+        return folder
+
+    def leave(folder: _Emptied, above: _Emptied | None) -> None:
+        if above:
+            with suppress(FileNotFoundError):
+                os.rmdir(folder.name, dir_fd=above.fd)
+
+    top = _Emptied(os.dup(parent), "", os.fstat(parent))
+    top.pending.append(name)
+    walk(top, enter, leave)
 
 
 def _close(folder: Folder) -> None:

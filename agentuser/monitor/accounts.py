@@ -1,5 +1,6 @@
 """Agents' accounts and homes. Every name and path here is the monitor's own making."""
 
+import errno
 import fcntl
 import grp
 import os
@@ -8,6 +9,7 @@ import re
 
 from agentuser import layout
 from agentuser.errors import Error
+from agentuser.linux import walker
 from agentuser.monitor import ledger, programs
 from agentuser.monitor.call import Call, require
 from agentuser.monitor.ledger import known
@@ -67,8 +69,8 @@ def remove(call: Call, asked: op.RemoveAccount) -> Done:
             entry.reserved = 0 if entry.reserved == uid else entry.reserved
         if not (user := entry.accounts.get(str(uid))):
             return Done()
-        _delete(layout.home_of(user))
-        _delete(_folder(user))
+        delete(layout.home_of(user))
+        delete(_folder(user))
         if os.path.exists("/etc/.pwd.lock"):
             with open("/etc/.pwd.lock", "a") as shadows_lock:  # a useradd may have outlived its monitor
                 fcntl.lockf(shadows_lock, fcntl.LOCK_EX)
@@ -88,22 +90,31 @@ def remove(call: Call, asked: op.RemoveAccount) -> Done:
 def empty_home(call: Call, asked: op.EmptyHome) -> op.Number:
     if not ((user := call.user_of(asked.agent)) and os.path.isdir(_folder(user))):
         return op.Number(0)
-    _delete(layout.home_of(user) + ".git")
-    had_files = _delete(layout.home_of(user))
+    delete(layout.home_of(user) + ".git")
+    had_files = delete(layout.home_of(user))
     _make_home(asked.agent, user)
     return op.Number(int(had_files))
 
 
-def _delete(folder: str) -> bool:
-    """Whether it had anything in it. rm follows no symlink, at any depth."""
+def delete(folder: str) -> bool:
+    """Whether it had anything in it. What is mounted there is somebody else's, and stays whole."""
     try:
         os.rmdir(folder)
+        return False
     except FileNotFoundError:
-        pass
+        return False
     except OSError:
-        programs.run("rm", "-rf", "--one-file-system", "--", folder)
-        return True
-    return False
+        parent = os.open(os.path.dirname(folder), os.O_PATH)
+    try:
+        walker.delete(parent, os.path.basename(folder))
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EBUSY):
+            raise
+        hint = f"have an admin unmount it (`findmnt | grep {folder}` finds it), and try again"
+        raise Error(f"cannot delete {folder}: something is mounted there", hint) from None
+    finally:
+        os.close(parent)
+    return True
 
 
 def _folder(user: str) -> str:

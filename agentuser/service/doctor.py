@@ -145,7 +145,7 @@ def _leftovers(ctx: Context, of_host: bool) -> str:
     ):
         if name not in known:
             path = quote(f"{layout.AGENTS_DIR}/{name}")
-            raise Caution(f"{path} belongs to no agent", f"sudo rm -r --one-file-system {path}")
+            raise Caution(f"{path} belongs to no agent", f"sudo find {path} -xdev -delete")
     whose = "" if of_host else f" --owner {quote(ctx.owner.name)}"
     for item in pending.describe(ctx):
         raise Caution(item["reason"], item["hint"] + whose)

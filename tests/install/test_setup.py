@@ -250,3 +250,19 @@ def test_remove_undoes_everything_but_never_frees_a_uid(fresh_host):
 
     setup(fresh_host, "--user", carol.name)
     assert int(carol.run("id -u").stdout) > first_uid
+
+
+def test_no_removal_enters_what_is_mounted_in_a_home(host):
+    """A bind mount of the same filesystem, which `rm --one-file-system` would empty."""
+    root = host.root
+    home = root.json("create", "one")["home"]
+    root.sh(f"mkdir -p /home/data {home}/a/b; touch /home/data/kept; mount --bind /home/data {home}/a/b")
+    for command in (["reset", "one"], ["destroy", "one"]):
+        assert "something is mounted there" in root.au(*command, check=False).stderr
+    root.sh(f"mkdir {layout.AGENTS_DIR}/stray; mount --move {home}/a/b {layout.AGENTS_DIR}/stray")
+    root.au("destroy", "one")
+    assert not host.path(home).exists()
+    assert "something is mounted there" in root.au("setup", "--remove", check=False).stderr
+    root.sh(f"test -e /home/data/kept; umount {layout.AGENTS_DIR}/stray")
+    setup(host, "--remove")
+    assert host.path("/home/data/kept").exists() and not host.path(layout.AGENTS_DIR).exists()

@@ -304,24 +304,4 @@ def room_taken(top: int, without: Collection[str] = (), has_reflinks: bool = Fal
 
 def delete(parent: int, name: str) -> None:
     """A folder and all in it, whatever depth and modes an agent has given it."""
-    names = []
-
-    def enter(above: Folder, inner: str) -> Folder:
-        names.append(inner)
-        fd = open_by_force(above.fd, inner, FOLDER)
-        folder = Folder(fd, "", os.fstat(fd))
-        with os.scandir(fd) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    folder.pending.append(entry.name)
-                else:
-                    os.unlink(entry.name, dir_fd=fd)
-        return folder
-
-    def leave(_: Folder, above: Folder | None) -> None:
-        if above:
-            os.rmdir(names.pop(), dir_fd=above.fd)
-
-    top = Folder(os.dup(parent), "", os.fstat(parent))
-    top.pending.append(name)
-    walker.walk(top, enter, leave)
+    walker.delete(parent, name, lambda above, inner: open_by_force(above, inner, FOLDER))
