@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -42,6 +41,7 @@ def examine(client: Requester) -> DoctorResult:
             "install": _install,
             "expiry": _schedule,
             "acls": lambda: _acls(caller),
+            "drafts": _drafts,
         }
     )
     try:
@@ -82,7 +82,7 @@ def _sudos_complaint() -> str:
 
 def _kernel() -> str:
     release = os.uname().release
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_KERNEL:
+    if filesystems.kernel_version(release) < _OLDEST_KERNEL:
         raise Error(f"Linux {release} lacks the mount calls that sessions need", "upgrade to 5.12 or later")
     if "\nSeccomp:" not in Path("/proc/self/status").read_text(errors="replace"):
         raise Error(f"Linux {release} was built without seccomp", "use your distribution's kernel")
@@ -139,6 +139,13 @@ def _acls(caller: FrontEndUser) -> str:
                     "keep projects on ext4, XFS, Btrfs or tmpfs; on ZFS, set acltype=posixacl",
                 ) from None
     return "work in " + " and ".join(dict.fromkeys(places)) if places else "there is no home to check"
+
+
+def _drafts() -> str:
+    kind = filesystems.kind_at(os.path.realpath(layout.OWNERS_DIR), inodes.mount_table())
+    if why := filesystems.why_no_drafts(kind, os.uname().release):
+        raise Caution(why, filesystems.DRAFTS_HOME_HINT)
+    return f"they are kept in {layout.STATE_DIR}, on {kind}"
 
 
 def _session(client: Requester, run: launch.RunSettings) -> tuple[str, RunResult]:

@@ -27,7 +27,7 @@ def test_a_sound_host_passes_with_a_real_run_that_leaves_nothing(alice):
     before = os.listdir("/tmp")
     found = checks(alice)
     assert not failed(found) and list(found)[-1] == "run"
-    assert [found[name]["status"] for name in ("run", "network", "pam", "sudoers")] == ["ok"] * 4
+    assert [found[name]["status"] for name in ("run", "network", "pam", "sudoers", "drafts")] == ["ok"] * 5
     assert [record["action"] for record in alice.json("log")["records"]].count("run") == 2
     assert alice.json("list")["agents"] == [] and os.listdir("/tmp") == before
 

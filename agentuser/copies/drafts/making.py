@@ -47,6 +47,9 @@ def made(
     ctx: Context, name: str, root: str, access: AgentAccess, limits: dict[str, int]
 ) -> Iterator[OpenDraft]:
     """A new draft. It is deleted again unless its row has been stored by the end."""
+    kind = filesystems.kind_at(os.path.realpath(layout.OWNERS_DIR), inodes.mount_table())
+    if why_not := filesystems.why_no_drafts(kind, os.uname().release):
+        raise Error(f"cannot make a draft of {root}: {why_not}", filesystems.DRAFTS_HOME_HINT)
     shelf = f"drafts/{os.urandom(8).hex()}"
     with SnapshotStore(ctx.places, shelf) as storage:
         try:
