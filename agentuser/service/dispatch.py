@@ -8,6 +8,7 @@ from agentuser.context import Context
 from agentuser.errors import Error
 from agentuser.protocol import requests, results
 from agentuser.protocol.requests import Request
+from agentuser.service import policy_check
 from agentuser.service.recover import recover, recover_all
 from agentuser.service.request_table import RequestTraits, load
 from agentuser.store import database
@@ -18,10 +19,8 @@ UNLOGGED = frozenset({"value", "env", "argv", "proxy", "keys"})  # fields that c
 def carry_out(ctx: Context, request: Request[results.Noted], traits: RequestTraits) -> object:
     if traits.takes_away or isinstance(request, requests.Run):
         database.use_reserve(ctx.store)
-    if ctx.policy.forbidden_hosts and not traits.takes_away:  # the monitor has checked all else in the policy
-        from agentuser.model.hosts import HostLimits
-
-        HostLimits(ctx.policy.forbidden_hosts, ctx.policy.allow_any_host)
+    if not traits.takes_away:
+        policy_check.check(ctx.policy)
     folder.note_shorthand(ctx)
     try:
         return _with_lock(ctx, request, traits)
