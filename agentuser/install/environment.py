@@ -34,6 +34,11 @@ os.memfd_create, os.pidfd_open, os.copy_file_range
 print(json.dumps([os.__file__, sysconfig.get_config_var("EXT_SUFFIX"),
                   os.path.relpath(sysconfig.get_path("purelib", "venv", {"base": "/"}), "/")]))
 """
+# rich brings pygments, whose lexers take a third of the time to compile, and are never imported.
+_COMPILE = """
+import compileall, re, sys
+compileall.compile_dir(sys.argv[1], ddir=sys.argv[2], rx=re.compile("/pygments/lexers/[a-z]"), quiet=2)
+"""
 
 
 class SystemPython(NamedTuple):
@@ -219,10 +224,7 @@ def _build(python: SystemPython, packages: Files, site: str) -> None:
             # With its time kept, a module's copied bytecode stays valid, which saves seconds of compiling.
             os.utime(target, ns=(source.stat().st_mtime_ns,) * 2)
     # Members cannot write bytecode here, and would otherwise compile every module at every start.
-    compile_all = (
-        f"import compileall; compileall.compile_dir('{_STAGING / site}', ddir='{_INSTALL / site}', quiet=2)"
-    )
-    run(python.program, "-I", "-c", compile_all)
+    run(python.program, "-I", "-c", _COMPILE, str(_STAGING / site), str(_INSTALL / site))
     for path, mode in reversed(list(_entries_with_modes(_STAGING))):
         path.chmod(mode)
 
