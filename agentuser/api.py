@@ -122,15 +122,26 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
             )
         )
 
-    def destroy(self, name: str, *, dry_run: bool = False, force: bool = False) -> results.DestroyResult:
-        """Remove an agent, its processes, its home and its grants. A draft with work in it needs `force`."""
-        return self._ask(requests.Destroy(agent=names.check_agent(name), dry_run=dry_run, force=force))
+    def destroy(
+        self, name: str, *, dry_run: bool = False, force: bool = False, keep_drafts: bool = False
+    ) -> results.DestroyResult:
+        """Remove an agent, its processes, its home and its grants.
+
+        A draft with work in it needs `force`, which deletes it, or else `keep_drafts`.
+        """
+        name = names.check_agent(name)
+        return self._ask(requests.Destroy(agent=name, dry_run=dry_run, force=force, keep_drafts=keep_drafts))
 
     def destroy_all(self, *, dry_run: bool = False, force: bool = False) -> DestroyAllResult:
-        """Every agent of this owner, or none if one would be refused. Root means its own."""
-        found = [agent["name"] for agent in self._ask(requests.ListAgents())["agents"]]
-        done = [self.destroy(name, dry_run=True, force=force) for name in found]
-        done = done if dry_run else [self.destroy(name, force=force) for name in found]
+        """Every agent of this owner; root means its own. Drafts with work in them stay, unless `force`."""
+        done, failures = [], []
+        for agent in self._ask(requests.ListAgents())["agents"]:
+            try:
+                done.append(self.destroy(agent["name"], dry_run=dry_run, force=force, keep_drafts=True))
+            except Error as error:
+                failures.append(error)
+        if failures:
+            raise Error("; ".join(error.message for error in failures), failures[0].hint)
         return {"changed": bool(done), "destroyed": done}
 
     def stop(self, name: str = DEFAULT_AGENT) -> results.StopResult:
@@ -267,16 +278,18 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         *,
         check: bool = False,
         prune: bool = False,
+        force: bool = False,
         allow_missing: bool = False,
         on_change: Callable[[AppliedChange], object] | None = None,
     ) -> ApplyResult:
         """Make the agents of a policy file match it. Returns `changed`, `changes` and `notes`.
 
-        Every step is tried as a dry run before the first is taken; `check` stops there, and with
-        `allow_missing` takes paths and secrets that do not exist for ones that are yet to come. `prune`
-        destroys the other agents of the file's owners. `on_change` hears of each change as it is made.
+        What takes access away is done first, whatever else fails. All other steps are tried as dry runs
+        before the first of them is taken. `check` changes nothing, and with `allow_missing` takes paths and
+        secrets that do not exist for ones that are yet to come. `prune` destroys the other agents of the
+        file's owners, and keeps their unaccepted drafts unless `force`. `on_change` hears of each change.
         """
-        return converge(self, os.fspath(file), check, prune, check and allow_missing, on_change)
+        return converge(self, os.fspath(file), check, prune, force, check and allow_missing, on_change)
 
     def run(
         self,
@@ -330,7 +343,7 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
                 self.net_allow(host, agent=name)
             yield Throwaway(self, name)
         finally:
-            self._ask(requests.Destroy(agent=name, keep_drafts=True))
+            self.destroy(name, keep_drafts=True)
 
 
 class Throwaway(NamedTuple):

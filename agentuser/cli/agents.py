@@ -79,11 +79,16 @@ def destroy(
     agent: AnyAgent = None,
     everything: Annotated[bool, typer.Option("--all", help="Destroy each of your agents.")] = False,
     force: Force = False,
+    keep_drafts: Annotated[
+        bool, typer.Option("--keep-drafts", help="Leave such a draft for `accept`, as --all does.")
+    ] = False,
     dry_run: DryRun = False,
     owner: OwnerName = None,
     as_json: Json = False,
 ) -> None:
     """Remove an agent, its processes, its home and all its grants."""
+    if force and keep_drafts:
+        raise usage("a draft cannot be both dropped and kept", "leave out --force or --keep-drafts")
     if everything:
         if name:
             raise usage("--all takes no name", "leave out one of them")
@@ -93,7 +98,7 @@ def destroy(
     chosen = name or agent
     if chosen is None:
         raise usage("destroy needs the agent's name", f"for example: agentuser destroy {DEFAULT_AGENT}")
-    result = output.client(owner).destroy(chosen, dry_run=dry_run, force=force)
+    result = output.client(owner).destroy(chosen, dry_run=dry_run, force=force, keep_drafts=keep_drafts)
     done = f"{'would destroy' if dry_run else 'destroyed'} {result['agent']}"
     output.emit(
         result, as_json, lambda _: output.line(done if result["changed"] else f"there is no agent {chosen}")

@@ -19,6 +19,9 @@ def apply(
     prune: Annotated[
         bool, typer.Option("--prune", help="Destroy agents that the file does not name.")
     ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="With --prune: also drop drafts whose work was not accepted.")
+    ] = False,
     allow_missing: Annotated[
         bool, typer.Option("--allow-missing", help="With --check: paths and secrets may be yet to come.")
     ] = False,
@@ -28,6 +31,8 @@ def apply(
     """Make agents match a policy file, and print the difference."""
     if allow_missing and not check:
         raise usage("--allow-missing goes with --check", "add --check, or leave it out")
+    if force and not prune:
+        raise usage("--force goes with --prune", "add --prune, or leave it out")
 
     def show(change: AppliedChange) -> None:
         output.bar.clear()
@@ -38,7 +43,12 @@ def apply(
         output.line(f"{count} {'to make' if check else 'made'}" if result["changed"] else "nothing to change")
 
     result = output.client(owner).apply(
-        file, check=check, prune=prune, allow_missing=allow_missing, on_change=None if as_json else show
+        file,
+        check=check,
+        prune=prune,
+        force=force,
+        allow_missing=allow_missing,
+        on_change=None if as_json else show,
     )
     output.emit(result, as_json, sum_up)
 

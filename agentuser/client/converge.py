@@ -4,6 +4,7 @@ import os
 import pwd
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -13,7 +14,7 @@ from agentuser.client.paths import absolute
 from agentuser.client.results import AppliedChange, ApplyResult
 from agentuser.errors import Error
 from agentuser.grants import checks
-from agentuser.model import fleet, issuers, names, tomlfile
+from agentuser.model import fleet, issuers, names, narrowing, tomlfile, units
 from agentuser.model.fleet import DENY, NET, OUTLETS, PATH, PUBLISH, TOKEN, AgentPlan, SecretPlan, Settings
 from agentuser.protocol import results
 from agentuser.protocol.results import Changed, Note
@@ -43,7 +44,7 @@ class PolicyTarget(Protocol):
 
     def create(self, name: str, *, dry_run: bool) -> Changed: ...
 
-    def destroy(self, name: str, *, dry_run: bool) -> Changed: ...
+    def destroy(self, name: str, *, dry_run: bool, force: bool, keep_drafts: bool) -> Changed: ...
 
     def secret_add(self, name: str, *, dry_run: bool) -> Changed: ...
 
@@ -65,6 +66,7 @@ class PlannedChange(NamedTuple):
     after: Settings | None
     request: ClientCall
     testable: bool = True  # false if it needs something that is yet to be made
+    takes_away: bool = False  # the agent has less after it, whatever becomes of the other steps
 
     @property
     def action(self) -> str:
@@ -76,6 +78,12 @@ class PlannedChange(NamedTuple):
     def subject(self) -> str:
         inside = f"{self.agent}: " if self.agent and self.kind != "agent" else ""
         return f"{inside}{self.kind} {self.name}"
+
+    def attempt(self, dry_run: bool) -> Changed:
+        if dry_run and not self.testable:
+            return Changed(changed=True, notes=[])
+        with fleet.located(self.subject):
+            return self.request(dry_run=dry_run)
 
     def report(self, name_owner: bool) -> AppliedChange:
         settings = _words(self.before if self.after is None else self.after)
@@ -100,6 +108,7 @@ def converge(
     file: str,
     check: bool,
     prune: bool,
+    force: bool,
     allow_missing: bool,
     on_change: Callable[[AppliedChange], object] | None,
 ) -> ApplyResult:
@@ -109,48 +118,76 @@ def converge(
         "standard input" if file == "-" else file,
         absolute(os.path.dirname(file) or "."),
     )
-    written: set[str] = set()
+    faults: list[Error] = []
+
+    @contextmanager
+    def going_on_after_a_fault() -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            faults.append(error)
+
+    def locate(path: str, owner: str | None) -> str:
+        return _absolute(path, folder, owner or default)
 
     def resolve(path: str, owner: str | None) -> str:
-        written.add(path := _absolute(path, folder, owner or default))
-        return os.path.realpath(path)
+        """Through no symlink that an agent could have made."""
+        path = locate(path, owner)
+        with going_on_after_a_fault():
+            checks.check_route(path, writable)
+            return os.path.realpath(path)
+        return os.path.normpath(path)
 
-    wanted = fleet.parse(_read(file), source, resolve)
-
-    due: list[tuple[PlannedChange, Changed]] = []
-    for owner, part in wanted.by_owner(default).items():
-        client = type(caller)(owner, on_progress=caller.on_progress)
-        with fleet.located(source):
-            planner = _Planner(client, owner, allow_missing)
-            writable = _writable([*wanted.agents, *map(fleet.plan_of, planner.shown.values())])
-            for path in sorted(written):
-                checks.check_route(path, writable)
-            due += _due(planner.steps(part, prune))
+    raw, planners = _read(file), dict[str, _Planner]()
+    as_written = fleet.parse(raw, source, locate)
+    for owner in as_written.by_owner(default):
+        with going_on_after_a_fault():
+            planners[owner] = _Planner(
+                type(caller)(owner, on_progress=caller.on_progress), owner, allow_missing
+            )
+    held = [fleet.plan_of(shown) for planner in planners.values() for shown in planner.shown.values()]
+    writable = [*map(os.path.realpath, _writable(as_written.agents)), *_writable(held)]
+    wanted = fleet.parse(raw, source, resolve)
+    parts = [(planners[owner], part) for owner, part in wanted.by_owner(default).items() if owner in planners]
 
     changes: list[AppliedChange] = []
     notes = [] if file == "-" else _warn_if_writable(file, wanted.agents)
-    for step, foreseen in due:
-        try:
-            result = foreseen if check else step.request(dry_run=False)
-        except Error as error:
-            done = f"{len(changes)} of {len(due)} changes were made; a second run makes the rest"
-            raise Error(f"{source}: {step.subject}: {error.message} ({done})", error.hint) from None
+
+    def report(step: PlannedChange, result: Changed) -> None:
         changes.append(step.report(name_owner=step.owner != default))
-        notes += [note for note in result["notes"] if note not in notes]
+        notes.extend([note for note in result["notes"] if note not in notes])
         if on_change:
             on_change(changes[-1])
+
+    # An agent can cause a fault, as by deleting a folder that the file grants. So none delays a revocation.
+    for planner, part in parts:
+        for step in planner.revocations(part, prune):
+            with going_on_after_a_fault():
+                if (result := step.attempt(dry_run=check))["changed"]:
+                    report(step, result)
+    if not faults:
+        with going_on_after_a_fault():
+            steps = (step for planner, part in parts for step in planner.other_steps(part, prune, force))
+            for step, foreseen in list(_due(steps)):
+                report(step, foreseen if check else step.attempt(dry_run=False))
     if caller.on_notice:
         for note in notes:
             caller.on_notice(note["message"], note["hint"])
+    if faults:
+        raise _failure(source, faults, made=0 if check else len(changes))
     return {"changed": bool(changes), "changes": changes, "notes": notes}
+
+
+def _failure(source: str, faults: list[Error], made: int) -> Error:
+    messages = [fault.message.removesuffix("; nothing was changed" if made else "") for fault in faults]
+    done = f" (made {units.count(made, 'change')}; once that is mended, a second run makes the rest)"
+    return Error(f"{source}: {'; '.join(dict.fromkeys(messages))}{done if made else ''}", faults[0].hint)
 
 
 def _due(steps: Iterable[PlannedChange]) -> Iterator[tuple[PlannedChange, Changed]]:
     """The steps that would change something, each with the result of its dry run."""
     for step in steps:
-        with fleet.located(step.subject):
-            result = step.request(dry_run=True) if step.testable else Changed(changed=True, notes=[])
-        if result["changed"]:
+        if (result := step.attempt(dry_run=True))["changed"]:
             yield step, result
 
 
@@ -163,17 +200,29 @@ class _Planner:
         self.stored = {item["name"]: fleet.secret_settings(item) for item in client.secret_list()["secrets"]}
         self.new_secrets: set[str] = set()  # and those whose change revokes their tokens
 
-    def steps(self, wanted: fleet.Fleet, prune: bool) -> Iterator[PlannedChange]:
-        for name, shown in self.shown.items():
-            if prune and not shown["throwaway"] and all(plan.name != name for plan in wanted.agents):
-                before = fleet.plan_of(shown).settings
-                yield PlannedChange(
-                    self.owner, name, "agent", name, before, None, partial(self.client.destroy, name)
-                )
+    def revocations(self, wanted: fleet.Fleet, prune: bool) -> Iterator[PlannedChange]:
+        """An agent that is to be destroyed loses its access here, and its home only if there is no fault."""
+        emptied = [
+            plan._replace(settings=plan.settings | {"profiles": []}, entries={kind: {} for kind in _KINDS})
+            for plan in self._unlisted(wanted, prune)
+        ]
+        for plan in (*emptied, *wanted.agents):
+            if plan.name in self.shown:
+                yield from (step for step in self._agent(plan) if step.takes_away)
+
+    def other_steps(self, wanted: fleet.Fleet, prune: bool, force: bool) -> Iterator[PlannedChange]:
+        for plan in self._unlisted(wanted, prune):
+            request = partial(self.client.destroy, plan.name, force=force, keep_drafts=True)
+            yield PlannedChange(self.owner, plan.name, "agent", plan.name, plan.settings, None, request)
         for secret in wanted.secrets:
             yield from self._secret(secret)
-        for agent in wanted.agents:
-            yield from self._agent(agent)
+        for plan in wanted.agents:
+            yield from (step for step in self._agent(plan) if not step.takes_away)
+
+    def _unlisted(self, wanted: fleet.Fleet, prune: bool) -> list[AgentPlan]:
+        listed = {plan.name for plan in wanted.agents}
+        others = (shown for name, shown in self.shown.items() if prune and name not in listed)
+        return [fleet.plan_of(shown) for shown in others if not shown["throwaway"]]
 
     def _secret(self, plan: SecretPlan) -> Iterator[PlannedChange]:
         before, after = self.stored.get(plan.name), plan.settings
@@ -204,12 +253,13 @@ class _Planner:
                 extra = {"ahead": True} if kind == DENY else {"accept_exposure": plan.accept_exposure}
                 request = partial(request, **extra)
             found = PlannedChange(self.owner, plan.name, word, key, held[kind].get(key), after, request)
+            found = found._replace(takes_away=bool(now and narrowing.takes_away(now, plan, kind, key)))
             return found if after is None else self._foreseen(found, kind, request)
 
         request = partial(self.client.create, plan.name, **plan.settings)
-        yield PlannedChange(
-            self.owner, plan.name, "agent", plan.name, now and now.settings, plan.settings, request
-        )
+        before = now and now.settings
+        made = PlannedChange(self.owner, plan.name, "agent", plan.name, before, plan.settings, request)
+        yield made._replace(takes_away=before is not None and narrowing.is_less(plan.settings, before))
         for kind in OUTLETS:
             yield from (step(kind, key, None) for key in held[kind] if key not in wanted[kind])
         yield from (step(DENY, path, {}) for path in wanted[DENY] if path not in held[DENY])
@@ -223,7 +273,9 @@ class _Planner:
         ]
         yield from (step(kind, path, None) for path, kind in dropped if (path, kind) not in late)
         yield from (step(PATH, path, wanted[PATH][path]) for path in sorted(wanted[PATH], reverse=True))
-        yield from (step(kind, path, None) for path, kind in late)
+        for path, kind in late:
+            drop = step(kind, path, None)
+            yield drop._replace(takes_away=False) if any(names.inside(path, top) for top in moved) else drop
         for kind in OUTLETS:
             yield from (step(kind, key, settings) for key, settings in wanted[kind].items())
 
@@ -231,7 +283,7 @@ class _Planner:
         """A dry run sees the host as it is, not as the steps before it will leave it."""
         name = str(step.name)
         if kind == TOKEN and name in self.new_secrets:
-            return step._replace(before=None, testable=False)
+            return step._replace(before=None, testable=False, takes_away=False)
         missing = (
             name not in self.stored if kind == TOKEN else kind in (PATH, DENY) and not os.path.lexists(name)
         )

@@ -42,12 +42,14 @@ def create(ctx: Context, request: requests.Create) -> results.CreateResult:
 def destroy(ctx: Context, request: requests.Destroy) -> results.DestroyResult:
     """The agent's sessions were stopped before this handler began, even if it now refuses."""
     name = request.agent
-    found, had = ctx.find(name), copies.drafts_of(ctx.store, name)
-    going = _drafts_that_go(ctx, name, "destroy", request.force, request.keep_drafts)
+    found, may_refuse = ctx.find(name), not (request.force or request.keep_drafts)
+    going = _drafts_that_go(ctx, name, "destroy", force=False) if may_refuse else []
     lost = removal.remove(ctx, found, request_table.DESTROYED) if found and not request.dry_run else []
+    if not may_refuse:  # only now, since the agent decides how long it takes to look through a draft
+        going = _drafts_that_go(ctx, name, "destroy", request.force, keep=True)
     if not request.dry_run:
         _delete_drafts(ctx, going)
-    return {"agent": name, "changed": bool(found or had or going), "unreachable": lost}
+    return {"agent": name, "changed": bool(found or going), "unreachable": lost}
 
 
 def _drafts_that_go(ctx: Context, name: str, verb: str, force: bool, keep: bool = False) -> list[Draft]:
@@ -58,11 +60,13 @@ def _drafts_that_go(ctx: Context, name: str, verb: str, force: bool, keep: bool 
     from agentuser.copies.drafts import lifecycle  # most agents have none
 
     holding = [row for row in rows if lifecycle.has_work(ctx, row)]
-    if holding and not keep:
-        raise Error(
-            f"the draft that {name} has of {holding[0].root} holds work that was not accepted, so both stay",
-            f"see `agentuser diff -a {name}` and `agentuser accept -a {name}`, or {verb} with --force",
-        )
+    see = f"see `agentuser diff -a {name}` and `agentuser accept -a {name}`"
+    for row in holding:
+        says = f"the draft that {name} has of {row.root} holds work that was not accepted"
+        if not keep:
+            options = "--keep-drafts or --force" if verb == "destroy" else "--force"
+            raise Error(f"{says}, so both stay", f"{see}, or {verb} with {options}")
+        ctx.notice(f"{says}, so it is kept", f"{see}, or drop it: agentuser destroy {name} --force")
     return [row for row in rows if row not in holding]
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from support import snapshot
+from support.drafts import accept, draft, is_kept
 
 FIRST = """\
 [agents.ci]
@@ -130,6 +131,49 @@ def test_a_fault_at_the_end_of_the_file_stops_all_of_it(alice, host_policy, last
     assert message in result.stderr and result.stderr.startswith("agentuser: agents.toml: ")
     assert (names(alice), snapshot(alice.home)) == (["old"], before)
     assert apply(alice, f"{FIRST}[agents.last]\n")["changed"]
+
+
+def test_no_fault_keeps_access_from_being_taken_away(alice):
+    """The agent causes two of the faults. An unlisted agent keeps its home until the file is sound."""
+    alice.sh("mkdir proj/gone proj/linked out")
+    reader = '[agents.reader]\npaths = { "proj/gone" = "r", "proj/linked" = "r" }\n'
+    apply(alice, f'{reader}{FIRST}publish = ["5174:5173"]\n[agents.old]\npaths.out = "rw"')
+    alice.run(f"rmdir gone linked; ln -s {alice.home}/out linked", "-a", "ci", cwd="proj")
+    text = f'{reader}[agents.ci]\npaths.proj = "r"\nnet = ["new.example.org"]\ndeny = ["missing", "proj/src"]'
+    alice.write("agents.toml", text)
+    before = alice.json("list")
+    foretold = alice.au("apply", "agents.toml", "--prune", "--check", check=False)
+    assert alice.json("list") == before
+    result = alice.au("apply", "agents.toml", "--prune", check=False)
+    assert result.stdout == foretold.stdout
+    assert result.stdout.replace(f"{alice.home}/", "").splitlines() == [
+        "- old: grant out rw",
+        "- ci: net pypi.org",
+        "- ci: publish 5174:5173",
+        "+ ci: deny proj/src",
+        "- ci: grant docs r",
+        "~ ci: grant proj rw -> r",
+    ]
+    assert result.returncode == foretold.returncode == 1 and "nothing was changed" not in result.stderr
+    assert all(part in result.stderr for part in ("symlink", "/missing", "made 6 changes"))
+    held = {agent["name"]: agent for agent in alice.json("list")["agents"]}
+    assert held["old"]["grants"] == held["ci"]["net"] == held["ci"]["published"] == []
+    assert [grant["rights"] for grant in held["ci"]["grants"]] == ["r"]
+
+
+def test_a_draft_holds_up_neither_prune_nor_destroy_and_is_kept_unless_forced(alice, project):
+    for name in ("one", "two", "three"):
+        alice.au("create", name)
+        draft(alice, f"echo work > {name}", name)
+    assert "so both stay" in alice.au("destroy", "one", check=False).stderr
+    (note,) = apply(alice, "[agents.two]\n[agents.three]", "--prune")["notes"][-1:]
+    assert "the draft that one has" in note["message"] and sorted(names(alice)) == ["three", "two"]
+    apply(alice, "[agents.three]", "--prune", "--force")
+    assert "the draft that three has" in alice.au("destroy", "--all").stderr and names(alice) == []
+    assert [is_kept(alice, name) for name in ("one", "two", "three")] == [True, False, True]
+    assert not alice.json("destroy", "one", "--keep-drafts")["changed"]
+    accept(alice, "-a", "one")
+    assert (project / "one").read_text() == "work\n"
 
 
 def test_only_prune_destroys_other_agents_and_only_the_owners(alice, bob, root):
