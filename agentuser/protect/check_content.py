@@ -14,7 +14,7 @@ from agentuser.model import acl, guards, names, rules, targets
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.records import Guard
 from agentuser.model.rights import W
-from agentuser.protect import known_versions, set_aside
+from agentuser.protect import git_files, known_versions, set_aside
 from agentuser.protect.protection import Protection
 from agentuser.protocol.operations import InodeChange
 from agentuser.store import versions
@@ -39,10 +39,7 @@ class Case(NamedTuple):
 
     @property
     def is_gits(self) -> bool:
-        """git needs these files, so what can run nothing is left in them."""
-        name = self.node.name
-        is_setting = self.parent.kind.git_folder and name in (*repository.CONFIGS, "commondir")
-        return self.node.is_file and not self.parent.kind.protected and (is_setting or name == ".git")
+        return git_files.is_one(self.node, self.parent)
 
 
 class ContentCheck:
@@ -81,11 +78,11 @@ class ContentCheck:
         node, parties = case.node, self.parties
         if not node.is_file:
             return self._once_finished(case)
+        if case.is_gits:
+            return self._gits_while_live(case)
         if node.stat.st_uid in parties.running and not node.stat.st_size and _age(node) < _WRITE_TIME:
             self.noted.again.add(node.path)  # git is about to fill it
             return True
-        if case.is_gits:
-            return self._gits_while_live(case)
         if node.stat.st_uid not in (parties.owner.uid, *parties.agents):
             return self._disarm(case, None)
         if node.stat.st_nlink > 1:  # its other name could be used to open it again
@@ -120,26 +117,24 @@ class ContentCheck:
             return self._passes(case, content) and self._keep(case, content, lease)
 
     def _gits_while_live(self, case: Case) -> bool:
-        """git's own files are never withheld: git copies a config's mode to its next version."""
+        """See `git_files.py`."""
         node, parties, content = case.node, self.parties, self._read(case.node)
-        if self.protection.is_rewritable(node):  # git empties it for a moment at each write
-            return False if content == b"" or self._passes(case, content) else self._disarm(case, content)
-        if not {node.stat.st_uid, case.parent.stat.st_uid} <= parties.running:
+        if not self.protection.is_rewritable(
+            node, case.parent
+        ):  # not git's work: it was linked or moved here
             return self._keep_or_disarm(case, content)
-        # The repository is the agent's. git ignores a repository that another user owns, unless it is a
-        # submodule, so this config could still run as the owner.
-        if content is not None and self._passes(case, content):
-            if _age(node) >= _WRITE_TIME:
-                self._keep(case, content, None)
-            else:  # `git init` and `git clone` replace it many times
-                self.noted.again.add(node.path)
-            return True
-        if node.name not in repository.CONFIGS or parties.owner.uid == 0 or node.stat.st_nlink > 1:
+        if content == b"" or self._passes(case, content):  # git empties a file for a moment as it writes it
+            self.noted.git_files[node.path] = content or b""
+            return False
+        is_agents_alone = {node.stat.st_uid, case.parent.stat.st_uid} <= parties.running
+        if not (is_agents_alone and node.name in repository.CONFIGS) or parties.owner.uid == 0:
             return self._disarm(case, content)
+        # The owner's git has no need of this config, and yet would read it as a submodule's. It stays the
+        # agent's, since git gives a config's mode to the next version, and 0600 then still suits the agent.
         if node.stat.st_mode & 0o077:
             self.executor.by_root.now(node.fd, node.path, InodeChange(mode=node.stat.st_mode & 0o700))
             self._note_armed(case)
-        self.noted.shut[node.path] = node.stat.st_ctime_ns
+        self.noted.git_files[node.path] = b""
         return True
 
     def _keep_or_disarm(self, case: Case, content: bytes | None) -> bool:
@@ -159,8 +154,6 @@ class ContentCheck:
         def note(fd: int) -> None:
             nonlocal identity
             identity = inodes.identity(fd)
-            if case.is_gits and is_owners_repository and node.name != "config":
-                self.protection.note_made(fd)  # a mount on it would stop git's next change
 
         if not set_aside.replace_inode(
             node, parent.fd, content, target, note, lambda: lease is None or leases.is_held(lease)

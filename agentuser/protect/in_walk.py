@@ -43,7 +43,7 @@ class WalkProtection(Protection):
         if is_disarmed:
             self._result.guard_for(in_writable, node.path, guards.DISARMED)
         # A file that an agent can write in place may have changed since its content was checked.
-        is_rewritable = inode.uid not in self.parties.agents and self.is_rewritable(node)
+        is_rewritable = inode.uid not in self.parties.agents and self.is_rewritable(node, parent)
         is_open = is_rewritable and targets.holders(inode.acl, self.own.started.keys(), W)
         if not (decision.is_guarded and decision.baseline) or is_open:
             return

@@ -13,7 +13,7 @@ from agentuser.git import repository
 from agentuser.linux import inodes
 from agentuser.model import budget, guards, names, rules
 from agentuser.model.rights import W
-from agentuser.protect import known_versions, set_aside
+from agentuser.protect import git_files, known_versions, set_aside
 from agentuser.protect.known_versions import KnownVersions
 from agentuser.store import versions
 from agentuser.store.versions import KeptFile, PendingDisarm
@@ -39,9 +39,7 @@ class ProtectResult:
         self.kept: list[KeptFile] = []
         self.stuck: list[PendingDisarm] = []
         self.again: set[str] = set()  # paths that need another look at once
-        self.shut: dict[
-            str, int
-        ] = {}  # agents' git configs that only their mode withholds, with their ctimes
+        self.git_files: dict[str, bytes] = {}  # for `CheckedGitFiles`
         self.armed: list[tuple[int, str]] = []  # each time that a running agent's file had to be stopped
 
 
@@ -68,7 +66,7 @@ class Protection:
             return "mounted"
         if not node.is_folder and node.name.endswith(INERT):
             return "inert"
-        return "rewritable" if self.is_rewritable(node) else "replaceable"
+        return "rewritable" if self.is_rewritable(node, parent) else "replaceable"
 
     def _is_replaceable(self, node: Node, parent: DirState) -> bool:
         """Whether a protected inode must not be a mount point, since git or `rm -r` has to remove it."""
@@ -104,13 +102,9 @@ class Protection:
             self.note_made(node.fd)  # before an agent can write it, and so change this answer
         return is_submodule
 
-    def is_rewritable(self, node: Node) -> bool:
-        """git writes a submodule's `.git` file in place: after its clone, and at each forced checkout.
-
-        No event need follow such a write. But the file only names a git folder. Each git folder that an agent
-        can write is either guarded, or the agent's own, which git ignores unless the owner is root.
-        """
-        if node.name != ".git" or not node.is_file or node.stat.st_nlink > 1 or self.parties.owner.uid == 0:
+    def is_rewritable(self, node: Node, parent: DirState) -> bool:
+        """Whether it is one of git's own files that an agent may write in place. See `git_files.py`."""
+        if not git_files.is_one(node, parent) or node.stat.st_nlink > 1:
             return False
         return node.stat.st_uid in self.parties.running or self.was_made(node)
 

@@ -11,10 +11,11 @@ from collections import deque
 
 from agentuser.context import Context
 from agentuser.grants.trees import Trees
-from agentuser.linux import loop, opening
+from agentuser.linux import loop
 from agentuser.model import budget, guards, names
 from agentuser.model.records import Agent
 from agentuser.protect.file_events import MAX_NAMES, FileEvents
+from agentuser.protect.git_files import CheckedGitFiles
 from agentuser.protect.in_walk import WalkProtection
 from agentuser.protect.protection import ProtectConfig, ProtectResult
 from agentuser.protect.quick_check import QuickCheck
@@ -105,7 +106,7 @@ class EventReader:
         self.caught_up = 0.0  # when no folder last waited for a scan
         self.next_poll = loop.now() + _POLL
         self.armed: deque[tuple[float, int, str]] = deque()  # when, by which agent, and where
-        self.shut: dict[str, int] = {}  # see `ProtectResult`
+        self.git_files = CheckedGitFiles()
 
     def run(self) -> None:
         """Until the watcher hangs up."""
@@ -117,9 +118,9 @@ class EventReader:
             began = loop.now()
             while events.waiting and loop.now() < began + _SLICE and events.size <= MAX_NAMES:
                 events.scan()
-            reopened = self._reopened()
+            events.suspect |= self.git_files.changed()
             if events.suspect:
-                self._look(reopened)
+                self._look()
             self._check_limits()
             self._poll()
             self._pass_on()
@@ -132,7 +133,7 @@ class EventReader:
         is_polling = events.queue is None or events.unwatched
         paces = (pace for pace in (self.pace, self.owners_pace) if pace.first and self.is_wanted)
         waits = [max(pace.due(self.last_event, events.in_sequence) - loop.now(), 0) for pace in paces]
-        waits += [0] if events.waiting else [_GATHER] if events.suspect else [0.05] if self.shut else []
+        waits += [0] if events.waiting else [_GATHER] if events.suspect else self.git_files.patience()
         waits += [0.5] if is_polling else []
         ready = dict(waiting.poll(min(waits) * 1000 if waits else None))
         if events.queue in ready:
@@ -156,21 +157,9 @@ class EventReader:
         named = grants.guarded_paths(self.ctx.store, self.agent.uid, guards.NAMED)
         self.events.follow(self.roots, named)
 
-    def _reopened(self) -> set[str]:
-        """A chmod through a hard link raises no event at the first name."""
-        found = set()
-        for path, ctime in list(self.shut.items()):
-            if path in self.events.suspect or (now := opening.lstat(path)) is None:
-                del self.shut[path]
-            elif now.st_ctime_ns != ctime:
-                del self.shut[path]
-                found.add(path)
-        self.events.suspect |= found
-        return found
-
-    def _look(self, reopened: set[str]) -> None:
+    def _look(self) -> None:
         suspect, self.events.suspect = self.events.suspect, set()
-        now, counted = loop.now(), {(self.agent.uid, path) for path in reopened}
+        now, counted = loop.now(), set[tuple[int, str]]()
         for root in self.roots:
             if paths := {path for path in suspect if names.inside(path, root)}:
                 counted.update(self._check(root, paths))
@@ -199,7 +188,7 @@ class EventReader:
                 reviews.add(store, result.findings)
                 versions.keep(store, noted.kept)
         self.events.suspect |= noted.again
-        self.shut |= noted.shut
+        self.git_files.add(noted.git_files)
         for path in check.private:
             self.events.block(path)
         return noted.armed
@@ -222,9 +211,9 @@ class EventReader:
         if events.size > MAX_NAMES or is_behind:
             control.halt(self.ctx, self.agent.uid, "its grants have more folders than can be watched")
             events.give_up()
-        if sum(map(budget.weight, self.shut)) > budget.MAX_GUARDS:
+        if self.git_files.is_too_many:
             control.halt(self.ctx, self.agent.uid, "it made more git configs than can be watched")
-            self.shut.clear()
+            self.git_files = CheckedGitFiles()
 
     def _poll(self) -> None:
         now, events = loop.now(), self.events

@@ -95,18 +95,19 @@ class Inspector:
             known = known._replace(kind=known.kind._replace(secret=classify.holds_credential(content or b"")))
         until = self.config.focus.until if self.config.focus else 0.0
         born = inodes.born(node.fd)[1] / 1e9
+        treatment = self._protected.treatment(node, parent) if known.kind.protected else "mounted"
         return Particulars(
             known.kind,
             known.at,
             self._history(node, inode, known)._replace(original=parent.originals.get(node.name)),
-            self._protected.treatment(node, parent) if known.kind.protected else "mounted",
+            treatment,
             is_lock=node.is_file and not node.stat.st_size and node.name.endswith("lock"),
             is_git_lock=_is_git_lock(parent, node.name),
             is_jj_record=known.kind.in_jj and self._is_jj_record(node),
             is_new=born >= self._last_walk,
             was_renamed=node.is_file and node.stat.st_nlink == 1 and self._was_renamed(node, parent),
             is_busy=bool(until) and survey.is_in_flux(node.fd, node.stat, until),
-            must_stay=node.stat.st_nlink != 1 or node.name == ".git",
+            must_stay=node.stat.st_nlink != 1 or treatment == "rewritable",
         )
 
     def _is_jj_record(self, node: Node) -> bool:

@@ -19,6 +19,17 @@ while not os.path.exists('go'): time.sleep(0.05)
 mapped[:] = b'bad\\n'; open('gone', 'w')
 while not os.path.exists('end'): time.sleep(0.05)
 " &"""
+# The first write marks each page as dirty, so the second does not even move a ctime.
+_MAP_ALL = """python3 -c "
+import mmap, os, time
+maps = [mmap.mmap(os.open(path, os.O_RDWR), 0) for path in 'PATHS'.split()]
+for mapped in maps: mapped[0] = mapped[0]
+open('mapped', 'w')
+while not os.path.exists('go'): time.sleep(0.05)
+for mapped in maps: mapped[:] = b'[x]y'.ljust(len(mapped))
+open('gone', 'w')
+while not os.path.exists('end'): time.sleep(0.05)
+" &"""
 
 
 @pytest.fixture
@@ -84,21 +95,56 @@ def test_the_owners_content_passes_in_an_inode_that_the_agent_cannot_write(alice
     assert owner_reads(alice, tracked) == "two\n"
 
 
-def test_a_write_that_raises_no_event_does_not_reach_a_config_of_the_agents(alice, project, tracked):
+@pytest.mark.parametrize("owner", ["alice", "root"])
+def test_gits_own_files_stay_in_place_and_are_checked_though_no_event_comes(request, owner):
     """The owner's `git status` goes into a submodule, whoever owns it."""
+    user = request.getfixturevalue(owner)
+    user.sh(
+        "git init -q own; cd own; git config user.name A; git config user.email a@example.test"
+        "; git commit -q --allow-empty -m One; git config extensions.worktreeConfig true"
+    )
+    project, paths = (
+        user.home / "own",
+        "sub/.git/config .git/config.worktree side/.git .git/worktrees/side/commondir",
+    )
+    user.au("grant", project, "rwx")
+    shell = Shell(user, cwd=project)
+    shell.do("git init -q sub; git config --worktree index.sparse true; git worktree add -q side")
+    before = shell.do(f"stat -c '%i %u' {paths}")
+    await_watcher(user, project)
+    assert shell.can("echo '# A comment' >> sub/.git/config && echo >> .git/config.worktree")
+    shell.do(_MAP_ALL.replace("PATHS", paths))
+    wait_for((project / "mapped").exists)
+    await_watcher(user, project)
+    assert shell.do(f"stat -c '%i %u' {paths}") == before and before[0] == 0
+    shell.do("touch go")
+    wait_for((project / "gone").exists)
+    for path in paths.split():
+        wait_for(lambda path=path: not (owner_reads(user, path, project) or "").startswith("[x]"))
+    assert shell.can("grep -q '^.x.' sub/.git/config") == (owner != "root")
+    shell.do("touch end; wait")
+    shell.end()
+    assert all((project / f"{path}.disarmed").read_text().startswith("[x]") for path in paths.split())
+    user.au("revoke", project)
+    user.sh("rm -r own")
+
+
+def test_the_owner_may_edit_the_config_of_a_repository_that_was_the_agents(alice, project, tracked):
     shell = Shell(alice, cwd="proj")
     shell.do(
         "git init -q sub; git -C sub commit -q --allow-empty -m One; git add sub; exec 3>> sub/.git/config"
     )
-    wait_for(lambda: (project / "sub/.git/config").stat().st_uid == alice.uid)
     setting = f"[core]\\nfsmonitor = touch {alice.home}/ran\\n"
-    assert shell.can(f"printf '{setting}' >&3 && ! (echo >> sub/.git/config)")
-    alice.sh("git status -s", cwd="proj")
-    assert not (alice.home / "ran").exists()
-    shell.do("mv sub/.git/config .envrc")
-    wait_for(lambda: is_withheld(alice, ".envrc"))
+    await_watcher(alice, project)
+    assert shell.can(f"printf '{setting}' >&3")
+    wait_for(lambda: is_withheld(alice, "sub/.git/config"))
+    shell.do("cp sub/.git/config copy; mv sub/.git/config .envrc; git init -q sub")
     shell.end()
-    alice.sh(f"printf '{setting}' >> sub/.git/config; git status -s", cwd="proj")
+    alice.sh("git status -s", cwd="proj")
+    assert not (alice.home / "ran").exists() and not (project / ".envrc").exists()
+    alice.sh(f"printf '{setting}' >> sub/.git/config", cwd="proj")
+    alice.run("true")
+    alice.sh("git status -s", cwd="proj")
     assert (alice.home / "ran").exists()
 
 
