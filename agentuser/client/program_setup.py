@@ -197,6 +197,7 @@ class ProgramSetup:
                     )
                 if any(provider.hosts for provider in found):
                     routing.replace_vendors(path[-1], in_command)
+        routing.keep_to_default(self.key, in_command)
 
     def _require_helpers_keys(self) -> None:
         """A command that prints the key needs the owner's logins, so it has to run outside, as a secret's."""

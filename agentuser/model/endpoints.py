@@ -120,6 +120,18 @@ class Routing:
             if endpoint.provider and str(self.look_up(endpoint.provider)).partition("/")[0] == provider:
                 self.closed.update(set(endpoint.replaces) - named)
 
+    def keep_to_default(self, has_key: Callable[[str], object], in_command: Iterable[str]) -> None:
+        """For a program that takes any provider with a key when its default one has none."""
+        for endpoint in (one for one in self._profile.endpoints if one.falls_back):
+            provider = str(self.look_up(endpoint.provider) or "")
+            own = [key for key in self._profile.keys if key.serves(provider)]
+            held = [key for key in self._profile.keys if any(map(has_key, key.env))]
+            if provider and not any(key in held for key in own):
+                self.replace_vendors(provider, {*in_command, *(key.name for key in own)})
+                if not self.origins and any(self.closed.issuperset(key.hosts) for key in held):
+                    what = f"your default provider is {provider[:60]}, so other vendors' keys stay behind"
+                    self.wants.append(NeededAccess(what))
+
     def require(self, why: str, variables: list[str], host: str, command: str) -> None:
         """Have the run refused unless one of these variables has a key."""
         add = f"agentuser secret add {secret_name(variables[0])} --host {quote(host)} --env {variables[0]}"

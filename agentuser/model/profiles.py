@@ -26,6 +26,10 @@ class Key(NamedTuple):
     hosts: list[str]
     source: str  # the file that says where it may go
 
+    def serves(self, provider: str) -> bool:
+        """Whether it is the key of the vendor that programs' settings call so."""
+        return self.name == {"google": "gemini"}.get(provider, provider)
+
 
 class Endpoint(NamedTuple):
     """A server that the owner may have chosen for the model. A place is a variable, or FILE:SETTING."""
@@ -36,6 +40,7 @@ class Endpoint(NamedTuple):
     ] = ()  # any of these places, or PLACE=PATTERN, chooses it; without any, having a URL does
     url: Sequence[str] = ()  # the first of which every {PLACE} is set
     provider: str = ""  # in place of those two: the place that names the default one among `providers`
+    falls_back: bool = False  # the program takes another provider if that one has no key
     replaces: Sequence[str] = ()  # hosts that are closed then
     keys: Sequence[str] = ()  # the variables whose keys go to it, and then nowhere else
     passes: Sequence[str] = ()  # more variables that come along then

@@ -27,7 +27,7 @@ class Provider:
         self._what, self._has_key = f"the provider {name[:60]}", False
         self.hosts = [routing.allow(routing.expanded(url), self._what) for url in _urls(given)]
         # A provider that has a vendor's name overrides the program's own of that name.
-        same = [key for key in vendors if key.name == {"google": "gemini"}.get(name, name)]
+        same = [key for key in vendors if key.serves(name)]
         vendors_hosts = [host for key in same for host in key.hosts]
         if self.hosts and not any(_urls(given.get("models"))):
             routing.closed.update(vendors_hosts)

@@ -166,6 +166,23 @@ def test_pi_cannot_fall_back_from_a_default_provider_that_has_no_key(set_up):
     assert not set_up("pi", models | {".pi/agent/settings.json": {"defaultProvider": "corp"}}).profile.keys
 
 
+@pytest.mark.parametrize(
+    ("default", "keys", "reached"),
+    [
+        ("groq", ["GROQ_API_KEY", "ANTHROPIC_API_KEY"], set()),
+        ("openai-codex", ["ANTHROPIC_API_KEY"], set()),
+        ("google", ["ANTHROPIC_API_KEY"], {"gemini"}),  # its key may be a stored secret
+        ("google", ["GEMINI_API_KEY"], {"anthropic", "anthropic-bearer", "openai", "openrouter", "gemini"}),
+    ],
+)
+def test_pi_cannot_fall_back_from_a_built_in_provider(set_up, default, keys, reached):
+    given = {".pi/agent/settings.json": {"defaultProvider": default}} | dict.fromkeys(keys, KEY)
+    found = (setup := set_up("pi", given)).profile
+    assert any(default in want.what for want in setup.wants) != ("anthropic" in reached)
+    assert {key.name for key in found.keys} == reached
+    assert ("api.anthropic.com" in found.hosts) == ("anthropic" in reached)
+
+
 def test_another_file_that_cannot_be_read_is_named(set_up, tmp_path):
     (want,) = set_up("claude", {CLAUDE: '{"model": '}).wants
     assert f"{tmp_path}/{CLAUDE}" in want.what
