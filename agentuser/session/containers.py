@@ -2,17 +2,19 @@
 
 The engine works on a copy of the session's mounts, which no later cover reaches. A container's users are
 not the agent, so no ACL entry of the agent's keeps them from a file that is open to all. So once the engine
-has its copy, the session ends at any new cover, as it does at any revoke.
+has its copy, the session ends when something new is closed, as it does at any revoke.
 """
 
 import os
 import shutil
 import socket
+import stat
 import sys
 from contextlib import suppress
 
 from agentuser import layout
 from agentuser.errors import Error
+from agentuser.git import stand_ins
 from agentuser.grants import granting
 from agentuser.grants.checks import Target
 from agentuser.linux import descriptors, inodes
@@ -29,6 +31,7 @@ from agentuser.session.handle import SessionHandle
 from agentuser.session.live_mounts import LiveMounts
 from agentuser.session.moved_covers import CoveredFiles, closed_by_mode
 from agentuser.store import grants
+from agentuser.tree import classify
 
 # Each program, and the package that has it on Debian and Ubuntu.
 _PACKAGES = {
@@ -64,6 +67,7 @@ class EngineLink:
         self._channel, self._limits = Channel.on(handle.engine), (max_tasks, cores)
         self._copied: dict[str, Mount] = {}  # the mounts that the engine has
         self._is_copying = False
+        self._real_configs: set[str] = set()  # git configs that containers see in place of a stand-in
         self._files: CoveredFiles | None = None
         files, shim = session.files, read_small(f"{os.path.dirname(__file__)}/oci_shim.py") or b""
         files.make_folder(_FOLDER)
@@ -110,7 +114,7 @@ class EngineLink:
             self._files = CoveredFiles(self._view.plan)
         except OSError as error:
             return self._session.end(KILLED, f"its closed files cannot be kept from containers: {error}")
-        self._look_for_moves()
+        self._look()
         mounts.before_cover, mounts.before_step = self._before_cover, self._before_step
         self._copied, self._is_copying = self._view.plan.mounts, True
         self._channel.tell(self._order(), [self._listener.fileno()])
@@ -137,10 +141,20 @@ class EngineLink:
         self._session.loop.unwatch(self._channel.fileno())
         self._is_copying = False
 
+    def _look(self) -> None:
+        self._session.loop.call_in(_LOOK_EVERY, self._look)
+        self._look_for_moves()
+        for path in self._real_configs:
+            self._check_config(path)
+
+    def _check_config(self, path: str) -> None:
+        """The owner's `git config` replaces the file. That matters only if it holds a password."""
+        if classify.holds_credential(read_small(path) or b""):
+            self._session.end(KILLED, f"its containers could have read {path}, which holds a credential")
+
     def _look_for_moves(self) -> bool:
         if moved := self._files.moved() if self._files else {}:
             self._session.end(KILLED, f"{min(moved)} is closed, and was moved while it had containers")
-        self._session.loop.call_in(_LOOK_EVERY, self._look_for_moves)
         return bool(moved)
 
     def _before_step(self, step: Step) -> None:
@@ -156,14 +170,23 @@ class EngineLink:
             raise Error("its mounts changed just as its container engine was starting", "start it again")
 
     def _before_cover(self, place: int) -> None:
-        """A cover goes from every namespace when the owner replaces its file, so the inode counts too."""
+        """A cover goes from every namespace when the owner replaces its file, so the inode counts too.
+
+        Hooks are covered only to be replaced by the agent's own, and connecting to a socket takes `w`.
+        """
         path = os.readlink(descriptors.link_to(place))
         has = serving(self._copied, path)
         if has is None or (
             has.kind == COVER and (has.path != path or has.identity == inodes.identity(place))
         ):
             return
-        if path not in closed_by_mode(self._view.plan):
+        plan, mode = self._view.plan, os.fstat(place).st_mode
+        stand_in = plan.mounts[path].stand_in if path in plan.mounts else ""
+        is_harmless = stand_in.startswith(stand_ins.PRIVATE) or (stat.S_ISSOCK(mode) and not mode & 0o022)
+        if stand_in.startswith(stand_ins.LINK):
+            self._real_configs.add(path)
+            self._check_config(path)
+        elif not (is_harmless or path in closed_by_mode(plan)):
             self._session.end(
                 KILLED, f"its containers could have read {path}, which is closed or was replaced"
             )

@@ -5,7 +5,6 @@ can rename them. The cover goes along, but the next session would find the file 
 """
 
 import os
-import resource
 from contextlib import nullcontext, suppress
 
 from agentuser.grants.plan import MountPlan
@@ -25,8 +24,6 @@ class CoveredFiles:
     """Holds each file and folder that is covered inside a writable grant. Raises OSError if it cannot."""
 
     def __init__(self, plan: MountPlan) -> None:
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._held: dict[int, tuple[str, str, str]] = {}  # its path, its grant's, and where that really is
         left_out = closed_by_mode(plan)
         for path, mount in plan.mounts.items():

@@ -182,13 +182,20 @@ def test_what_is_closed_after_the_engine_has_started_ends_the_session(docker, al
     ok(shell, "docker ps")
     alice.sh("umask 077; echo >notes", cwd=project)
     alice.au("grant", "more", "r")
+    alice.sh("git config pull.rebase true; git init -q inner; git -C inner config a.b c", cwd=project)
+    alice.call("python3", "-c", "import socket; socket.socket(socket.AF_UNIX).bind('editor')", cwd=project)
     alice.au("sync")
+    wait_for(lambda: shell.can("git config pull.rebase && git -C inner config a.b"))
     ok(shell, "docker ps")
     assert shell.end()[0] == 0
     for change, says in (
         ("echo KEY=new >.env.late", ".env.late"),
         ("echo KEY=new >../saved; mv ../saved .env", ".env"),
-        ("git config remote.origin.url https://user:password@example.test/x", ".git/config"),
+        (
+            "git config a.b c; agentuser sync; echo '[http] proxy = http://me:hunter2@proxy' >>.git/config",
+            ".git/config",
+        ),
+        ("git config remote.origin.url https://user:hunter2@example.test/x", ".git/config"),
         ("agentuser deny later", "later"),
         ("agentuser revoke .", str(project)),
     ):
@@ -198,6 +205,7 @@ def test_what_is_closed_after_the_engine_has_started_ends_the_session(docker, al
         wait_for(lambda shell=shell: shell.process.poll() is not None)
         code, said = shell.end()
         assert code == 137 and says in said.partition("the session was ended")[2] and not engine_processes()
+        alice.sh("git config --remove-section http", cwd=project, check=False)
 
 
 @pytest.mark.full
