@@ -105,7 +105,8 @@ class RunCopies:
             ]
         self._guards = grants.guards(self.ctx.store, agent.uid) if self.rows else []
 
-    def finish(self, agent: Agent, seals: Callable[[], dict[str, Seal]]) -> None:
+    def finish(self, agent: Agent, seals: Callable[[], dict[str, Seal]], moved_to: list[str]) -> None:
+        """`moved_to` has the new paths of the granted folders that were renamed during the session."""
         ctx = self.ctx
         findings = reviews.findings(ctx.store, agent.uid)
         finished = []
@@ -117,11 +118,18 @@ class RunCopies:
             except (OSError, Error) as error:
                 ctx.notice(f"the draft is kept, but cannot be looked at: {ctx.explain(error).message}")
         if self.rows:
-            from agentuser.copies import checkpoints
+            from agentuser.copies import checkpoints, moved
             from agentuser.copies.store.closed import AgentAccess
             from agentuser.copies.undo import expiry
 
-            finished = checkpoints.finish(ctx, self.rows, AgentAccess([], self._guards), findings, seals)
+            new = moved.follow(ctx, moved_to, self._session) if moved_to else {}
+            finished = checkpoints.finish(
+                ctx,
+                [row._replace(root=new.get(row.root, row.root)) for row in self.rows],
+                AgentAccess([], self._guards),
+                findings,
+                lambda: {new.get(root, root): seal for root, seal in seals().items()},
+            )
             expiry.expire(ctx)
         os.close(self._attending)
         compared = [row.root for row in finished if row.after]

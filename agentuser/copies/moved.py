@@ -13,9 +13,13 @@ from agentuser.store import copies
 from agentuser.store.copies import Checkpoint
 
 
-def follow(ctx: Context, places: Sequence[str]) -> None:
-    """Give the checkpoints of a folder that now lies at or above one of these places its new path."""
-    ended = [row for row in copies.checkpoints(ctx.store) if row.ended and row.notes.get("identity")]
+def follow(ctx: Context, places: Sequence[str], ending: int | None = None) -> dict[str, str]:
+    """Give the checkpoints of a folder that now lies at or above one of these places its new path.
+
+    Of running sessions, only the one that is `ending` counts. Returns the old and the new paths.
+    """
+    known = [row for row in copies.checkpoints(ctx.store) if row.notes.get("identity")]
+    ended, moved = [row for row in known if row.ended or (ending and row.session == ending)], {}
     around = {path for place in places for path in (place, *names.ancestors(place))} if ended else set()
     now_at = {opening.identity(path): path for path in around}
     for row in ended:
@@ -24,6 +28,8 @@ def follow(ctx: Context, places: Sequence[str]) -> None:
         if new != row.root and not identity.endswith(":0") and opening.identity(row.root) != identity:
             _move(ctx, row, new)
             ctx.notice_once(f"{row.root} has moved to {new}, and its checkpoints have followed")
+            moved[row.root] = new
+    return moved
 
 
 def _move(ctx: Context, row: Checkpoint, new: str) -> None:

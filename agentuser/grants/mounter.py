@@ -72,11 +72,20 @@ class Mounter:
         self.mounts.step("unpin")
         self._is_running = True
 
-    def is_deleted(self, path: str) -> bool:
-        """Whether what the session has mounted there has lost its last name."""
-        with suppress(OSError), ExitStack() as opened:
-            return not os.fstat(_kept(opened, self.mounts.open(path))).st_nlink
-        return False
+    def relocate(self, moved: dict[str, str]) -> None:
+        """Move mounts, with all that is in them, from old paths to new. The processes in them go along."""
+        with ExitStack() as opened:
+            tops = [old for old in rules.outermost(moved) if old in self.present]
+            # In a system folder, a mount has gone along with the name that it is on.
+            parked = {old: _kept(opened, self.mounts.open(old)) for old in tops if self.mounts.has(old)}
+            for fd in parked.values():
+                self.mounts.step("park", fd)
+            for old, fd in parked.items():
+                self.mounts.step("move", fd, _kept(opened, self.mounts.place(moved[old], fd)))
+        for mount in [self._forget(path) for top in tops for path in (top, *self._below(top))]:
+            path = names.after_moves(mount.path, moved)
+            self.present[path] = mount._replace(path=path)
+            insort(self._paths, path)
 
     def _change(self, path: str, new: Mount | None, must_be_idle: bool) -> None:
         old = self.present[path]

@@ -1,6 +1,6 @@
 """Names of agents, secrets and profiles, and lexical facts about absolute paths."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from agentuser.errors import usage
 
@@ -50,6 +50,12 @@ def slug(text: str) -> str:
 def inside(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies under it."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def after_moves(path: str, moved: Mapping[str, str]) -> str:
+    """`moved` has the old and the new paths of folders."""
+    old = next((one for one in (path, *ancestors(path)) if one in moved), None)
+    return path if old is None else moved[old] + path[len(old) :]
 
 
 def parent(path: str) -> str:

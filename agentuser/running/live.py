@@ -33,6 +33,9 @@ class LiveView(Protocol):
     def when_done(self, callback: Callback) -> None:
         """Call back once no slice is left."""
 
+    def on_move(self, callback: Callback) -> None:
+        """Call back whenever a granted folder has been moved, so that `update` is due."""
+
 
 class Barrier:
     """Holds callbacks back while something is under way, without blocking the loop."""

@@ -186,6 +186,7 @@ class Launch:
                 part.close()
             self.view.close()  # answers those who were waiting for git's part
             self.view.record()
+            self.view.moves.close()
             if self.handle.confirmed:
                 sessions.mark_ended(ctx.store, record.id)
                 ctx.record(self.agent.name, "exit", {"session": record.id}, result)
@@ -198,7 +199,7 @@ class Launch:
         leftovers.name(ctx, self.agent)
         self.view.git.finish()
         try:
-            self.copies.finish(self.agent, self.recorder.seals)
+            self.copies.finish(self.agent, self.recorder.seals, self.view.moves.new_paths)
         finally:
             self.recorder.close()
         recover_all(ctx)

@@ -11,13 +11,14 @@ from agentuser.git import session_config, stand_ins
 from agentuser.grants.mounter import Mounter
 from agentuser.grants.plan import MountPlan, stale_notice
 from agentuser.linux.loop import Callback
-from agentuser.model import view
+from agentuser.model import names, view
 from agentuser.model.rights import W
 from agentuser.protocol.session import KILLED
 from agentuser.running.live import LiveSession
 from agentuser.running.mounts import Mounts
 from agentuser.session import package_store
 from agentuser.session.git_view import GitView
+from agentuser.session.moved_grants import MovedGrants
 from agentuser.session.open_checker import OpenCheckerLink
 from agentuser.session.substitutes import Substitutes
 from agentuser.store import reviews
@@ -33,12 +34,14 @@ class LiveMounts:
         self.git = GitView(session, private, self._plan_again)
         self.opens = OpenCheckerLink(session, read_all)
         self._substitutes = Substitutes(session.files)
+        self.moves = MovedGrants(session)
         self.read_all = read_all
         self._mounter: Mounter | None = None
         self._steps: Generator[None, None, None] | None = None
         self._waiting: list[Callback] = []
         self._unrecorded: set[str] | None = None  # the writable paths, while `record` is due
         self.plan = self._plan()
+        self.moves.hold(self.plan.grants)
         for path in self.plan.stale:
             session.ctx.notice(*stale_notice(session.agent.name, path))
         for path in self.plan.forbidden:
@@ -72,8 +75,15 @@ class LiveMounts:
     def update(self, keep_running: bool = False) -> list[str]:
         """Returns the paths that the session may still be using though it has lost them."""
         nested, old = self.session.record.nested, self.plan
+        moved = self.moves.follow()
+        if moved is None and not self.session.cuts:  # a cut waits for nothing
+            return []
+        moved = {} if nested else moved or {}  # a nested namespace would keep the old path
         self.plan = self._plan()
-        narrowed = [path for path in view.narrowed(old.grants, self.plan.grants) if not self._is_spent(path)]
+        before = [grant._replace(path=names.after_moves(grant.path, moved)) for grant in old.grants]
+        spent = set(filter(self.moves.is_spent, self.plan.stale)) if self._mounter else set()
+        narrowed = [path for path in view.narrowed(before, self.plan.grants) if path not in spent]
+        self.moves.hold(self.plan.grants)
         if narrowed and self.session.record.bare and self.session.cuts and not keep_running:
             self.session.loop.call_in(_BARE_PATIENCE, self._end_if_still_open)
         if self._mounter is None or old.mounts == self.plan.mounts:
@@ -84,16 +94,13 @@ class LiveMounts:
         try:
             if self._steps:
                 self._steps.close()
+            self._mounter.relocate(moved)
             self._steps = self._mounter.follow(self.plan.mounts)
             self.session.loop.call_in(0, self._work)
             busy = self._mounter.take_away(self.plan.mounts, narrowed, keep_running)
         except OSError as error:
             raise Error(f"its mounts could not be changed: {error}") from None
         return narrowed if nested else busy + self._connected(old, narrowed)
-
-    def _is_spent(self, path: str) -> bool:
-        """Whether the owner has deleted or replaced a granted path, so that its old inode is of no use."""
-        return bool(self._mounter and path in self.plan.stale and self._mounter.is_deleted(path))
 
     def _connected(self, old: MountPlan, narrowed: list[str]) -> list[str]:
         """The revoked sockets to which the session may still be connected, since that outlasts a mount."""
@@ -127,6 +134,9 @@ class LiveMounts:
             self.session.loop.call_in(0, self._work)
 
         self.git.when_ready(after_the_mounts)
+
+    def on_move(self, callback: Callback) -> None:
+        self.moves.on_move = callback
 
     def close(self) -> None:
         self._steps = None

@@ -45,6 +45,64 @@ def test_nothing_that_the_owner_does_to_files_ends_a_session(alice, project):
     assert code == 0 and "failed" not in said, said
 
 
+def test_a_granted_path_in_a_read_only_folder_may_be_renamed_replaced_or_deleted(alice, project):
+    alice.sh("mkdir one two; touch file", cwd=project)
+    alice.au("grant", project, "r")
+    for name in ("one", "two", "file"):
+        alice.au("grant", project / name, "rw")
+    shell = Shell(alice, cwd=project / "one")
+    assert shell.do("touch made; exec 3>>../file") == (0, "")
+    alice.sh("mv one other; rmdir two; echo >new; mv new file", cwd=project)
+    alice.au("sync", check=False)
+    wait_for(lambda: not shell.can("touch more"))
+    assert shell.end()[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("move", "new", "options"),
+    [
+        ("mv work/proj work/app", "work/app", ()),
+        ("mv work old", "old/proj", ("--rm",)),
+        ("mv work/proj v1; mkdir work/proj; mv v1 work/proj", "work/proj/v1", ()),
+    ],
+)
+def test_a_session_goes_along_when_its_folder_is_moved(alice, project, move, new, options):
+    alice.sh("mkdir work; mv proj work; cd work/proj; echo KEY=1 >.env; mkdir private; echo no >private/f")
+    old, new = alice.home / "work/proj", alice.home / new
+    if not options:
+        alice.au("grant", old, "rwx")
+        alice.au("deny", old / "private")
+    shell = Shell(alice, *options, cwd=old)
+    assert shell.do("echo before >before; exec 3>log") == (0, "")
+    await_watcher(alice, old)
+    alice.sh(move)
+    assert shell.can("echo evil >.envrc")
+    wait_for(lambda: shell.do("/bin/pwd") == (0, f"{new}\n"))
+    wait_for(lambda: alice.call("cat", new / ".envrc", check=False).returncode)
+    assert shell.can("! grep KEY .env && ! rm .env && echo after >&3 && echo more >>README.md")
+    assert shell.can("cat private/f") == bool(options)
+    wait_for(lambda: shell.can("git config a.b c && git add before && git commit -qm Moved"))
+    code, said = shell.end()
+    assert code == 0 and f"has moved to {new}, and its grant has followed" in said, said
+    assert (new / "log").stat().st_uid == alice.uid and (new / ".envrc.disarmed").exists()
+    alice.au("undo", cwd=new)
+    assert not (new / "before").exists() and "more" not in (new / "README.md").read_text()
+    assert (new / ".env").read_text() == "KEY=1\n" and has_acl(new) != bool(options)
+
+
+def test_a_grant_does_not_follow_its_folder_into_a_denied_one(alice, project):
+    alice.sh("mkdir -p other/private")
+    alice.au("grant", "other", "r")
+    alice.au("deny", "other/private")
+    alice.au("grant", project, "rw")
+    shell = Shell(alice, cwd=project)
+    assert shell.can("cat README.md")
+    alice.sh("mv proj other/private")
+    wait_for(lambda: shell.process.poll() is not None)
+    assert f"still using {project}" in shell.end()[1]
+    assert alice.run("cat other/private/proj/README.md", check=False).returncode
+
+
 def test_a_cover_does_not_stay_on_a_file_that_is_opened_and_renamed(alice, project):
     alice.au("grant", project, "rw")
     shell = Shell(alice, cwd=project)
