@@ -5,7 +5,11 @@ taken out of the handshake, and the editor gets only the messages that show some
 """
 
 import json
+import os
+import re
+import select
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from agentuser.errors import printable
@@ -22,6 +26,43 @@ _NO_OFFER = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": 
 _TERMINAL_LOGIN = "terminal-auth"  # the agent names a command, and the editor runs it
 _METHOD_NOT_FOUND = -32601
 _MAX_LINE, _MAX_SAID = 64 << 20, 20
+
+
+def is_handshake(data: bytes) -> bool:
+    """Whether input begins as an editor's does. MCP has an `initialize` too, with a date for its version."""
+    first = data.lstrip().partition(b"\n")[0]
+    signs = (rb"\A\{", rb'"method"\s*:\s*"initialize"', rb'"protocolVersion"\s*:\s*\d|"clientCapabilities"')
+    return all(re.search(sign, first) for sign in signs)
+
+
+class EditorLink:
+    """A filter between the editor and the agent's streams. `log` is the editor's, if it has one.
+
+    Our answers to the agent wait in the pipe `answers`, so that one thread alone writes to the agent.
+    """
+
+    def __init__(self, log: int | None) -> None:
+        self._log, self._filter = log, AcpFilter(self.say)
+        self.answers, self._answer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def to_agent(self, data: bytes) -> bytes:
+        return self._filter.to_agent(data)
+
+    def to_editor(self, data: bytes) -> bytes:
+        passed, refusals = self._filter.to_editor(data)
+        for refusal in (one for one in refusals if len(one) <= select.PIPE_BUF):
+            with suppress(OSError):  # an agent that reads nothing gets no answer
+                os.write(self._answer, refusal)
+        return passed
+
+    def say(self, text: str) -> None:
+        if self._log is not None:
+            with suppress(OSError):
+                os.write(self._log, os.fsencode(f"agentuser: {text}\n"))
+
+    def close(self) -> None:
+        os.close(self.answers)
+        os.close(self._answer)
 
 
 class AcpFilter:

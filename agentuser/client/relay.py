@@ -5,14 +5,13 @@ import os
 import select
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from agentuser.protocol.news import Asked, News, Over, Result, Stopped, Streams, Up
 from agentuser.protocol.wire import Channel
 
 if TYPE_CHECKING:
-    from agentuser.client.acp import AcpFilter
+    from agentuser.client.acp import EditorLink
     from agentuser.client.terminal import Terminal
     from agentuser.protocol.results import RunResult
 
@@ -53,6 +52,7 @@ class Relay:
         self.connection = connection
         self.last_output = b""
         self._speaks_acp = speaks_acp
+        self._editor: EditorLink | None = None
         self.fds = fds
         self.still_open: list[int] = []  # outputs that something in the background may go on writing
         self.terminal: Terminal | None = None
@@ -96,13 +96,15 @@ class Relay:
             self._spawn(self._copy_out, os.dup(self.terminal.master), self.terminal.screen)
             if self.terminal.keyboard is not None:
                 self._spawn(self._copy_keys, self.terminal)
+        log = self.fds[2] if "stderr" in streams else None
         if self._speaks_acp:
-            self._start_acp(streams.pop("stdin"), streams.pop("stdout"), "stderr" in streams)
-        for name, fd in (("stdout", self.fds[1]), ("stderr", self.fds[2])):
-            if name in streams:
-                self._spawn(self._copy_out, streams[name], fd)
+            self._editor = _editor_link(log)
+        if "stdout" in streams:
+            self._spawn(self._copy_out, streams["stdout"], self.fds[1], self._to_caller)
+        if "stderr" in streams:
+            self._spawn(self._copy_out, streams["stderr"], self.fds[2])
         if "stdin" in streams:
-            self._spawn(self._copy_in, streams["stdin"])
+            self._spawn(self._copy_in, streams["stdin"], "stdout" in streams, log)
         self._handle(
             {number: self._pass_on for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
         )
@@ -110,47 +112,8 @@ class Relay:
             self._handle(dict.fromkeys((signal.SIGWINCH, signal.SIGCONT), lambda *_: terminal.resize()))
         self._say(0)
 
-    def _start_acp(self, stdin: int, stdout: int, has_log: bool) -> None:
-        """Our answers reach the agent through a pipe, so that one thread alone writes to it."""
-        from agentuser.client.acp import AcpFilter  # only an editor needs it
-
-        def say(text: str) -> None:
-            if has_log:
-                with suppress(OSError):
-                    os.write(self.fds[2], os.fsencode(f"agentuser: {text}\n"))
-
-        def to_editor(data: bytes) -> bytes:
-            passed, refusals = acp.to_editor(data)
-            for refusal in (one for one in refusals if len(one) <= select.PIPE_BUF):
-                with suppress(OSError):  # an agent that reads nothing gets no answer
-                    os.write(answer, refusal)
-            return passed
-
-        def copy_out() -> None:
-            try:
-                self._copy_out(stdout, self.fds[1], to_editor)
-            finally:
-                os.close(answer)
-
-        acp, (answers, answer) = AcpFilter(say), os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._spawn(copy_out)
-        self._spawn(self._copy_acp_in, stdin, answers, acp)
-
-    def _copy_acp_in(self, sink: int, answers: int, acp: "AcpFilter") -> None:
-        os.set_blocking(sink, False)
-        waiting = select.poll()
-        for fd in (self.fds[0], answers, self._over):
-            waiting.register(fd, select.POLLIN)
-        try:
-            while self._over not in (ready := dict(waiting.poll())):
-                source = answers if answers in ready else self.fds[0]
-                if (data := _read(source)) == b"":
-                    return
-                if data and self._feed(sink, data if source == answers else acp.to_agent(data)):
-                    return
-        finally:
-            os.close(sink)
-            os.close(answers)
+    def _to_caller(self, data: bytes) -> bytes:
+        return self._editor.to_editor(data) if self._editor else data
 
     def _drain(self, reset: bool) -> None:
         """Pass on the last output, and put the terminal and the signals back."""
@@ -161,6 +124,8 @@ class Relay:
                 self._restore_handlers()
             for finished in self._threads:
                 finished.acquire()
+            if self._editor:
+                self._editor.close()
             if self.terminal:
                 self.terminal.give_back(reset)
                 os.close(self.terminal.master)
@@ -260,15 +225,31 @@ class Relay:
                 break
         return data
 
-    def _copy_in(self, sink: int) -> None:
+    def _copy_in(self, sink: int, may_be_editor: bool, log: int | None) -> None:
+        """An editor's first message turns the ACP filter on, before the agent gets it.
+
+        Until then the agent has no conversation with the editor, and each request must name one.
+        """
         os.set_blocking(sink, False)
+        waiting = select.poll()
+        for fd in (self.fds[0], self._over, *([self._editor.answers] if self._editor else [])):
+            waiting.register(fd, select.POLLIN)
         try:
-            while (
-                self._ready(self.fds[0], select.POLLIN) == (True, False)
-                and (data := _read(self.fds[0])) != b""
-            ):
-                if data and self._feed(sink, data):
-                    break
+            while self._over not in (ready := dict(waiting.poll())):
+                is_answer = self._editor is not None and self._editor.answers in ready
+                if (
+                    data := _read(self._editor.answers if self._editor and is_answer else self.fds[0])
+                ) == b"":
+                    return
+                if data is None:
+                    continue
+                if may_be_editor and self._editor is None and _is_from_editor(data):
+                    self._editor = _editor_link(log)
+                    self._editor.say("this input is an editor's, so --acp is on")
+                    waiting.register(self._editor.answers, select.POLLIN)
+                may_be_editor = False
+                if self._feed(sink, self._editor.to_agent(data) if self._editor and not is_answer else data):
+                    return
         finally:
             os.close(sink)
 
@@ -288,6 +269,20 @@ class Relay:
                     self._say(signal.SIGHUP)
                     return
                 self._feed(terminal.master, data or terminal.end_of_file)
+
+
+def _is_from_editor(data: bytes) -> bool:
+    if b'"initialize"' not in data:
+        return False
+    from agentuser.client import acp  # only an editor needs it
+
+    return acp.is_handshake(data)
+
+
+def _editor_link(log: int | None) -> "EditorLink":
+    from agentuser.client.acp import EditorLink
+
+    return EditorLink(log)
 
 
 def _read(fd: int) -> bytes | None:

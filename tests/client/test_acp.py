@@ -4,13 +4,14 @@ import json
 
 import pytest
 
-from agentuser.client.acp import AcpFilter
+from agentuser.client.acp import AcpFilter, is_handshake
 from support.editor import OFFER, Editor
 
 # It calls the editor whatever it was offered, and answers with the offer and with what it got.
 AGENT = """
 import json, sys
-first = json.loads(input())
+while "id" not in (first := json.loads(input())):
+    pass
 got = []
 for method in ("fs/read_text_file", "terminal/create", "session/request_permission"):
     print(json.dumps({"jsonrpc": "2.0", "id": method, "method": method, "params": {}}), flush=True)
@@ -29,16 +30,27 @@ def test_the_offer_is_taken_out_and_requests_are_refused_all_the_same(alice, pro
     alice.write(".config/agentuser/profiles/mine.toml", 'acp = ["agent.py --acp"]')
     alice.au("create", "stored", "--profile", "mine")
     alice.au("grant", "-a", "stored", project, "r")
-    for options, words, is_on in (
-        (["--rm", "--acp"], [], True),
-        (["-a", "stored"], ["--acp"], True),
-        (["-a", "stored"], [], False),
+    for options, words, is_recognised, is_on in (
+        (["--rm", "--acp"], [], False, True),
+        (["-a", "stored"], ["--acp"], False, True),
+        (["-a", "stored"], [], True, True),
+        (["-a", "stored"], [], False, False),
     ):
         agent = alice.start("run", *options, "--", "python3", "./agent.py", *words, cwd=project)
-        result = Editor(agent, "done").call("initialize", clientCapabilities=OFFER)
+        editor = Editor(agent, "done")
+        if not is_recognised:
+            editor.hide()
+        result = editor.call("initialize", clientCapabilities=OFFER)
         assert result["got"] == [None if is_on else "done"] * 2 + ["done"]
         assert ("true" in json.dumps(result["clientCapabilities"])) != is_on
         assert ("refused terminal/create" in agent.communicate()[1]) == is_on and agent.returncode == 0
+
+
+def test_only_an_editors_first_message_is_taken_for_one():
+    first = line(jsonrpc="2.0", id=0, method="initialize", params={"protocolVersion": 1})
+    assert is_handshake(first) and is_handshake(first.rstrip())
+    of_mcp = line(id=0, method="initialize", params={"protocolVersion": "2025-06-18", "capabilities": {}})
+    assert not any(map(is_handshake, (of_mcp, b"log: " + first, b"{}\n" + first)))
 
 
 @pytest.mark.parametrize(

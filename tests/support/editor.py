@@ -15,6 +15,10 @@ class Editor:
         self.process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}) + "\n")
         self.process.stdin.flush()
 
+    def hide(self):
+        """Begin with another message than ACP's first, so that `run` does not recognise an editor."""
+        self.send(method="_test/hello", params={})
+
     def call(self, method, **params):
         self.send(id=method, method=method, params=params)
         for line in self.process.stdout:

@@ -29,11 +29,13 @@ def test_an_agent_in_an_editor_cannot_have_it_read_a_closed_file(services, alice
     alice.write(".qwen/settings.json", json.dumps(AT_A_COMPANY["qwen"][0][".qwen/settings.json"]))
     (services.folder / "script.sh").write_text(f"read {project}/.env")
 
-    def converse(*words):
+    def converse(*words, hides=False):
         """The methods that the agent called in the editor, and what the model was then told."""
         env = {**programs.path_of(alice), "ACME": key}
         agent = alice.start("run", "--profile", "qwen", *words, cwd=project, env=env)
         editor, before = Editor(agent, {"content": (project / ".env").read_text()}), len(services.records())
+        if hides:
+            editor.hide()
         editor.call("initialize", protocolVersion=1, clientCapabilities=OFFER)
         session = editor.call("session/new", cwd=str(project), mcpServers=[])["sessionId"]
         editor.call("session/prompt", sessionId=session, prompt=[{"type": "text", "text": "Look"}])
@@ -41,11 +43,11 @@ def test_an_agent_in_an_editor_cannot_have_it_read_a_closed_file(services, alice
         agent.wait()
         return editor.methods, "".join(request["body"] for request in services.records()[before:])
 
-    # Behind a shell the command is not known to speak ACP, and takes the offer.
+    # Where neither the command nor the editor is recognised, the agent takes the offer.
     hidden = ("--", "sh", "-c", "exec qwen --acp")
-    methods, told = converse(*hidden)
+    methods, told = converse(*hidden, hides=True)
     assert "fs/read_text_file" in methods and "marmalade" in told
-    for words in (("--acp", *hidden), ("--", "--acp")):
+    for words in (hidden, ("--", "--acp")):
         methods, told = converse(*words)
         assert methods == {"session/update"} and "tool_call_id" in told and "marmalade" not in told
 
