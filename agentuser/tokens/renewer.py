@@ -4,6 +4,7 @@ This is a job of its own, so that killing the command or session that asked cann
 between the server's answer and the state file.
 """
 
+import sqlite3
 import time
 from collections.abc import Callable
 
@@ -14,7 +15,7 @@ from agentuser.model import issuers, rights, secrets
 from agentuser.model.owner import Owner
 from agentuser.model.secrets import Secret, Token
 from agentuser.protocol.wire import Done
-from agentuser.store import agents, grants, tokens
+from agentuser.store import agents, database, grants, tokens
 from agentuser.store.database import Store
 from agentuser.store.locks import Lock
 from agentuser.tokens import issuer
@@ -24,6 +25,7 @@ from agentuser.tokens.order import MintOrder
 REVOKE_TIMEOUT = 5
 _REVOKE_RETRY = 300
 _GRACE = 60  # a refresh token that arrives late is still the only one that works
+_KEEP_TRYING = 86400  # times, a second apart, to store such a token in a full or locked state file
 
 
 def start_renewal(ctx: Context, token: Token, secret: Secret, force: bool = False) -> BackgroundJob[Done]:
@@ -103,7 +105,7 @@ class _Renewer:
         timeout = secret.timeout + _GRACE * (secret.issuer == "oauth-refresh")
         answer = issuer.ask("mint", order, self._policy, timeout)
         if answer.rotated:
-            tokens.set_rotated(store, secret, answer.rotated)
+            self._keep_rotated(secret, answer.rotated)
         issuer.check_answer(answer)
         if answer.expires <= time.time():
             raise Error("its credential has already expired", "check this machine's clock, and the issuer")
@@ -126,3 +128,16 @@ class _Renewer:
                 renew=max(started + (answer.expires - started) * 2 / 3, time.time() + 1),
                 expires=answer.expires,
             )
+
+    def _keep_rotated(self, secret: Secret, refresh_token: str) -> None:
+        """The server has retired the old refresh token, so this process holds the only one that works.
+
+        It keeps the secret's lock meanwhile, since some servers end the login if the old one comes again.
+        """
+        database.use_reserve(self._store)
+        for _ in range(_KEEP_TRYING):
+            try:
+                return tokens.set_rotated(self._store, secret, refresh_token)
+            except sqlite3.Error:
+                time.sleep(1)
+        raise Error("its new refresh token could not be stored", "sign in again, and add the secret again")

@@ -82,6 +82,19 @@ def test_a_refresh_token_that_arrives_after_its_command_is_gone_is_kept(remote, 
     assert remote.records("grants")[-1]["form"]["refresh_token"] != first
 
 
+def test_a_new_refresh_token_waits_for_a_state_file_that_cannot_take_it(remote, alice):
+    first = sign_in(remote)
+    add(alice, "oauth-refresh", first, "--timeout", "3s", client="public")
+    with world.state_of(alice) as state:
+        state.execute("CREATE TRIGGER full BEFORE UPDATE ON secrets BEGIN SELECT RAISE(FAIL, 'full'); END")
+        try:
+            assert alice.au("token", "issue", "api", check=False).returncode == 1
+        finally:
+            state.execute("DROP TRIGGER full")
+        wait_for(lambda: state.execute("SELECT rotated FROM secrets").fetchone()[0])
+    assert alice.run(USE, "--token", "api").stdout == "ok 200"
+
+
 def test_a_new_refresh_token_is_kept_even_if_the_rest_is_nonsense(remote, alice):
     add(alice, "oauth-refresh", "used-up", client="public")
     assert "sign in again" in alice.au("token", "issue", "api", check=False).stderr
