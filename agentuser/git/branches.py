@@ -22,11 +22,23 @@ _LOCKED = ("index", "HEAD", "reftable/tables.list", "refs/agent/*", "refs/*/agen
 _UNDER_WAY = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 
 
-def create(top: str, branch: str, is_sha256: bool) -> None:
-    """Make an empty repository in a folder, with no hooks and with git's default config."""
+def create(top: str, branch: str, is_sha256: bool, shallow: Sequence[str]) -> None:
+    """Make an empty repository in a folder, with no hooks and with git's default config.
+
+    For a shallow clone, `shallow` has the commits whose parents it will lack.
+    """
     options = ("--quiet", "--template=", f"--object-format={'sha256' if is_sha256 else 'sha1'}")
     if Repository(f"{top}/.git").ask("init", *options, f"--initial-branch={branch}") is None:
         raise Error(f"git cannot make a repository in {top}")
+    if shallow:
+        fd = files.open_exact(f"{top}/.git")
+        try:
+            with open(
+                os.open("shallow", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=fd), "w"
+            ) as file:
+                file.write(lines(shallow))
+        finally:
+            os.close(fd)
 
 
 class Branches(Objects):

@@ -185,6 +185,17 @@ def test_a_repository_that_the_agent_started_comes_by_name_without_its_config(al
     assert not (project / "junk/.git").exists() and not is_kept(alice)
 
 
+def test_a_shallow_clone_that_the_agent_made_arrives_with_its_commits(alice, project):
+    git(alice, "commit -q --allow-empty -m second")
+    draft(alice, "git clone -q --depth 1 file://$PWD lib; git -C lib commit -q --allow-empty -m third")
+    accept(alice, ".", "lib/.git")
+    assert (
+        git(alice, "-C lib log --format=%s; git -C lib fsck --strict; git -C lib status -s")
+        == "third\nsecond\n"
+    )
+    assert not is_kept(alice)
+
+
 def test_a_push_to_a_bare_repository_in_the_draft_arrives_with_its_objects(alice, project):
     alice.sh("git clone -q --bare . mirror.git", cwd=project)
     draft(alice, "git push -q mirror.git $(git commit-tree -p HEAD -m pushed HEAD^{tree}):main")

@@ -170,7 +170,7 @@ class Arrival:
         top, branch = absolute(target.root, source.top), source.branch.removeprefix(_HEADS) or "main"
         if (found := opening.lstat(f"{top}/.git")) and not stat.S_ISDIR(found.st_mode):
             raise Error("you have something else in the place of their git folder")
-        branches.create(top, branch, any(map(objects.is_sha256, self.wanted.values())))
+        branches.create(top, branch, any(map(objects.is_sha256, self.wanted.values())), source.shallow)
         source.notes["branch"] = _HEADS + branch
         self.owners = Branches(repository.Repository(f"{top}/.git"))
         return self.owners

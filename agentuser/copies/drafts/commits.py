@@ -18,6 +18,7 @@ _FETCHED = ("refs/remotes/", "refs/prefetch/")  # a fetch makes these again
 _AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autostash")
 _ANNEX = "annex/objects"
 _MAX_REFS = 5000
+_MAX_SHALLOW = 1 << 20  # bytes
 
 
 class RepositoryNotes(TypedDict):
@@ -45,7 +46,10 @@ class DraftRepository:
         self.refs: dict[str, str] = {}
         self.branch = began_on = ""  # the one that the agent is on, and the one that it began on
         self.fetched: list[str] = []  # the objects of its remote-tracking branches
+        self.shallow: list[str] = []  # in a new shallow clone, the commits whose parents it lacks
         try:
+            if self.is_new:
+                self.shallow = list(filter(is_object, _text(now, join(git, "shallow"), _MAX_SHALLOW).split()))
             began_on, self.start, _ = _read(base, git)
             self.branch, self.refs, self.fetched = _read(now, git)
         except ValueError as error:
