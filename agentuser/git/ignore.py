@@ -14,6 +14,11 @@ _UNREAD = ("\\", "[^", "[:")  # fnmatch and git read these differently
 _MAX_PATTERN = 256
 
 
+def literal(path: str) -> str:
+    """The pattern that matches this path alone."""
+    return "".join("\\" + char if char in "\\*?[ " else char for char in path)
+
+
 def names_folder(sources: Iterable[tuple[str, bytes]]) -> bool:
     """Each source is the folder's path from where an ignore file applies, and that file. The later one wins.
 

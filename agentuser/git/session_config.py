@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from agentuser import layout
 from agentuser.git import config_format, setting_rules
 from agentuser.git.config_format import Settings
+from agentuser.git.ignore import literal
 from agentuser.model import guards, names, view
 from agentuser.model.records import Guard
 from agentuser.model.view import COVER, Mount
@@ -44,7 +45,7 @@ def ignore(files: SessionFiles, mounts: dict[str, Mount], found: list[Guard]) ->
     for path, mount in mounts.items():
         if mount.kind == COVER and "\n" not in path and (outer := view.enclosing(mounts, path)):
             top = next((above for above in names.ancestors(path) if above in tops), outer.path)
-            lines.append(_literal(path[len(top) :]) + "\n")
+            lines.append(literal(path[len(top) :]) + "\n")
     files.write_part("gitignore", "closed", "".join(lines))
 
 
@@ -63,13 +64,9 @@ def keep_unchanged(files: SessionFiles, tracked: Mapping[str, Sequence[str]]) ->
             lines = (f"{_pattern(path)} filter=agentuser-closed\n" for path in paths if "\n" not in path)
             files.write(f"{name}.attributes", os.fsencode(files.text_of("gitattributes") + "".join(lines)))
         files.write(name, os.fsencode(config_format.render(settings)))
-        sections[f"includeif.gitdir:{_literal(folder)}.path"] = [f"{files.inside}/{name}"]
+        sections[f"includeif.gitdir:{literal(folder)}.path"] = [f"{files.inside}/{name}"]
     files.write_part("gitconfig", "tracked", config_format.render(sections))
 
 
-def _literal(path: str) -> str:
-    return "".join("\\" + char if char in "\\*?[ " else char for char in path)
-
-
 def _pattern(path: str) -> str:
-    return '"' + _literal(path).replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return '"' + literal(path).replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -38,6 +38,10 @@ DISARMED = "disarmed"
 INNER = "inner"  # a grant or deny inside another: when the owner replaces it, its mount must be made anew
 
 SUBSTITUTE_SUFFIX = ".agent"
+# What a closed dotenv file reads as, if it has no substitute.
+DOTENV_COMMENT = (
+    b"# closed by agentuser: the owner can give you other values in a file NAME.agent beside this one\n"
+)
 
 CHECKED_BY_CONTENT = frozenset({WATCHED, REWRITABLE})
 # No session's view depends on these:

@@ -18,9 +18,6 @@ from agentuser.running.files import SessionFiles
 OWNERS = "owners:"
 
 _COMMENT_FILE = "closed.env"
-_COMMENT = (
-    b"# closed by agentuser: the owner can give you other values in a file NAME.agent beside this one\n"
-)
 _MAX_INCLUDES = 20
 
 
@@ -42,7 +39,7 @@ class Substitutes:
             elif mount.stand_in:
                 continue
             elif (guards.DOTENV, path) in found:
-                shown = self._write(_COMMENT_FILE, lambda: _COMMENT)
+                shown = self._write(_COMMENT_FILE, lambda: guards.DOTENV_COMMENT)
             elif (guards.NAMED, path) in found and len(self._written) <= _MAX_INCLUDES:
                 name = f"included-{zlib.crc32(os.fsencode(path + identity)):x}"
                 shown = self._write(name, functools.partial(_without_credentials, path))

@@ -23,7 +23,7 @@ def test_a_draft_is_the_agents_own_copy_without_closed_files(alice, project):
     script = """pwd; cat node_modules/a test.key; ls -A; find . ! -user "$USER"
         git status -s; git remote get-url origin"""
     assert draft(alice, script).stdout.split() == [
-        *(str(project), "dep", "fake", ".git", "README.md", "node_modules", "src", "test.key"),
+        *(str(project), "dep", "fake", ".env", ".git", "README.md", "node_modules", "src", "test.key"),
         *("??", "node_modules/", "https://example.test/x"),
     ]
     assert b"TOPSECRET" not in stored(alice, "drafts")
@@ -35,6 +35,24 @@ def test_a_draft_is_the_agents_own_copy_without_closed_files(alice, project):
     assert relative(accept(alice)["accepted"], project) == {"one", "src", "src/main.py"}
     assert (project / ".env").exists() and (project / "test.key").read_text() == "TOPSECRET\n"
     assert git(alice, "log -1 --format=%s") == "key\n"
+
+
+def test_a_draft_has_stand_ins_for_closed_files_and_none_of_them_is_work(alice, project):
+    alice.sh(
+        """git init -q --template= lib; git -C lib commit -q --allow-empty -m lib; echo /lib > .gitignore
+        echo TOPSECRET | tee .env 'lib/[a] b.key' lib/.env > other.key; echo KEY=test > .env.agent
+        echo fake > 'lib/[a] b.key.agent'; git add .env.agent .gitignore; git commit -qm test""",
+        cwd=project,
+    )
+    script = """cat .env lib/*.key; cut -c-8 lib/.env; test ! -e other.key
+        git -C lib ls-files -o --exclude-standard
+        echo 1 > one; git add -A; git commit -qm one; git clean -qfx"""
+    assert draft(alice, script).stdout == "KEY=test\nfake\n# closed\n[a] b.key.agent\n"
+    assert b"TOPSECRET" not in stored(alice, "drafts")
+    assert relative(accept(alice)["accepted"], project) == {"one"} and not is_kept(alice)
+    assert (project / ".env").read_text() == "TOPSECRET\n" and ".env" not in (
+        project / ".git/info/exclude"
+    ).read_text()
 
 
 def test_files_are_merged_three_ways_and_a_conflict_stays_in_the_draft(alice, project):

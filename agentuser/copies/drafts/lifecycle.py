@@ -51,6 +51,7 @@ class DraftNotes(TypedDict):
 
     limits: dict[str, int]  # the agent's rights at paths in it, where they are not the same all over
     not_copied: list[str]  # the project's paths that it lacks
+    stand_ins: list[str]  # those of them in whose place it has another file
     outside: list[str]  # the git folders outside the project of which it has a copy
     fingerprint: str  # of the project's refs at the start
     repositories: dict[str, RepositoryNotes]  # by their git folders, once `accept` has looked at them
@@ -65,7 +66,7 @@ class DraftNotes(TypedDict):
 def notes_of(row: Draft) -> DraftNotes:
     notes = DraftNotes(
         limits={}, not_copied=[], outside=[], fingerprint="", repositories={}, taken=[], merges={},
-        in_git=0, accepts={}, accepted_at=0, undos={},
+        stand_ins=[], in_git=0, accepts={}, accepted_at=0, undos={},
     )  # fmt: skip
     notes.update(json.loads(row.notes))
     return notes
@@ -164,7 +165,10 @@ class OpenDraft:
 
     def changes(self) -> Iterator[PathChange]:
         """The changes to files. Those in a `.git` are left out: what matters there comes as refs."""
+        stand_ins = set(self.notes["stand_ins"])
         for change in compare.changes(self.base, self.now):
+            if change.new is None and change.path in stand_ins:  # as after `git clean -x`
+                continue
             if not repository.is_dot_git(change.path) and not (change.old and not change.old.mode):
                 yield change
 

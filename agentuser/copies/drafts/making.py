@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from agentuser import layout
 from agentuser.context import Context
-from agentuser.copies.drafts import commits, lifecycle
+from agentuser.copies.drafts import commits, lifecycle, stand_ins
 from agentuser.copies.drafts.copier import Copier, room_taken
 from agentuser.copies.drafts.lifecycle import OpenDraft
 from agentuser.copies.store.closed import AgentAccess, ClosedFiles
@@ -30,6 +30,7 @@ from agentuser.model import filesystems, names, rights, rules, units
 from agentuser.store import copies
 from agentuser.store.copies import Draft
 from agentuser.store.places import DRAFT_BOX, DRAFT_TREE
+from agentuser.tree import name_lists
 
 _MAX_STORED = 100 << 20  # a larger file has no second copy to merge against
 _MAX_NOT_COPIED = 2000
@@ -87,6 +88,11 @@ class _DraftMaker:
         base = self._scan(known)
         linked = [top for top, git in commits.gitfiles(root, base) if top and not names.inside(git, root)]
         if sum(map(self._copy_git_folder, linked)):
+            base = self._scan(base)
+        with Writer(self._tree, self._row.shelf, ProgressMeter(self._ctx.progress)) as writer:
+            closed, lists = set(not_copied[:_MAX_NOT_COPIED]) - denied, name_lists.classifier(self._ctx).lists
+            notes["stand_ins"] = stand_ins.add(writer, root, base, closed, lists)
+        if notes["stand_ins"]:
             base = self._scan(base)
         base.save(self._storage)
         notes["limits"] = limits | {
