@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support import CHECKOUT
+from support import CHECKOUT, manual
 
 OTHERS = r"(?:(?:un)?cover|(?:un)?guard|(?:dis)?arm|withhold)(?:s|ed|ing)?|denie[ds]|withheld"
 # Code, flags, file names and the C library's own text keep their spelling.
@@ -44,3 +44,9 @@ def test_messages_use_no_other_word():
     found = [(path.name, line, text) for path in sources for line, text in messages(path)]
     assert len(found) > 1000
     assert [one for one in found if other_words(one[2])] == []
+
+
+def test_the_manual_uses_no_other_word():
+    pages = [*manual.PAGES, *(CHECKOUT / "ansible_collections").rglob("*.md")]
+    assert len(pages) > 20
+    assert {page.name: found for page in pages if (found := other_words(page.read_text()))} == {}
