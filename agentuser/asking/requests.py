@@ -85,7 +85,7 @@ def _describe(ctx: Context, ask: Ask, session: SessionRecord, agent: Agent) -> R
     exposes, obstacle = "", None
     try:
         if ask.rights:
-            exposes = _what_opens(_check_path(ctx, ask, session, agent).path, ask)
+            exposes = _what_opens(_check_path(ctx, ask, session).path, ask)
         else:
             exposes = _what_leaves(ctx, agent, _check_host(ctx, ask, agent))
     except Error as error:
@@ -126,7 +126,7 @@ def _check_host(ctx: Context, ask: Ask, agent: Agent) -> hosts.Rule:
     return rule
 
 
-def _check_path(ctx: Context, ask: Ask, session: SessionRecord, agent: Agent) -> Target:
+def _check_path(ctx: Context, ask: Ask, session: SessionRecord) -> Target:
     def refuse(reason: str) -> Error:
         return Error(f"cannot approve {ask.target}: {reason}")
 
@@ -169,7 +169,7 @@ def _give_path(
     ctx: Context, ask: Ask, session: SessionRecord, agent: Agent, request: requests.Approve
 ) -> None:
     """It takes nothing away: the agent keeps the rights, and the grant the options, that were there."""
-    target = _check_path(ctx, ask, session, agent)
+    target = _check_path(ctx, ask, session)
     held = grants.in_force(ctx.store, agent.uid, time.time())
     scope, around = session.id if request.for_session else None, view.in_session(held, session.id)
     letters = ask.rights | view.rights_at(around, target.path)

@@ -41,7 +41,7 @@ class Routing:
             self._follow(endpoint)
 
     def holds(self, condition: str) -> bool:
-        """A place that is set, or PLACE=PATTERN."""
+        """Whether a profile's condition holds: a place (a variable or FILE:SETTING), or PLACE=PATTERN."""
         place, _, pattern = condition.partition("=")
         value = self.look_up(place)
         is_set = bool(value) and str(value).lower() not in ("0", "false", "no", "off")
@@ -51,7 +51,7 @@ class Routing:
         return re.sub(_REFERENCE, lambda match: str(self.look_up("".join(match.groups(""))) or ""), text)
 
     def allow(self, url: str, source: str) -> str:
-        """Returns its host, as a grant would name it."""
+        """Allow an endpoint's URL for the run. Returns its host, as a grant would name it."""
         scheme, _, rest = (url := url.strip()).partition("://")
         if "@" in rest.partition("/")[0] or credentials.found_in("?" + rest.partition("?")[2]):
             raise Error(f"the URL in {source} holds a credential", "give the key in the key's own variable")
@@ -70,7 +70,7 @@ class Routing:
             self._headers[variable] = header
 
     def lend(self, label: str, text: str, to: list[str], header: str = "") -> str:
-        """What takes the place of a key, or of a reference to one: a mark for its token."""
+        """Bind a key, or a reference to one, to the hosts `to`. Returns the {{VAR}} that its token replaces."""
         scheme = "".join(re.findall(r"(?i)^(?:bearer|token) +", text))
         text = text.removeprefix(scheme).strip()
         if re.fullmatch(_NO_KEYS, text):
@@ -93,7 +93,7 @@ class Routing:
         return value
 
     def profile(self) -> Profile:
-        """A chosen endpoint's keys go nowhere else, and the hosts that it replaces are closed."""
+        """The profile, with each chosen endpoint's keys bound to it alone, and without the hosts it replaces."""
         profile, keys, left = self._profile, [], dict(self.bound)
         for key in profile.keys:
             chosen = list(dict.fromkeys(host for name in key.env for host in left.pop(name, ())))

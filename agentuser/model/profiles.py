@@ -53,7 +53,10 @@ class Endpoint(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """Paths that start with `~/` are in the owner's home; other relative ones, in either home."""
+    """A parsed profile. A path that starts with `~/` is in the owner's home.
+
+    Any other relative path names the same file in the owner's home and in the agent's.
+    """
 
     name: str = ""
     source: str = ""
@@ -170,7 +173,10 @@ def parse(name: str, raw: bytes, source: str) -> Profile:
 
 
 def combine(profiles: Iterable[Profile]) -> Profile:
-    """Lists add up. Of two values for one thing the later wins, and the name goes with the command."""
+    """Several profiles as one. Lists add up, and of two values for one thing the later wins.
+
+    The result has the name of the profile whose command it has.
+    """
     whole: dict[str, Any] = Profile()._asdict()
     for profile in profiles:
         leads = profile.command or not whole["command"]
@@ -206,7 +212,7 @@ def folder_of(path: str, patterns: Iterable[str], home: str) -> str | None:
 
 
 def project_agent(profile: str, folder: str) -> str:
-    """The same for a folder every time, and another for another folder of the same name."""
+    """The name of the agent that a profile makes for a folder. Two folders of one name get two agents."""
     label = "-".join(filter(None, names.slug(folder.rpartition("/")[2]).split("-")))
     return "-".join(filter(None, (profile[:24], label[:24].rstrip("-"), names.folder_mark(folder))))
 
@@ -249,7 +255,7 @@ def _text(table: dict[str, Any], key: str, where: str) -> str:
 
 
 def _published(value: object, where: str) -> int | str:
-    """A number, or "HOST_PORT:SESSION_PORT"."""
+    """A port to publish: a number, or "HOST_PORT:SESSION_PORT"."""
     if not (isinstance(value, str) and re.fullmatch(r"[0-9]{1,5}:[0-9]{1,5}", value)):
         return _port(value, where)
     return PortPair(*(_port(int(part), where) for part in value.split(":"))).written

@@ -18,7 +18,10 @@ _HEADERS = ("headers", "http_headers", "customHeaders")
 
 
 class Provider:
-    """`vendors` are the profile's keys. `read` gives the text of a file that opencode's {file:PATH} names."""
+    """One provider of a settings file. `settings` is its copy for the agent, with no key in it.
+
+    `vendors` are the profile's keys. `read` gives the text of a file that opencode's {file:PATH} names.
+    """
 
     def __init__(
         self, routing: Routing, name: str, given: Table, vendors: Sequence[Key], read: Callable[[str], str]
@@ -41,7 +44,7 @@ class Provider:
                 )
 
     def _cleaned(self, item: Any, field: str = "") -> Any:
-        """None for what stays behind."""
+        """A setting with a token's mark in the place of each key. None if it must stay behind."""
         if isinstance(item, list):
             return [kept for one in item if (kept := self._cleaned(one, field)) is not None]
         if isinstance(item, dict):

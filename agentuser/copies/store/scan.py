@@ -273,7 +273,7 @@ class Scanner:
         if is_certain and not self._build_dirs.is_tracked(path, work_tree):  # which saves listing it
             self._leave_out(path, snapshots.BUILD_DIR, stamp)
             return None
-        listed, subfolders, is_whole = self._names(fd, path, old)
+        listed, subfolders, is_whole = self._names(fd, old)
         holds = {*listed, *subfolders}
         is_git = repository.is_repository(name, holds.__contains__)
         if may_go and not is_git and self._build_dirs.has(path, holds, work_tree):
@@ -314,7 +314,7 @@ class Scanner:
         needed = self.options.needed
         return bool(needed) and (path in self.needed_folders or any(one in needed for one in upwards(path)))
 
-    def _names(self, fd: int, path: str, old: FolderRecord | None) -> tuple[list[str], tuple[str, ...], bool]:
+    def _names(self, fd: int, old: FolderRecord | None) -> tuple[list[str], tuple[str, ...], bool]:
         """Its files, its subfolders, and whether that is all of them."""
         listed: list[str] = []
         subfolders: list[str] = []
