@@ -70,7 +70,7 @@ class Routing:
             self._headers[variable] = header
 
     def lend(self, label: str, text: str, to: list[str], header: str = "") -> str:
-        """Bind a key, or a reference to one, to the hosts `to`. Returns the {{VAR}} that its token replaces."""
+        """Bind a key, or a reference to one, to those hosts. Returns the {{VAR}} that stands for it."""
         scheme = "".join(re.findall(r"(?i)^(?:bearer|token) +", text))
         text = text.removeprefix(scheme).strip()
         if re.fullmatch(_NO_KEYS, text):
@@ -93,7 +93,7 @@ class Routing:
         return value
 
     def profile(self) -> Profile:
-        """The profile, with each chosen endpoint's keys bound to it alone, and without the hosts it replaces."""
+        """The profile, with each chosen endpoint's keys bound to it alone, less the hosts it replaces."""
         profile, keys, left = self._profile, [], dict(self.bound)
         for key in profile.keys:
             chosen = list(dict.fromkeys(host for name in key.env for host in left.pop(name, ())))
