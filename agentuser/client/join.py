@@ -1,6 +1,5 @@
 """Finding a running session, and starting a command in it. That needs neither sudo nor the monitor."""
 
-import errno
 import os
 import select
 import signal
@@ -24,6 +23,7 @@ from agentuser.protocol.session import (
     InitEvent,
     Ready,
     Suspended,
+    why_not_run,
 )
 from agentuser.protocol.wire import Channel
 from agentuser.store.places import Places
@@ -183,12 +183,7 @@ class _AsNews:
                 case CannotEnter(errno=code):
                     raise Error(f"the agent cannot enter {self._asked.cwd}: {os.strerror(code)}")
                 case CannotRun(errno=code):
-                    why = (
-                        "command not found in the session"
-                        if code == errno.ENOENT
-                        else os.strerror(code).lower()
-                    )
-                    self._failure = f"{self._asked.program}: {why}", ""
+                    self._failure = why_not_run(self._asked.program, code), ""
                 case Exited(code=code):
                     self._code = code
                     return Over(code)

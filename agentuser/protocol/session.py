@@ -1,5 +1,6 @@
 """What a session's supervisor says to its init, and to the owner's other services."""
 
+import errno
 import os
 from typing import Literal, NamedTuple
 
@@ -80,6 +81,12 @@ class NoFolder(InitEvent, tag="NoFolder"):
 
 class CannotRun(InitEvent, tag="CannotRun"):
     errno: int
+
+
+def why_not_run(program: str, code: int) -> str:
+    """The message for the errno of a `CannotRun`."""
+    reason = "command not found in the session" if code == errno.ENOENT else os.strerror(code).lower()
+    return f"{program}: {reason}"
 
 
 class CannotEnter(InitEvent, tag="CannotEnter"):

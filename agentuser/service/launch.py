@@ -17,7 +17,7 @@ from agentuser.protect import leftovers
 from agentuser.protocol.news import Over
 from agentuser.protocol.requests import Run
 from agentuser.protocol.results import RunResult
-from agentuser.protocol.session import KILLED, Command
+from agentuser.protocol.session import KILLED, Command, why_not_run
 from agentuser.quoting import quote
 from agentuser.running import control
 from agentuser.running.live import LiveSession, Part
@@ -143,7 +143,8 @@ class Launch:
         if reason:
             self.ctx.notice(f"the session was ended: {reason}", hint)
         elif supervisor.cannot_run:
-            self.ctx.notice(*self._why_not_run(supervisor.cannot_run))
+            fault = supervisor.cannot_run
+            self.ctx.notice(why_not_run(self.request.argv[0], fault), self._how_to_run(fault))
         elif code and self.limits.tmp_is_full:
             size = units.show_size(self.ctx.policy.tmp_size)
             self.ctx.notice(
@@ -327,11 +328,11 @@ class Launch:
             )
             ctx.notice(f"{agent.name} can also reach {', '.join(reach[:6])}{more}")
 
-    def _why_not_run(self, code: int) -> tuple[str, str]:
+    def _how_to_run(self, code: int) -> str:
         program = self.request.argv[0]
         if code == errno.ENOENT:
             hint = "check its name, and that it and the interpreter on its #! line are installed"
-            return f"{program}: command not found in the session", "" if self.explained else hint
+            return "" if self.explained else hint
         path = os.path.normpath(os.path.join(self.request.cwd, program))
         grant = rules.nearest(self.view.plan.grants, path) if "/" in program else None
         option = names.agent_option(self.agent.name)
@@ -339,4 +340,4 @@ class Launch:
         if grant and grant.rights and not view.rights_at([grant], path) & rights.X:
             wider = rights.show(grant.rights | rights.X)
             hint = f"let it run with: agentuser grant{option} {quote(grant.path)} {wider}"
-        return f"{program}: {os.strerror(code).lower()}", hint
+        return hint
