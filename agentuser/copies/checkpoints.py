@@ -231,7 +231,7 @@ def record_end(
             after.save(storage)
             row = row._replace(after=after.name)
             row = with_notes(row, seals().get(row.root), access, findings)
-            if after is not before or findings or row.notes.get("records"):
+            if findings or row.notes.get("records") or not after.is_alike(before):
                 row = _summed_up(ctx, storage, row, before, after, findings)
     except (FileNotFoundError, NotADirectoryError, Error):
         pass

@@ -5,7 +5,8 @@ agent could write the repository. The commits that a session leaves behind are n
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 from agentuser.git import refs
 from agentuser.git.repository import Repository
@@ -21,23 +22,33 @@ _OWNERS_REFS = ("--exclude=agent/*", "--branches", "--exclude=*/agent/*", "--rem
 _MAX_TIPS = 20_000
 
 
-def expose(store: Store, identity: str) -> None:
-    """Note that an agent can write the repository from now on, so that its next commits are not believed."""
-    row = versions.repository(store, identity)
-    if not (row and row.exposed):
-        versions.set_repository(store, (row or RepositoryRow(identity, "", "", True))._replace(exposed=True))
+def expose(store: Store, identities: Iterable[str]) -> None:
+    """Note that an agent can write these from now on, so that their next commits are not believed."""
+    rows = (versions.repository(store, one) or RepositoryRow(one, "", "", False) for one in identities)
+    versions.set_repositories(store, [row._replace(exposed=True) for row in rows if not row.exposed])
 
 
-def learn(store: Store, folder: str, identity: str, is_protected: Callable[[str], bool]) -> bool:
+def learn(store: Store, folders: Mapping[str, str], is_protected: Callable[[str, str], bool]) -> bool:
     """Record the protected files that git tracks, and their versions. Returns whether any may be new.
 
-    Call it only while no agent can write the git folder.
+    `folders` has each git folder's path and identity, and no agent may be able to write one meanwhile.
+    `is_protected` gets a git folder, and a path in one of its commits.
     """
-    row, stamp = versions.repository(store, identity), refs.fingerprint(folder)
-    if row and row.stamp == stamp:
-        if row.exposed:
-            versions.set_repository(store, row._replace(exposed=False))
-        return False
+    unchanged, is_news = [], False
+    for folder, identity in folders.items():
+        row, stamp = versions.repository(store, identity), refs.fingerprint(folder)
+        if row is None or row.stamp != stamp:
+            is_news |= _read_commits(store, folder, identity, stamp, partial(is_protected, folder))
+        elif row.exposed:
+            unchanged.append(row._replace(exposed=False))
+    versions.set_repositories(store, unchanged)
+    return is_news
+
+
+def _read_commits(
+    store: Store, folder: str, identity: str, stamp: str, is_protected: Callable[[str], bool]
+) -> bool:
+    row = versions.repository(store, identity)
     git = Repository(folder)
     tips = git.ask("rev-list", "--no-walk", "--ignore-missing", "--all", "--reflog", most=65 * _MAX_TIPS)
     if tips is None:
@@ -48,7 +59,7 @@ def learn(store: Store, folder: str, identity: str, is_protected: Callable[[str]
     wanted = [version for version in dict.fromkeys(found) if is_protected(version[0])]
     with store:
         versions.add(store, identity, wanted[:MAX_VERSIONS])
-        versions.set_repository(store, RepositoryRow(identity, stamp, tips.decode(), False))
+        versions.set_repositories(store, [RepositoryRow(identity, stamp, tips.decode(), False)])
     return True
 
 

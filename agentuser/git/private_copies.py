@@ -20,13 +20,17 @@ from agentuser.linux import descriptors, files, opening, walker
 from agentuser.linux.walker import Folder
 from agentuser.model.records import Agent
 from agentuser.protocol.operations import GiveFile, OpenFile
+from agentuser.protocol.wire import MAX_FDS
 from agentuser.store import git_changes as stored
 from agentuser.store.git_changes import ConfigChange
 
 _MAX_HOOKS = 500
 _MAX_HOOK = 64 << 20
-_TEMPORARY = "draft"  # each file is written under this name, and then renamed into place
+_LARGE_HOOK = 64 << 10  # such a one does not wait in memory for the others
+_TEMPORARY = "draft"  # each file is written under this name and a number, and then renamed into place
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
+
+_File = tuple[int, str, bytes, int]  # its folder, name, content and mode
 
 
 class PrivateCopies:
@@ -50,12 +54,8 @@ class PrivateCopies:
     def __exit__(self, *_: object) -> None:
         with self._opened:
             if (text := json.dumps(self._bases).encode()) != self._saved:
-                os.rename(
-                    self._write_temporary(text, 0o600),
-                    "base.json",
-                    src_dir_fd=self._top,
-                    dst_dir_fd=self._top,
-                )
+                os.close(self._write_temporary(0, text, 0o600))
+                self._put_in_place(0, self._top, "base.json")
 
     def config(self, path: str) -> None:
         """Merge the owner's file into the agent's. Where both have changed a setting, the owner wins."""
@@ -87,12 +87,20 @@ class PrivateCopies:
             stored.delete(self._ctx.store, (change for change in news if change.old == change.new))
         self._bases[name] = _without_unset(given | {key: changed[key] for key in going})
         if (merged := _without_unset(given | changed)) != found or not (raw and base):
-            self._give(own, name, os.fsencode(config_format.render(merged)), 0o644)
+            self._give([(own, name, os.fsencode(config_format.render(merged)), 0o644)])
 
     def hooks(self, path: str, is_closed: Callable[[str], bool]) -> bool:
         """Copy those that the owner has changed since the last time. False if they cannot all be."""
         folders = {"": self._folder(self._top, "hooks", 0o777)}
         known, seen = self._bases.setdefault("hooks", {}), set()
+        due: list[_File] = []
+        stamps: dict[str, list[int]] = {}  # of those
+
+        def give_due() -> None:
+            self._give(due)
+            known.update(stamps)
+            due.clear()
+
         for name, found in _list_hooks(path, is_closed):
             seen.add(name)
             if len(seen) > _MAX_HOOKS or found.st_size > _MAX_HOOK:
@@ -103,14 +111,17 @@ class PrivateCopies:
                 folders[name] = self._folder(folders[above], last, 0o777)
             elif known.get(name) != stamp:
                 if stat.S_ISLNK(found.st_mode):
-                    self._clear_temporary()
-                    os.symlink(os.readlink(f"{path}/{name}"), _TEMPORARY, dir_fd=self._top)
-                    os.rename(_TEMPORARY, last, src_dir_fd=self._top, dst_dir_fd=folders[above])
+                    os.symlink(os.readlink(f"{path}/{name}"), self._free_name(0), dir_fd=self._top)
+                    self._put_in_place(0, folders[above], last)
+                    known[name] = stamp
                 elif (content := opening.read_plain(f"{path}/{name}", _MAX_HOOK)) is None:
                     return False
                 else:
-                    self._give(folders[above], last, content, 0o755 if stamp[3] else 0o644)
-                known[name] = stamp
+                    due.append((folders[above], last, content, 0o755 if stamp[3] else 0o644))
+                    stamps[name] = stamp
+                    if len(due) == MAX_FDS or len(content) > _LARGE_HOOK:
+                        give_due()
+        give_due()
         for name in known.keys() - seen:
             del known[name]
             with suppress(OSError):
@@ -145,26 +156,34 @@ class PrivateCopies:
         with open(fd, "rb") as file:
             return file.read(found.st_size)
 
-    def _clear_temporary(self) -> None:
+    def _free_name(self, number: int) -> str:
         with suppress(FileNotFoundError):
-            os.unlink(_TEMPORARY, dir_fd=self._top)
+            os.unlink(f"{_TEMPORARY}{number}", dir_fd=self._top)
+        return f"{_TEMPORARY}{number}"
 
-    def _write_temporary(self, content: bytes, mode: int, give: bool = False) -> str:
-        self._clear_temporary()
-        with open(
-            os.open(_TEMPORARY, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._top), "wb"
-        ) as file:
+    def _write_temporary(self, number: int, content: bytes, mode: int) -> int:
+        """The caller closes the descriptor."""
+        fd = os.open(self._free_name(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._top)
+        with open(fd, "wb") as file:
             file.write(content)
             file.flush()
-            os.chmod(file.fileno(), mode)
-            if give:
-                self._ctx.monitor.ask(GiveFile(self._agent.uid), file.fileno())
-        return _TEMPORARY
+            os.chmod(fd, mode)
+            return os.dup(fd)
 
-    def _give(self, folder: int, name: str, content: bytes, mode: int) -> None:
-        os.rename(
-            self._write_temporary(content, mode, give=True), name, src_dir_fd=self._top, dst_dir_fd=folder
-        )
+    def _put_in_place(self, number: int, folder: int, name: str) -> None:
+        os.rename(f"{_TEMPORARY}{number}", name, src_dir_fd=self._top, dst_dir_fd=folder)
+
+    def _give(self, given: list[_File]) -> None:
+        """With one call to the monitor, since each new repository has a dozen sample hooks."""
+        with ExitStack() as opened:
+            fds = []
+            for number, (_, _, content, mode) in enumerate(given):
+                fds.append(self._write_temporary(number, content, mode))
+                opened.callback(os.close, fds[-1])
+            if fds:
+                self._ctx.monitor.ask(GiveFile(self._agent.uid), *fds)
+        for number, (folder, name, _, _) in enumerate(given):
+            self._put_in_place(number, folder, name)
 
 
 def _without_unset(settings: Settings) -> Settings:

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from _blake2 import blake2b  # as in hashlib, whose import would have each launch load OpenSSL
 from collections.abc import Callable, Iterable, Mapping
 
 from agentuser.git import reftable
@@ -68,9 +69,7 @@ def fingerprint(folder: str) -> str:
 
     Their times would not do, since every grant and revoke moves those.
     """
-    import hashlib
-
-    digest, room = hashlib.blake2b(digest_size=16), MAX_BYTES
+    digest, room = blake2b(digest_size=16), MAX_BYTES
 
     def enter(parent: Folder, name: str) -> Folder | None:
         nonlocal room

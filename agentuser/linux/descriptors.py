@@ -1,6 +1,7 @@
 """Calls on a descriptor, which work with O_PATH too."""
 
 import ctypes
+import errno
 import os
 
 from agentuser.linux.libc import (
@@ -69,6 +70,16 @@ def mount_id(fd: int, name: str = "") -> int:
 def chown(fd: int, uid: int, gid: int) -> None:
     """Works on O_PATH descriptors, and so on symlinks themselves."""
     check(libc.fchownat(fd, b"", ctypes.c_uint(uid), ctypes.c_uint(gid), AT_EMPTY_PATH), "chown")
+
+
+def set_attribute(fd: int, name: str, value: bytes) -> None:
+    """The way through /proc takes twice as long, so it is only for O_PATH descriptors."""
+    try:
+        os.setxattr(fd, name, value)
+    except OSError as error:
+        if error.errno != errno.EBADF:
+            raise
+        os.setxattr(link_to(fd), name, value)
 
 
 def link_to(fd: int) -> str:

@@ -14,6 +14,7 @@ KEYS = (
 )
 _PLAIN_NAMES, _PLAIN_PATHS = ("git", "vendored"), ("home_secret",)  # these are compared, and not matched
 _MAX_ALTERNATIVES = 500
+_ADDED_ENDS = (".disarmed", ".agent")  # of a file that was set aside, and of a closed file's substitute
 
 # What editors and people add to the name of a copy: .env~, id_rsa.bak, .env.swp, #.env#, key.pem.1.
 _COPY_WORDS = ("bak", "bkp", "backup", "old", "orig", "save", "prev", "copy", "new", "tmp", "temp", "rej")
@@ -28,13 +29,21 @@ class Patterns:
     def __init__(self, patterns: Iterable[str]) -> None:
         self.parts = [tuple(pattern.lower().strip("/").split("/")) for pattern in patterns]
         self._by_name: dict[str, list[tuple[str, ...]]] = {}
+        self._globs: list[tuple[str, str, tuple[str, ...]]] = []  # with how a matching name starts and ends
         for parts in self.parts:
-            self._by_name.setdefault("*" if _is_glob(parts[-1]) else parts[-1], []).append(parts)
+            if _is_glob(parts[-1]):
+                self._globs.append((*_fixed_ends(parts[-1]), parts))
+            else:
+                self._by_name.setdefault(parts[-1], []).append(parts)
         self._depth = max(map(len, self.parts), default=0)
 
     def match(self, path: str) -> bool:
         tail = [part.lower() for part in path.rsplit("/", self._depth)]
-        candidates = self._by_name.get(tail[-1], []) + self._by_name.get("*", [])
+        name = tail[-1]
+        candidates = [
+            parts for start, end, parts in self._globs if name.endswith(end) and name.startswith(start)
+        ]
+        candidates += self._by_name.get(name, ())
         return any(
             len(parts) <= len(tail) and all(map(_same, tail[::-1], parts[::-1])) for parts in candidates
         )
@@ -64,11 +73,11 @@ class Lists:
             self.build,
             self.leading,
         )
-        last = {parts[-1] for patterns in every for parts in patterns.parts} | {
-            ".git",
-            "*.disarmed",
-            "*.agent",
-        }
+        last = (
+            {parts[-1] for patterns in every for parts in patterns.parts}
+            | {f"*{end}" for end in _ADDED_ENDS}
+            | {".git"}
+        )
         # In *-adminsdk-*.json the telling part is the middle: its end alone would let every .json through.
         middles = {name: name.split("*") for name in last if _has_middle(name)}
         self._middles = tuple(pieces[1] for pieces in middles.values())
@@ -95,6 +104,12 @@ class Lists:
         if name.endswith(self._after_middles) and any(middle in name for middle in self._middles):
             return True
         return name.endswith(_COPY_ENDS) and any(map(self.may_match, originals(name)))
+
+
+def matters_without_lists(name: str) -> bool:
+    """`may_match` for a folder in which the lists do not count, as in an installed package."""
+    name = name.lower()
+    return name == ".git" or name.endswith(_ADDED_ENDS)
 
 
 def originals(name: str) -> list[str]:

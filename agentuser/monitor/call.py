@@ -26,6 +26,7 @@ class Call:
         self.policy = caller.caller_info.policy
         self.fds = fds  # closed afterwards
         self.given: list[int] = []  # sent with the reply, and then closed
+        self._not_proc: set[int] = set()  # devices. `fds` keep them mounted, so no number is reused
 
     @cached_property
     def entry(self) -> ledger.OwnerEntry:
@@ -44,5 +45,7 @@ class Call:
 
     def inode(self, fd: int) -> os.stat_result:
         """In /proc, an inode's owner changes with its process, and so proves nothing."""
-        require(descriptors.filesystem(fd) != descriptors.PROC_SUPER_MAGIC, "a file in /proc")
-        return os.fstat(fd)
+        if (found := os.fstat(fd)).st_dev not in self._not_proc:
+            require(descriptors.filesystem(fd) != descriptors.PROC_SUPER_MAGIC, "a file in /proc")
+            self._not_proc.add(found.st_dev)
+        return found

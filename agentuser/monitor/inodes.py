@@ -18,8 +18,12 @@ def change(call: Call, asked: op.ChangeInodes) -> op.Numbers:
     require(sum(counts) == len(call.fds) and min(counts, default=1) > 0, "changes without their descriptors")
     one_for_each = [wanted for wanted, count in asked.changes for _ in range(count)]
     pairs = list(zip(call.fds, one_for_each, strict=True))
+    checked = set()  # most of a batch are alike in all that `_check` looks at
     for fd, wanted in pairs:
-        _check(call, call.inode(fd), wanted)
+        found = call.inode(fd)
+        if (facts := (found.st_mode, found.st_uid, found.st_gid, id(wanted))) not in checked:
+            _check(call, found, wanted)
+            checked.add(facts)
     return op.Numbers([_make(fd, wanted, call.owner.uid) for fd, wanted in pairs])
 
 
@@ -47,20 +51,19 @@ def _check(call: Call, found: os.stat_result, wanted: op.InodeChange) -> None:
 
 def _make(fd: int, wanted: op.InodeChange, owner: int) -> int:
     """The owner changes last, so after a crash the inode is still the agent's and is taken again."""
-    path = descriptors.link_to(fd)
     try:
         if wanted.if_mode is not None and os.fstat(fd).st_mode != wanted.if_mode:
             return 0
         if wanted.mode is not None:
             if wanted.group is not None:  # first, so that a setgid bit never lands on the old group
                 descriptors.chown(fd, -1, wanted.group)
-            os.chmod(path, wanted.mode)
+            os.chmod(descriptors.link_to(fd), wanted.mode)
         if wanted.access is not None:
-            os.setxattr(path, _ACCESS, bytes.fromhex(wanted.access))
+            descriptors.set_attribute(fd, _ACCESS, bytes.fromhex(wanted.access))
         if wanted.default:
-            os.setxattr(path, _DEFAULT, bytes.fromhex(wanted.default))
+            descriptors.set_attribute(fd, _DEFAULT, bytes.fromhex(wanted.default))
         elif wanted.default is not None:
-            os.removexattr(path, _DEFAULT)
+            os.removexattr(descriptors.link_to(fd), _DEFAULT)
         if wanted.group is not None:
             descriptors.chown(fd, owner, wanted.group)
     except OSError as error:
@@ -78,8 +81,9 @@ def open_file(call: Call, _: op.OpenFile) -> Done:
 
 def give_file(call: Call, asked: op.GiveFile) -> Done:
     call.account(asked.agent)
-    found = call.inode(call.fds[0])
-    is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
-    require(is_plain and found.st_uid == call.owner.uid, "what is not a plain file of the owner's")
-    descriptors.chown(call.fds[0], asked.agent, asked.agent)
+    for fd in call.fds:
+        found = call.inode(fd)
+        is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
+        require(is_plain and found.st_uid == call.owner.uid, "what is not a plain file of the owner's")
+        descriptors.chown(fd, asked.agent, asked.agent)
     return Done()

@@ -41,7 +41,8 @@ class QuickCheck:
 
     def _folder(self, node: Node, parent: DirState) -> DirState | None:
         inode, parties = acls.inode_of(node), self._executor.config.parties
-        decision, inner = parent.decisions.folder(inode, self._inspector.folder(node, parent, inode))
+        known = self._inspector.folder(node, parent, inode, self._inspector.renamed_at(node, parent))
+        decision, inner = parent.decisions.folder(inode, known)
         if inner is None:
             if decision.skipped == "private":
                 self.private.add(node.path)

@@ -36,7 +36,12 @@ def follow(
     unended = [session for session in sessions.every(store) if session.ended is None]
     starting = {session.agent for session in unended if session.pid == os.getpid()}
     at_work = {*running, *(session.agent for session in unended if session.pid != os.getpid())}
-    started, is_news = reviews.unfinished(store).keys(), False
+    started = reviews.unfinished(store).keys()
+    written, quiet, to_be_written = (
+        [],
+        {},
+        [],
+    )  # each kind is stored at once, since a write waits for the disk
     for number, folder in enumerate(sorted(found, key=len)):
         over = [row for row in rows if row.rights & W and names.inside(folder, row.path)]
         identity, so_far = found[folder], {row.agent for row in over if row.state != "adding"}
@@ -44,11 +49,14 @@ def follow(
             continue
         is_known = versions.repository(store, identity) is not None
         if so_far & at_work or (so_far & started and not is_known):
-            history.expose(store, identity)
+            written.append(identity)
         if number < MAX_ASKED and not so_far & at_work:
-            is_news |= history.learn(store, folder, identity, _matcher(functools.cache(classifier), folder))
+            quiet[folder] = identity
         if any(row.agent in at_work | starting or row.traverse for row in over if row.state != "dropping"):
-            history.expose(store, identity)
+            to_be_written.append(identity)
+    history.expose(store, written)
+    is_news = history.learn(store, quiet, _matcher(functools.cache(classifier)))
+    history.expose(store, to_be_written)
     return is_news
 
 
@@ -112,18 +120,19 @@ def save_versions(config: "WalkConfig", result: "WalkResult", noted: "ProtectRes
     versions.forget_kept(store, (file.path for file in others))
 
 
-def _matcher(classifier: Callable[[], "Classifier"], folder: str) -> Callable[[str], bool]:
-    """Says whether a path in one of the repository's commits is protected."""
-    top = folder.removesuffix("/.git")
+def _matcher(classifier: Callable[[], "Classifier"]) -> Callable[[str, str], bool]:
+    """Says, for a git folder, whether a path in one of its commits is protected."""
 
     @functools.lru_cache(1000)
-    def kind_of(path: str, mode: int) -> "PathKind":
+    def kind_of(top: str, path: str, mode: int) -> "PathKind":
         from agentuser.tree.classify import ORDINARY  # most launches find no new commit
 
         above = path.rpartition("/")[0]
-        parent = kind_of(above, stat.S_IFDIR) if above else ORDINARY
+        parent = kind_of(top, above, stat.S_IFDIR) if above else ORDINARY
         return classifier().classify(f"{top}/{path}", mode, parent, lambda _: False)
 
-    return lambda path: (
-        0 < len(path) < 1000 and path.count("/") < 100 and kind_of(path, stat.S_IFREG).protected
-    )
+    def is_protected(folder: str, path: str) -> bool:
+        is_sane = 0 < len(path) < 1000 and path.count("/") < 100
+        return is_sane and kind_of(folder.removesuffix("/.git"), path, stat.S_IFREG).protected
+
+    return is_protected

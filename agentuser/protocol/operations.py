@@ -119,9 +119,9 @@ class OpenFile(Operation[Done], tag="OpenFile"):
 
 
 class GiveFile(Operation[Done], tag="GiveFile"):
-    """One of the owner's files becomes the agent's."""
+    """Each descriptor's file, which must be the owner's, becomes the agent's."""
 
-    FDS = ("the file",)
+    FDS = None
     agent: int
 
 

@@ -28,8 +28,9 @@ def unfinished(store: Store) -> dict[int, float]:
 def begin(store: Store, agent: Agent, started: float) -> None:
     """Sessions that overlap share one review."""
     if agent.uid not in unfinished(store):
-        store.change("DELETE FROM reviews WHERE agent = ?", agent.uid)
-        store.insert("reviews", agent=agent.uid, name=agent.name, started=started, roots="[]")
+        with store:
+            store.change("DELETE FROM reviews WHERE agent = ?", agent.uid)
+            store.insert("reviews", agent=agent.uid, name=agent.name, started=started, roots="[]")
 
 
 def add_roots(store: Store, agent: int, paths: Iterable[str]) -> None:

@@ -50,8 +50,9 @@ def repository(store: Store, identity: str) -> RepositoryRow | None:
     return RepositoryRow(*rows[0]) if rows else None
 
 
-def set_repository(store: Store, row: RepositoryRow) -> None:
-    store.change("INSERT OR REPLACE INTO repositories VALUES (?, ?, ?, ?)", *row)
+def set_repositories(store: Store, rows: Collection[RepositoryRow]) -> None:
+    if rows:
+        store.change_many("INSERT OR REPLACE INTO repositories VALUES (?, ?, ?, ?)", rows)
 
 
 def add(store: Store, source: str, versions: Iterable[tuple[str, str]], passes: bool = True) -> None:

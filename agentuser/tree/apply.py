@@ -40,17 +40,19 @@ class Applier:
     def folder(self, node: Node, parent: DirState) -> DirState | None:
         """The folder to go on in, with the node's descriptor. None if the walk must stay out."""
         inode, result = acls.inode_of(node), self.result
-        known = self.inspector.folder(node, parent, inode)
+        renamed_at = self.inspector.renamed_at(node, parent)
+        known = self.inspector.folder(node, parent, inode, renamed_at)
         decision, inner = parent.decisions.folder(inode, known)
         if inner is None:
             if decision.skipped == "too_deep":
                 result.too_deep.add(inode.uid)
             return None
-        result.skipped["too_deep"] += known.too_deep and not parent.inherited.too_deep
+        if known.too_deep and not parent.inherited.too_deep:
+            result.skipped["too_deep"] += 1
         self._count(node, decision)
         self._execute(node, decision)
         folder = DirState(node.fd, node.path, node.stat, inner, parent.depth + 1)
-        folder.renamed_at = self.inspector.renamed_at(node, parent)
+        folder.renamed_at = renamed_at
         if decision.handback and not self.config.dry_run:
             folder.handback = decision.handback
             if known.history.is_agents_repository and not known.too_deep:

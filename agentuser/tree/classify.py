@@ -3,6 +3,7 @@
 This is the only place that says so. The walk, the file events, the copier, `accept` and `ask` all ask here.
 """
 
+import functools
 import os
 import re
 import stat
@@ -36,6 +37,7 @@ class PathKind(NamedTuple):
 
 
 ORDINARY = PathKind()
+_shared_kind = functools.cache(PathKind)  # finding one is quicker than making one
 
 
 def holds_credential(content: bytes) -> bool:
@@ -98,7 +100,7 @@ class Classifier:
                 )
                 settings = stat.S_ISREG(mode) and (settings or _or_its_copy(lists.secret_with_token, path))
                 dotenv = not is_folder and lists.dotenv.match(path)
-        return PathKind(
+        return _shared_kind(
             secret,
             parent.secret or parent.in_secret,
             settings and not secret,

@@ -73,7 +73,7 @@ class Inherited(NamedTuple):
 class AtPath(NamedTuple):
     """What the grants say about one very path. For most paths they say nothing."""
 
-    path: str = ""  # given only where a rule compares it: at a grant, and at a protected path
+    path: str = ""  # given only where a rule compares it: at a grant, or with `unprotect`
     entering: tuple[Grant, ...] = ()  # the grants and denies in force that start here
     leaving: tuple[Grant, ...] = ()  # those that are being removed from here
     passing: frozenset[int] = frozenset()  # agents that pass through this folder to a --traverse grant

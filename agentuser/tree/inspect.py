@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from agentuser.git import repository
 from agentuser.linux import inodes, opening
-from agentuser.model import acl, budget, guards, names, rules
+from agentuser.model import acl, budget, guards, lists, names, rules
 from agentuser.model.records import Grant, Guard
 from agentuser.model.rights import W
 from agentuser.tree import acls, classify, survey
@@ -27,6 +27,7 @@ class Inspector:
         root = config.root
         self.mounts = frozenset(path for path in inodes.mount_table() if names.inside(path, root)) - {root}
         self._at = _what_grants_say(config)
+        self._has_exemptions = any(grant.unprotect for grant in config.grants)
         self._made = {guard for guard in config.known if guard.kind == guards.MADE}
         self._renamed = {(g.path, g.identity) for g in config.known if g.kind == guards.RENAMED}
         scanned = (grant.scanned for grant in config.former if grant.rights & W and grant.scanned)
@@ -63,29 +64,31 @@ class Inspector:
 
     def place(self, node: Node, parent: DirState) -> Particulars:
         """The particulars that follow from its path alone."""
+        return Particulars(*self._place(node, parent))
+
+    def _place(self, node: Node, parent: DirState) -> tuple[classify.PathKind, AtPath]:
         has = repository.entries_of(node.fd)
         kind = self.config.classifier.classify(node.path, node.stat.st_mode, parent.kind, has)
-        return Particulars(
-            kind, self._at.get(node.path) or (AtPath(node.path) if kind.protected else _NOWHERE)
-        )
+        may_be_exempt = kind.protected and self._has_exemptions
+        return kind, self._at.get(node.path) or (AtPath(node.path) if may_be_exempt else _NOWHERE)
 
-    def folder(self, node: Node, parent: DirState, inode: Inode) -> Particulars:
-        known = self.place(node, parent)
+    def folder(self, node: Node, parent: DirState, inode: Inode, renamed_at: float) -> Particulars:
+        kind, at = self._place(node, parent)
         if inode.uid in self.config.parties.agents:
-            is_repository = known.kind.git_folder or repository.entries_of(node.fd)(".git")
+            is_repository = kind.git_folder or repository.entries_of(node.fd)(".git")
         else:
             is_repository = self._protected.was_made(node)
-        history = self._history(node, inode, known)
+        history = self._history(node, inode, kind)
         too_deep = (
             parent.depth >= budget.MAX_DEPTH or len(node.path) > budget.MAX_PATH or parent.inherited.too_deep
         )
         return Particulars(
-            known.kind,
-            known.at,
+            kind,
+            at,
             history._replace(is_agents_repository=True) if is_repository else history,
-            self._protected.treatment(node, parent) if known.kind.protected else "mounted",
+            self._protected.treatment(node, parent) if kind.protected else "mounted",
             too_deep,
-            was_renamed=self._was_renamed(node, parent),
+            was_renamed=self._was_renamed(node, renamed_at),
         )
 
     def file(self, node: Node, parent: DirState, inode: Inode, known: Particulars) -> Particulars:
@@ -99,13 +102,15 @@ class Inspector:
         return Particulars(
             known.kind,
             known.at,
-            self._history(node, inode, known)._replace(original=parent.originals.get(node.name)),
+            self._history(node, inode, known.kind)._replace(original=parent.originals.get(node.name)),
             treatment,
             is_lock=node.is_file and not node.stat.st_size and node.name.endswith("lock"),
             is_git_lock=_is_git_lock(parent, node.name),
             is_jj_record=known.kind.in_jj and self._is_jj_record(node),
             is_new=born >= self._last_walk,
-            was_renamed=node.is_file and node.stat.st_nlink == 1 and self._was_renamed(node, parent),
+            was_renamed=node.is_file
+            and node.stat.st_nlink == 1
+            and self._was_renamed(node, self.renamed_at(node, parent)),
             is_busy=bool(until) and survey.is_in_flux(node.fd, node.stat, until),
             must_stay=node.stat.st_nlink != 1 or treatment == "rewritable",
         )
@@ -118,15 +123,17 @@ class Inspector:
         renames = self.config.renames
         return max(parent.renamed_at, renames.renamed_at(node.fd, node.stat.st_ctime) if renames else 0.0)
 
-    def _was_renamed(self, node: Node, parent: DirState) -> bool:
-        moment = self.renamed_at(node, parent) if node.stat.st_uid == self.config.parties.owner.uid else 0.0
-        return bool(moment) and inodes.born(node.fd)[1] / 1e9 <= moment
+    def _was_renamed(self, node: Node, moment: float) -> bool:
+        """`moment` is what `renamed_at` gave."""
+        is_owners = node.stat.st_uid == self.config.parties.owner.uid
+        return bool(moment) and is_owners and inodes.born(node.fd)[1] / 1e9 <= moment
 
     def notable_in(self, folder: DirState) -> Callable[[str], bool]:
         """Says whether an entry's name alone can give it particulars. That is false for nearly all."""
-        may_match, marked = self.config.classifier.lists.may_match, self.marked.get(folder.path)
-        if folder.kind.protected or folder.kind.git_folder or folder.kind.in_jj:
+        kind, marked = folder.kind, self.marked.get(folder.path)
+        if kind.protected or kind.git_folder or kind.in_jj:
             return lambda _: True
+        may_match = lists.matters_without_lists if kind.dependency else self.config.classifier.lists.may_match
         return (lambda name: name in marked or may_match(name)) if marked else may_match
 
     def journalled(self, node: Node, inode: Inode) -> History:
@@ -137,20 +144,22 @@ class Inspector:
         default = journal.find(node.fd, number, True, acl.decode(inode.default)) if inode.default else None
         return History(True, access[0] if access else None, default)
 
-    def _history(self, node: Node, inode: Inode, known: Particulars) -> History:
+    def _history(self, node: Node, inode: Inode, kind: classify.PathKind) -> History:
         history = self.journalled(node, inode)
         if self._renamed and (node.path, inodes.identity(node.fd)) in self._renamed:
             history = history._replace(is_closed_as_renamed=True)
-        if self._made and (known.kind.secret or not (node.is_file or node.is_folder or node.is_link)):
+        if self._made and (kind.secret or not (node.is_file or node.is_folder or node.is_link)):
             made = Guard(0, node.path, guards.MADE, inodes.identity(node.fd))
             makers = (uid for uid, _ in inode.acl.users if made._replace(agent=uid) in self._made)
             history = history._replace(makers=frozenset(makers))
         return history
 
 
-def has_particulars(parent: DirState, name: str) -> bool:
-    """Whether a file whose name is not notable has particulars all the same, once it has changed."""
-    return name in parent.originals or _is_git_lock(parent, name)
+def particulars_in(parent: DirState) -> Callable[[str], bool] | None:
+    """Says whether a changed file has particulars, though its name is not notable. None if none can have."""
+    if not (parent.originals or parent.kind.in_git):
+        return None
+    return lambda name: name in parent.originals or _is_git_lock(parent, name)
 
 
 def _is_git_lock(parent: DirState, name: str) -> bool:

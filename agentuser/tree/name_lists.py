@@ -32,7 +32,7 @@ def classifier(ctx: Context, named: Collection[str] = ()) -> "Classifier":
 
 
 def load(ctx: Context) -> "Lists":
-    return _parse(sources(ctx))
+    return _parse(*sources(ctx))
 
 
 def sources(ctx: Context) -> list[tuple[str, bytes]]:
@@ -48,7 +48,7 @@ def check(ctx: Context) -> None:
     """Before access is given."""
     own = _list_files(ctx.owner)
     if added := _with_others(ctx, own)[1:]:
-        _parse(added, strictly=True)
+        _parse(*added, strictly=True)
     if own != grants.owners_lists(ctx.store):
         grants.set_owners_lists(ctx.store, own)
 
@@ -58,7 +58,8 @@ def _with_others(ctx: Context, own: list[tuple[str, bytes]]) -> list[tuple[str, 
     return [packaged_lists(), *hosts, *own]
 
 
-def _parse(files: list[tuple[str, bytes]], strictly: bool = False) -> "Lists":
+@functools.lru_cache(2)
+def _parse(*files: tuple[str, bytes], strictly: bool = False) -> "Lists":
     from agentuser.model import lists  # most launches walk nothing
 
     return lists.parse(files, strictly)

@@ -138,6 +138,7 @@ class Walk:
             self.result.examined.add(folder.path)
         is_notable, route = self.inspector.notable_in(folder), self.routes.get(folder.path, ())
         settled = {parties.owner.uid, *parties.running}
+        has_particulars = inspect.particulars_in(folder)
         batch: list[str] = []
         with os.scandir(folder.fd) as entries:
             for entry in entries:
@@ -146,7 +147,7 @@ class Walk:
                     folder.pending.append(name)
                 elif focus and _is_old(entry, folder, settled, focus):
                     pass
-                elif not entry.is_file(follow_symlinks=False) or inspect.has_particulars(folder, name):
+                elif not entry.is_file(follow_symlinks=False) or (has_particulars and has_particulars(name)):
                     folder.pending.append(name)
                 else:
                     batch.append(name)
@@ -159,7 +160,8 @@ class Walk:
     def _dispatch(self, folder: DirState, batch: list[str]) -> None:
         is_owners = folder.stat.st_uid == self.config.parties.owner.uid  # the worker cannot ask the monitor
         if self._worker:
-            self._collect()
+            if self._worker.is_between_messages:
+                self._collect()
         elif is_owners and self.result.seen > _WORKER_AFTER and len(os.sched_getaffinity(0)) > 1:
             self._worker = Worker(self.executor, folder.decisions.family)
         if not (is_owners and self._worker and self._worker.offer(folder, batch)):

@@ -52,6 +52,11 @@ class Worker:
         self._ready = select.poll()
         self._ready.register(self._child.channel, select.POLLIN)
 
+    @property
+    def is_between_messages(self) -> bool:
+        """While one is being filled it has its place in the queue, so replies can wait."""
+        return not self._gathered
+
     def offer(self, folder: DirState, names: list[str]) -> bool:
         """False if the caller had better do these itself."""
         if len(self._sent) >= _QUEUED or folder.decisions.number >= self._known:

@@ -79,6 +79,7 @@ class FileEntry(NamedTuple):
 
 
 _DEFAULTS = FileEntry(0)
+_STAMP_FIELD = FileEntry._fields.index("stamp")
 
 # A folder's record is a plain tuple, since marshal stores no other kind. These are its positions:
 STAMP: Final = 0  # the folder's, or 0 if the next scan must look at each entry again
@@ -142,6 +143,22 @@ class Snapshot:
             marshal.loads(self.folders[folder][ENTRIES]) if folder in self.folders else {}
         )
         return found
+
+    def is_alike(self, other: "Snapshot") -> bool:
+        """Whether they differ at most in their stamps, all of which a grant or a revoke moves."""
+        return other is self or (
+            self.folders.keys() == other.folders.keys()
+            and all(
+                record[ENTRIES] == other.folders[folder][ENTRIES]
+                or self._unstamped(folder) == other._unstamped(folder)
+                for folder, record in self.folders.items()
+            )
+        )
+
+    def _unstamped(self, folder: str) -> dict[str, Fields]:
+        return {
+            name: one[:_STAMP_FIELD] + one[_STAMP_FIELD + 1 :] for name, one in self.fields(folder).items()
+        }
 
     def entries(self, folder: str) -> dict[str, FileEntry]:
         """The folder's own, and those of all in it but subfolders."""
