@@ -13,15 +13,13 @@ such as `results.GrantResult`.
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import NamedTuple, TypedDict, Unpack
+from typing import TYPE_CHECKING, NamedTuple, TypedDict, Unpack
 
-from agentuser.client import doctor, everyone, launch
+from agentuser.client import everyone
 from agentuser.client.asking import AskingMethods
-from agentuser.client.converge import converge
+from agentuser.client.connection import in_series
 from agentuser.client.copies import CopyMethods
-from agentuser.client.joined_process import JoinedProcess
 from agentuser.client.net import NetMethods
-from agentuser.client.open_session import Session, held_open
 from agentuser.client.paths import absolute
 from agentuser.client.results import (
     AppliedChange,
@@ -38,6 +36,20 @@ from agentuser.model import names, units
 from agentuser.model import rights as letters
 from agentuser.model.names import DEFAULT_AGENT
 from agentuser.protocol import copies, requests, results
+
+# The code for sessions, `doctor` and `apply` is imported where it is used: most commands need none of it.
+if TYPE_CHECKING:
+    from agentuser.client.joined_process import JoinedProcess
+    from agentuser.client.open_session import Session
+else:
+
+    def __getattr__(name):
+        if name not in ("JoinedProcess", "Session"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from agentuser.client import open_session
+
+        return getattr(open_session, name)
+
 
 __all__ = [
     "AppliedChange",
@@ -270,6 +282,8 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
 
     def doctor(self) -> DoctorResult:
         """`ok`, and the `checks` of this host, each with a `name`, `status`, `detail` and `fix`."""
+        from agentuser.client import doctor
+
         return doctor.examine(self)
 
     def apply(
@@ -289,7 +303,10 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         secrets that do not exist for ones that are yet to come. `prune` destroys the other agents of the
         file's owners, and keeps their unaccepted drafts unless `force`. `on_change` hears of each change.
         """
-        return converge(self, os.fspath(file), check, prune, force, check and allow_missing, on_change)
+        from agentuser.client.converge import converge
+
+        with in_series():
+            return converge(self, os.fspath(file), check, prune, force, check and allow_missing, on_change)
 
     def run(
         self,
@@ -300,6 +317,8 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
         **options: Unpack[RunOptions],
     ) -> Completed:
         """Run a command and wait for it. It has our streams, but for `input` and `capture_output`."""
+        from agentuser.client import launch
+
         if isinstance(command, str):
             raise usage("the command must be a list of words", f"for a shell: ['sh', '-c', {command!r}]")
         given, capture, cwd = options.get("input"), options.get("capture_output"), options.get("cwd")
@@ -318,11 +337,13 @@ class Client(CopyMethods, NetMethods, TokenMethods, AskingMethods):
 
     def session(
         self, *, agent: str | None = None, rm: bool = False, **options: Unpack[SessionOptions]
-    ) -> AbstractContextManager[Session]:
+    ) -> AbstractContextManager["Session"]:
         """A session for the length of a `with` block, with one checkpoint. It ends if this process dies."""
+        from agentuser.client import launch, open_session
+
         cwd, rest = options.get("cwd"), {key: value for key, value in options.items() if key != "cwd"}
         run = launch.RunSettings((), agent, rm, cwd=os.fspath(cwd) if cwd else None, idle=True, **rest)  # type: ignore[arg-type]
-        return held_open(self, run)
+        return open_session.held_open(self, run)
 
     @contextmanager
     def throwaway(
@@ -355,7 +376,7 @@ class Throwaway(NamedTuple):
     def run(self, command: Sequence[str] = (), **options: Unpack[RunOptions]) -> Completed:
         return self.client.run(command, agent=self.name, **options)
 
-    def session(self, **options: Unpack[SessionOptions]) -> AbstractContextManager[Session]:
+    def session(self, **options: Unpack[SessionOptions]) -> AbstractContextManager["Session"]:
         return self.client.session(agent=self.name, **options)
 
 

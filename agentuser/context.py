@@ -26,7 +26,12 @@ _MAX_DETAIL = 4000
 
 class Context:
     def __init__(
-        self, caller_info: CallerInfo, monitor: Monitor, channel: Channel | None, cwd: str = ""
+        self,
+        caller_info: CallerInfo,
+        monitor: Monitor,
+        channel: Channel | None,
+        cwd: str = "",
+        store: Store | None = None,
     ) -> None:
         self.caller_info = caller_info
         self.owner, self.by_root, self.policy, self.host_lists = caller_info
@@ -35,7 +40,7 @@ class Context:
         self.cwd = cwd  # the caller's
         self.folders_agent = ""  # which hints call `.`
         self.places = Places(self.owner.uid)
-        self.store = Store(self.places.state)
+        self.store = store or Store(self.places.state)
         self.lock = Lock(self.places, "owner")  # for short work on what all of the owner's agents share
         self.tree_lock = TreeLock(self.places)
         self.cut_off: list[Followed] = []  # the sessions that were reached before the handler began

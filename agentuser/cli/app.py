@@ -1,8 +1,10 @@
 """Every command, put together."""
 
+import importlib
 import json
 import os
 import sys
+from collections.abc import Mapping
 from typing import Annotated
 
 import click
@@ -10,23 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 from agentuser import __version__
-from agentuser.cli import (
-    agents,
-    approve,
-    copies,
-    grants,
-    host,
-    inside,
-    joining,
-    net,
-    options,
-    output,
-    profiles,
-    reports,
-    run,
-    setup,
-    tokens,
-)
+from agentuser.cli import options, output
 from agentuser.cli.parser import Syntax
 from agentuser.errors import Error
 
@@ -57,6 +43,19 @@ _GROUPS = {
     "Agents and their sessions": "list ps exec stop create reset destroy profile",
     "Looking after the host": "apply sync gc doctor setup",
 }
+# The module of cli/ whose `register` adds each command.
+_MODULES = {
+    "grants": "grant deny revoke sync why",
+    "copies": "diff undo accept review checkpoints",
+    "agents": "create stop reset destroy gc",
+    "reports": "list show ps log",
+    "net": "net",
+    "tokens": "secret token exposure",
+    "profiles": "profile",
+    "approve": "approve",
+    "setup": "setup",
+    "host": "apply doctor",
+}
 
 
 class _Grouped(TyperGroup):
@@ -69,7 +68,8 @@ class _Grouped(TyperGroup):
                 )
 
 
-def build() -> click.Command:
+def build(typed: str = "") -> click.Command:
+    """If `typed` is one of the commands in `_MODULES`, the other modules are not loaded."""
     app = typer.Typer(
         help=_ABOUT,
         cls=_Grouped,
@@ -79,20 +79,26 @@ def build() -> click.Command:
         context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
     )
     app.callback()(_options)
-    for module in (grants, copies, agents, reports, net, tokens, profiles):
-        module.register(app)
-    app.command()(host.apply)
-    approve.register(app)
-    setup.register(app)
-    app.command()(host.doctor)
+    own = [module for module, commands in _MODULES.items() if typed in commands.split()]
+    for module in own or _MODULES:
+        importlib.import_module(f"agentuser.cli.{module}").register(app)
     group = typer.main.get_command(app)
     assert isinstance(group, click.Group)
-    running = _described(run.SYNTAX, "command", "[--] [COMMAND]...", _RUN)
-    joined = _described(joining.SYNTAX, "command", "[--] [COMMAND]...", _EXEC)
-    asking = _described(inside.SYNTAX, "what", "HOST[:PORT] | PATH RIGHTS", inside.HELP)
-    group.commands = {"run": running, "exec": joined, **group.commands, "ask": asking}
+    if not own:
+        group.commands = _with_hand_parsed(group.commands)
     options.attach(group)
     return group
+
+
+def _with_hand_parsed(others: Mapping[str, click.Command]) -> dict[str, click.Command]:
+    from agentuser.cli import inside, joining, run
+
+    return {
+        "run": _described(run.SYNTAX, "command", "[--] [COMMAND]...", _RUN),
+        "exec": _described(joining.SYNTAX, "command", "[--] [COMMAND]...", _EXEC),
+        **others,
+        "ask": _described(inside.SYNTAX, "what", "HOST[:PORT] | PATH RIGHTS", inside.HELP),
+    }
 
 
 def _described(syntax: Syntax, name: str, words: str, about: str) -> click.Command:
@@ -113,7 +119,7 @@ def _described(syntax: Syntax, name: str, words: str, about: str) -> click.Comma
 
 def main(arguments: list[str]) -> int:
     try:
-        code = build().main(arguments, "agentuser", standalone_mode=False)
+        code = build(arguments[0] if arguments else "").main(arguments, "agentuser", standalone_mode=False)
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as bare:
         print(bare.format_message(), file=sys.stderr)

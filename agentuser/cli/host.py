@@ -11,6 +11,11 @@ from agentuser.errors import usage
 from agentuser.model import units
 
 
+def register(app: typer.Typer) -> None:
+    for command in (apply, doctor):
+        app.command()(command)
+
+
 def apply(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A TOML policy file, or - for stdin.")],
     check: Annotated[

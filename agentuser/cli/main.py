@@ -8,6 +8,10 @@ from agentuser.cli.parser import Option, Syntax, WantsHelp
 from agentuser.client import spawn
 from agentuser.errors import Error
 
+TYPE_CHECKING = False  # as in `typing`, whose import the monitor's start must not wait for
+if TYPE_CHECKING:
+    from typing import NoReturn
+
 _WITHOUT_MONITOR = ("setup", "doctor", "profile", "exec")
 _BEFORE_THE_COMMAND = Syntax(
     "agentuser",
@@ -40,14 +44,14 @@ def main() -> int:
             from agentuser.cli import run
 
             try:
-                os._exit(run.main(arguments[1:]))  # nothing is buffered, and tearing Python down takes 10 ms
+                _exit(run.main(arguments[1:]))
             except WantsHelp:
                 arguments = ["run", "--help"]
         if command == "exec":
             from agentuser.cli import joining
 
             try:
-                os._exit(joining.main(arguments[1:]))
+                _exit(joining.main(arguments[1:]))
             except WantsHelp:
                 arguments = ["exec", "--help"]
         if {"revoke", "deny", "stop"}.intersection(arguments[:2]):
@@ -56,9 +60,19 @@ def main() -> int:
             early_send.send_ahead(arguments)
         from agentuser.cli import app
 
-        return app.main(arguments)
+        _exit(app.main(arguments))
     except KeyboardInterrupt:
         return 130
+
+
+def _exit(code: int) -> "NoReturn":
+    """Without tearing Python down, which takes 10 to 25 ms."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            code = code or 1
+    os._exit(code)
 
 
 def _is_for_inside(arguments: list[str]) -> bool:

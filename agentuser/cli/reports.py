@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from agentuser.cli import output, tokens
+from agentuser.cli import output
 from agentuser.cli.options import AgentName, AnyAgent, Json, NameArgument, OwnerName
-from agentuser.model import fleet, hosts, units
+from agentuser.model import hosts, units
 from agentuser.model.names import DEFAULT_AGENT
 from agentuser.model.ports import PortPair
 from agentuser.protocol import results
@@ -50,6 +50,8 @@ def show(
     """Show an agent and all that it can reach."""
     result = output.client(owner).show(name or agent)
     if toml:
+        from agentuser.model import fleet  # slow to load
+
         print(fleet.to_toml([result]), end="")
     else:
         output.emit(result, as_json, _print_agent)
@@ -90,6 +92,8 @@ def _print_agent(agent: results.ShowResult) -> None:
             + given("port"),
         )
     if agent["tokens"]:
+        from agentuser.cli import tokens  # slow to load
+
         output.line("Tokens:")
         tokens.table(agent["tokens"], "  ")
     if given("token"):

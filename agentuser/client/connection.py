@@ -1,10 +1,13 @@
-"""Asking a service one thing."""
+"""Asking a service for something, and reading its answer."""
 
 import grp
 import os
 import pwd
+import select
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar, cast
 
 from agentuser import __version__, layout
@@ -22,6 +25,8 @@ OnProgress = Callable[[int], object]
 
 R = TypeVar("R", bound=Noted)
 
+_CUT_PATIENCE = 1000  # milliseconds
+
 
 class Connection:
     """The monitor's stdin is one end of a socket pair, so no part of a request is in sudo's log."""
@@ -37,15 +42,16 @@ class Connection:
         self._pid, fd, self._stderr = spawn.start(owner)
         self.channel = Channel(socket.socket(fileno=fd), wire.MAX_REPLY)
         self._greeted = False
+        self.takes_more = False  # the service has answered, and waits for another request
 
-    def greet(self, launches: bool = False, throwaway: bool = False) -> None:
+    def greet(self, launches: bool = False, throwaway: bool = False, several: bool = False) -> None:
         with open("/proc/self/status") as status:  # os.umask cannot read without writing
             umask = next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
         try:
             cwd = os.getcwd()
         except OSError:
             cwd = ""
-        self.channel.tell(Hello(__version__, umask, cwd, launches, throwaway))
+        self.channel.tell(Hello(__version__, umask, cwd, launches, throwaway, several))
         self._greeted = True
 
     def send(self, request: Request[Noted]) -> None:
@@ -77,18 +83,20 @@ class Connection:
         return cast(LogResult, news.value)
 
     def finish(self) -> Noted:
-        """Wait for the result, add the notices to it, and close."""
+        """Wait for the result, add the notices to it, and close, unless the service `takes_more`."""
         notes: list[Note] = []
-        interrupted = False
+        interrupted = self.takes_more = False
         try:
             while not isinstance(news := self.step(), Result):
                 if isinstance(news, Notice):
                     notes.append({"message": news.text, "hint": news.hint})
+            self.takes_more = news.takes_more
         except KeyboardInterrupt:
             interrupted = True  # the service finishes the step by itself
             raise
         finally:
-            self.close(wait=not interrupted)
+            if not self.takes_more:
+                self.close(wait=not interrupted)
         return {**cast(Noted, news.value), "notes": notes}
 
     def close(self, wait: bool = True) -> None:
@@ -104,9 +112,35 @@ _sent_ahead: list[tuple[Request[Noted], Connection]] = []
 
 
 def send_ahead(request: Request[Noted]) -> None:
-    """Send a request now. A `Requester` that is later asked for the same one takes over this connection."""
+    """Send a request now. A `Requester` that is later asked for the same one takes over this connection.
+
+    It waits for the service's first word, so that what we load next does not compete with the cut for a core.
+    """
     (connection := Connection(None)).send(request)
     _sent_ahead.append((request, connection))
+    (waiting := select.poll()).register(connection.channel, select.POLLIN)
+    waiting.poll(_CUT_PATIENCE)
+
+
+# Within `in_series`: the service that answered last and waits for more, by its owner.
+_series: ContextVar[dict[str | None, Connection] | None] = ContextVar("series", default=None)
+
+
+@contextmanager
+def in_series() -> Iterator[None]:
+    """Requests for one owner that follow each other share a service. Starting one takes longer than most."""
+    waiting: dict[str | None, Connection] = {}
+    before = _series.set(waiting)
+    try:
+        yield
+    finally:
+        _series.reset(before)
+        _close_all(waiting)
+
+
+def _close_all(connections: dict[str | None, Connection]) -> None:
+    while connections:
+        connections.popitem()[1].close()
 
 
 class Requester:
@@ -124,7 +158,17 @@ class Requester:
         self.on_progress = on_progress
 
     def _ask(self, request: Request[R]) -> R:
-        return cast(R, self._send(request, self.owner).finish())
+        if (waiting := _series.get()) is None:
+            return cast(R, self._send(request, self.owner).finish())
+        if (connection := waiting.pop(self.owner, None)) is None:
+            (connection := Connection(self.owner)).greet(several=True)
+        connection.on_notice, connection.on_progress = self.on_notice, self.on_progress
+        connection.send(request)
+        result = connection.finish()
+        _close_all(waiting)
+        if connection.takes_more:
+            waiting[self.owner] = connection
+        return cast(R, result)
 
     def _send(self, request: Request[Noted], owner: str | None) -> Connection:
         if _sent_ahead and owner is None and _sent_ahead[0][0] == request:

@@ -1,6 +1,6 @@
 """The network methods of `agentuser.api.Client`."""
 
-from agentuser.client.profiles import ProfileMethods
+from agentuser.client.profile_methods import ProfileMethods
 from agentuser.model import hosts, ports, units
 from agentuser.model.names import DEFAULT_AGENT
 from agentuser.model.traffic import FORBIDDEN
@@ -61,7 +61,7 @@ class NetMethods(ProfileMethods):
         "5174:5173" leads the host's 5174 to the session's 5173. Returns `changed`, `agent`, `port` and
         `session_port`.
         """
-        return self._ask(requests.Publish(agent, *ports.parse(port), accept_exposure, dry_run))
+        return self._ask(requests.Publish(agent, ports.parse(port).written, accept_exposure, dry_run))
 
     def unpublish(
         self, port: ports.Port, *, agent: str = DEFAULT_AGENT, dry_run: bool = False

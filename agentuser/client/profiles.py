@@ -5,13 +5,12 @@ import json
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import TypeVar, cast
 
 from agentuser import layout
 from agentuser.client import dotfiles
 from agentuser.client.caller import FrontEndUser
-from agentuser.client.connection import Requester
 from agentuser.client.program_setup import OwnersFiles, ProgramSetup
 from agentuser.client.results import ProfileInfo, ProfileSummary
 from agentuser.errors import Error, usage
@@ -20,7 +19,6 @@ from agentuser.model import credentials, lists, names, ports, profiles, tomlfile
 from agentuser.model.profiles import Profile
 from agentuser.model.toolchains import NeededAccess, is_too_wide
 from agentuser.protocol.requests import Run, RunKey
-from agentuser.protocol.results import FromProfile
 from agentuser.quoting import quote
 from agentuser.tree.classify import Classifier
 
@@ -30,41 +28,23 @@ _MAX_COPY = 64 << 10
 _MAX_COPIES = 1 << 20  # of all folders together
 
 
-class ProfileMethods(Requester):
-    def profiles(self) -> list[ProfileSummary]:
-        """Every profile's name, description and source. One that cannot be read has an `error`."""
-        caller, listed = FrontEndUser(self.owner), list[ProfileSummary]()
-        for name in _names(caller):
-            try:
-                found, fault = _load(caller, name), None
-            except Error as error:
-                found, fault = Profile(), error.message
-            listed.append(
-                {"name": name, "description": found.description, "source": found.source, "error": fault}
-            )
-        return listed
+def summaries(caller: FrontEndUser) -> list[ProfileSummary]:
+    listed: list[ProfileSummary] = []
+    for name in _names(caller):
+        try:
+            found, fault = _load(caller, name), None
+        except Error as error:
+            found, fault = Profile(), error.message
+        listed.append(
+            {"name": name, "description": found.description, "source": found.source, "error": fault}
+        )
+    return listed
 
-    def profile(self, name: str) -> ProfileInfo:
-        """A profile, with all that it includes."""
-        found = _load(FrontEndUser(self.owner), name)
-        tables = {field: [one._asdict() for one in getattr(found, field)] for field in ("keys", "endpoints")}
-        return cast(ProfileInfo, found._asdict() | tables)
 
-    def _from_profiles(self, wanted: Iterable[str]) -> list[FromProfile]:
-        """What each run of an agent with these profiles gets. One that cannot be read stops its runs."""
-        found: list[FromProfile] = []
-        for name in wanted:
-            with suppress(Error):
-                profile = _load(FrontEndUser(self.owner), name)
-                given = [("host", host) for host in profile.hosts]
-                given += [("port", str(port)) for port in profile.publish]
-                given += [("token", f"{key.name} at {', '.join(key.hosts)}") for key in profile.keys]
-                found += [{"kind": kind, "name": what, "profile": name} for kind, what in given]
-        return found
-
-    def _check_profiles(self, wanted: Iterable[str]) -> None:
-        for name in wanted:
-            self.profile(name)
+def describe(caller: FrontEndUser, name: str) -> ProfileInfo:
+    found = _load(caller, name)
+    tables = {field: [one._asdict() for one in getattr(found, field)] for field in ("keys", "endpoints")}
+    return cast(ProfileInfo, found._asdict() | tables)
 
 
 def load(caller: FrontEndUser, wanted: Iterable[str]) -> Profile:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from agentuser.client.profiles import ProfileMethods
+from agentuser.client.profile_methods import ProfileMethods
 from agentuser.model import issuers, secrets, units
 from agentuser.protocol import requests, results
 

@@ -2,10 +2,8 @@
 
 import importlib
 import os
-import queue
 import resource
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -37,6 +35,9 @@ def service(caller: Caller, front: Channel, monitor: Channel) -> None:
 
 def gateway(caller: Caller, uid: int, channel: Channel, network: int) -> None:
     """Its main thread stays in the host's network. Another stays in the session's, to make sockets there."""
+    import queue  # the service does not wait for these
+    import threading
+
     for fd in (1, 2):
         os.dup2(0, fd)
     os.setsid()

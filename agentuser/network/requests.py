@@ -8,7 +8,7 @@ from agentuser.agents import accounts, exposure, folder
 from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.linux import sockets
-from agentuser.model import addresses, hosts, lifetimes, names, secrets, units
+from agentuser.model import addresses, hosts, lifetimes, names, ports, secrets, units
 from agentuser.model.hosts import Rule
 from agentuser.model.ports import PortPair
 from agentuser.model.records import Agent
@@ -37,14 +37,13 @@ def allow(ctx: Context, request: requests.NetAllow) -> results.NetAllowResult:
     _limits(ctx).check(rule)
     lifetime = lifetimes.allowed(ctx.policy, "net", ttl)
     found = ctx.existing(agent, request.dry_run)
-    standing = [grant for grant in _grants(ctx, found) if grant.session is None]
-    old = next((grant for grant in standing if grant.rule.text == rule.text), None)
+    same_host = traffic.net_grants(ctx.store, found.uid, rule.host) if found else []
+    old = next((grant for grant in same_host if grant.session is None and grant.rule.text == rule.text), None)
     if old and (old.rule, old.ttl) == (rule, ttl) and (old.expires is None) == (lifetime is None):
         return {"agent": agent, "changed": False, **_shown(old), "notes": []}
-    if not old:
-        _check_room(
-            len(standing) + 1, MAX_HOSTS, "hosts", "revoke some, or grant '*.domain' in place of many"
-        )
+    if found and not old:
+        held = traffic.count_lasting_net_grants(ctx.store, found.uid)
+        _check_room(held + 1, MAX_HOSTS, "hosts", "revoke some, or grant '*.domain' in place of many")
     if found and (not old or request.local > old.rule.local):
         exposure.check_outlet(ctx, found, request.accept_exposure)
     grant = NetGrant(rule, None, ttl, time.time() + lifetime if lifetime else None)
@@ -76,8 +75,8 @@ def revoke(ctx: Context, request: requests.NetRevoke) -> results.NetRevokeResult
 
 
 def publish(ctx: Context, request: requests.Publish) -> results.PublishResult:
-    agent, port = request.agent, request.port
-    _check_publishable(pair := PortPair(port, request.inside))
+    _check_publishable(pair := ports.parse(request.port))
+    agent, port = request.agent, pair.host
     found = ctx.existing(agent, request.dry_run)
     standing = [one for one, session in _ports(ctx, found) if session is None]
     changed = pair not in standing

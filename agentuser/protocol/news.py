@@ -18,6 +18,10 @@ class Progress(News, tag="Progress"):
     done: int
 
 
+class CutMade(News, tag="CutMade"):
+    """Running sessions have lost what the request takes from them. The rest of its work follows."""
+
+
 class Streams(News, tag="Streams"):
     """The session is ready, and these are the descriptors that come along. See `session/supervisor.py`."""
 
@@ -57,3 +61,4 @@ class Partial(News, tag="Partial"):
 
 class Result(News, tag="Result"):
     value: object  # of the type that the request declares
+    takes_more: bool = False  # the service waits for another request

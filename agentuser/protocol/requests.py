@@ -6,7 +6,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from agentuser.model.ports import PortPair
+from agentuser.model.ports import Port, PortPair
 from agentuser.model.toolchains import LeftOutCredential, NeededAccess, NeededPath, RequiredKey
 from agentuser.protocol import asking, copies, results
 from agentuser.protocol.wire import AnyText, Message
@@ -24,6 +24,7 @@ class Hello(Message, tag="Hello"):
     cwd: str = ""
     launches: bool = False  # a `Run` is being put together, so the service can get ready
     throwaway: bool = False
+    several: bool = False  # more requests may follow the first, each after the result of the one before
 
 
 class Request(Message, Generic[R_co]):
@@ -125,8 +126,7 @@ class NetRevoke(Request[results.NetRevokeResult], tag="NetRevoke"):
 
 class Publish(Request[results.PublishResult], tag="Publish"):
     agent: str
-    port: int
-    inside: int  # the port in the session
+    port: Port  # as people write it: 5173, or "5174:5173"
     accept_exposure: bool = False
     dry_run: bool = False
 

@@ -1,7 +1,6 @@
 """Typed messages between agentuser's own processes: length-prefixed JSON objects, with descriptors."""
 
 import json
-import os
 import socket
 import types
 from collections.abc import Mapping, Sequence
@@ -22,6 +21,7 @@ from agentuser.errors import Error, usage
 MAX_REQUEST = 4 << 20  # twice what the kernel usually allows for a command's arguments
 MAX_REPLY = 256 << 20
 MAX_FDS = 64  # in one message
+_FDS_SPACE = socket.CMSG_LEN(MAX_FDS * 4)
 
 # A plain `str` field is fit for a system call and for SQLite. This one may hold anything, even NUL.
 AnyText = Annotated[str, "unchecked"]
@@ -123,7 +123,7 @@ def _value(value: Any, kind: Any) -> Any:
     ):
         return value
     elif origin in (types.UnionType, Union):
-        return None if value is None and types.NoneType in parts else _value(value, parts[0])
+        return _value(value, found if found in parts else parts[0])
     elif found is list and origin in (list, Sequence):
         return [_value(item, parts[0]) for item in value]
     elif found is list and origin is tuple:
@@ -201,12 +201,15 @@ class Channel:
         data = bytearray()
         while len(data) < size:
             try:
-                chunk, fds, flags, _ = socket.recv_fds(self.sock, size - len(data), MAX_FDS)
+                # socket.recv_fds drops its flags, and so would need a call for each descriptor.
+                chunk, extras, flags, _ = self.sock.recvmsg(
+                    size - len(data), _FDS_SPACE, socket.MSG_CMSG_CLOEXEC
+                )
             except ConnectionError:
                 return None
-            for fd in fds:
-                os.set_inheritable(fd, False)
-            self.fds += fds
+            for level, kind, numbers in extras:
+                if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                    self.fds += memoryview(numbers).cast("i")
             if len(self.fds) > MAX_FDS or flags & socket.MSG_CTRUNC:
                 raise Error(f"more than {MAX_FDS} descriptors were sent")
             if not chunk:

@@ -8,7 +8,7 @@ from agentuser.model import rights, units
 from agentuser.model.records import Agent, Grant
 from agentuser.network import requests as network
 from agentuser.protocol import requests, results
-from agentuser.running import control, usage
+from agentuser.running import control
 from agentuser.store import agents, grants
 from agentuser.tokens import requests as tokens
 
@@ -59,6 +59,8 @@ def net_list(ctx: Context, request: requests.NetList) -> results.NetListResult:
 
 
 def ps(ctx: Context, request: requests.Ps) -> results.PsResult:
+    from agentuser.running import usage  # psutil is slow to load, and no other report needs it
+
     if request.agent:
         ctx.existing(request.agent)
     found: list[results.RunningAgent] = [

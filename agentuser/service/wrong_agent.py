@@ -3,7 +3,6 @@
 from agentuser.agents import folder
 from agentuser.context import Context
 from agentuser.model import names
-from agentuser.model.ports import PortPair
 from agentuser.quoting import quote
 from agentuser.service.request_table import RequestTraits
 
@@ -12,8 +11,6 @@ def warn(ctx: Context, request: object, traits: RequestTraits) -> None:
     fields = dict(vars(request))
     if fields.pop("agent") != names.DEFAULT_AGENT:
         return
-    if "inside" in fields:
-        fields["port"] = PortPair(fields["port"], fields.pop("inside")).written
     command, *arguments = traits.command
     words = [quote(str(fields.pop(name))) for name in arguments]
     for name, value in fields.items():

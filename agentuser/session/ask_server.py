@@ -9,7 +9,6 @@ import socket
 import sqlite3
 
 from agentuser.asking import holdings
-from agentuser.asking.signing import Signer
 from agentuser.context import Context
 from agentuser.errors import Error, usage
 from agentuser.model import hosts, rights
@@ -39,6 +38,8 @@ _TOO_MANY = "too many requests; wait until your owner has answered some"
 
 class AskServer:
     def __init__(self, ctx: Context, agent: Agent, session: SessionRecord, signing: Signing | None) -> None:
+        from agentuser.asking.signing import Signer  # slow to load, and most sessions never ask
+
         self._ctx, self._agent, self._session = ctx, agent, session
         self._signer = Signer(ctx, agent, session, signing)
         self._waiting: dict[socket.socket, tuple[int, str, int]] = {}  # the id, target and rights of each

@@ -36,7 +36,9 @@ class Store:
         return self._execute(sql, values).fetchall()
 
     def rows(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
-        return [tuple(map(as_text, row)) for row in self._execute(sql, values)]
+        return [
+            tuple(map(as_text, row)) if bytes in map(type, row) else row for row in self._execute(sql, values)
+        ]
 
     def value(self, sql: str, *values: Any) -> Any:
         """The first column of the first row, or None."""

@@ -38,15 +38,22 @@ class TrafficRow(NamedTuple):
     times: int  # the column `count`, a name that tuples have taken
 
 
-def net_grants(store: Store, agent: int) -> list[NetGrant]:
-    """Those in force, for single runs too."""
+def net_grants(store: Store, agent: int, host: str | None = None) -> list[NetGrant]:
+    """Those in force, for single runs too. With `host`, only those whose rule has that very host."""
     rows = store.rows(
         "SELECT host, port, local, session, ttl, expires FROM net_grants"
-        " WHERE agent = ? AND coalesce(expires > ?, 1) ORDER BY host, port, session",
+        " WHERE agent = ? AND coalesce(host = ?, 1) AND coalesce(expires > ?, 1)"
+        " ORDER BY host, port, session",
         agent,
+        host,
         time.time(),
     )
-    return [NetGrant(Rule(host, port, bool(local)), *rest) for host, port, local, *rest in rows]
+    return [NetGrant(Rule(name, port, bool(local)), *rest) for name, port, local, *rest in rows]
+
+
+def count_lasting_net_grants(store: Store, agent: int) -> int:
+    sql = "SELECT count(*) FROM net_grants WHERE agent = ? AND session IS NULL AND coalesce(expires > ?, 1)"
+    return int(store.value(sql, agent, time.time()))
 
 
 def add_net_grant(store: Store, agent: int, grant: NetGrant) -> None:

@@ -28,8 +28,8 @@ def values_of(kind):
     if origin is Literal:
         return st.sampled_from(parts)
     if origin in UNIONS:
-        assert parts[1:] == (type(None),)
-        return st.none() | values_of(parts[0])
+        assert parts[1:] == (type(None),) or parts == (int, str)
+        return st.one_of([st.none() if part is type(None) else values_of(part) for part in parts])
     if origin in (list, Sequence, dict, Mapping):
         return (st.lists if len(parts) == 1 else st.dictionaries)(*map(values_of, parts), max_size=2)
     if origin is tuple:

@@ -23,11 +23,16 @@ def test_what_takes_access_away_cuts_first_and_is_audited():
         assert traits.audit or traits.locking != "agent"
 
 
-def handlers_loaded_by(*modules):
+def loaded_by(*modules):
     script = f"import sys, {', '.join(f'agentuser.service.{name}' for name in modules)}; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-B", "-c", script], cwd=CHECKOUT, text=True).split()
+    command = [sys.executable, "-B", "-S", "-c", script]
+    loaded = set(subprocess.check_output(command, cwd=CHECKOUT, text=True).split())
     assert "agentuser.service.request_table" in loaded
-    return {traits.handler.partition(":")[0] for traits in TABLE.values()}.intersection(loaded)
+    return loaded
+
+
+def handlers_loaded_by(*modules):
+    return {traits.handler.partition(":")[0] for traits in TABLE.values()} & loaded_by(*modules)
 
 
 def test_a_cut_waits_for_no_handlers_import():
@@ -37,3 +42,8 @@ def test_a_cut_waits_for_no_handlers_import():
 def test_a_launch_loads_only_the_handlers_that_it_calls():
     called = {"service.run", "agents.exposure", "network.requests", "tokens.requests"}
     assert handlers_loaded_by("main", "dispatch", "run") == {f"agentuser.{name}" for name in called}
+
+
+def test_neither_a_launch_nor_a_report_loads_a_slow_library():
+    slow = {"dataclasses", "hashlib", "psutil", "shutil", "ssl", "subprocess", "tempfile", "tomllib"}
+    assert not slow & loaded_by("main", "dispatch", "run", "reports")
