@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import copies, memory, network, revokes, sessions, walks
+from benchmarks import commands, copies, memory, network, revokes, sessions, walks
 from benchmarks.measure import Failed, Line
 from benchmarks.stage import Stage
 from support import in_private_host
@@ -19,6 +19,9 @@ ROWS = {
     "exit": sessions.leave,
     "handback": sessions.handback,
     "throwaway": sessions.throwaway,
+    "nested": sessions.nested,
+    "ask": commands.ask,
+    "apply": commands.apply,
     "walk": walks.walk,
     "modules": walks.modules,
     "catch-up": walks.catch_up,

@@ -54,6 +54,26 @@ def throwaway(stage, rounds):
     yield Line("`run --rm -- true`, 1,000 files", "ms", found[OURS], "srt", found["srt"], at_most=0.65)
 
 
+def nested(stage, rounds):
+    """`run --rm -- true` in a tree whose 50 folders of 20 files are each a repository, and in one with none.
+
+    The repositories are packed, as a clone is, and have git's sample hooks.
+    """
+    stage.user.sh(
+        """set -e
+        for n in $(seq 50); do
+            mkdir -p plain/$n; for m in $(seq 20); do echo $n $m > plain/$n/$m.c; done
+        done
+        cp -r plain nested
+        for top in nested/*; do (cd $top; git init -q; git add -A; git commit -qm All; git gc -q); done"""
+    )
+    words = layout.LAUNCHER, "run", "--rm", "--"
+    trees = {name: _true(stage, words, stage.user.home / name) for name in ("nested", "plain")}
+    found = in_turns(rounds or 11, trees)
+    work = "`run --rm -- true`, 50 nested repositories"
+    yield Line(work, "ms", found["nested"], "the same files without", found["plain"], at_most=2)
+
+
 def _true(stage, wrapper, folder):
     @functools.cache
     def check():

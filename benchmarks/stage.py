@@ -30,7 +30,9 @@ class Stage(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
         if debs := sorted(PEERS.glob("debs/*.deb")):
-            subprocess.run(["dpkg", "--skip-same-version", "--no-triggers", "-i", *debs], capture_output=True)
+            install = "dpkg", "--skip-same-version", "--no-triggers", "-i", *debs
+            if (done := subprocess.run(install, capture_output=True, text=True)).returncode:
+                print(f"could not install Debian's packages: {done.stderr}", file=sys.stderr)
         self.host = Host()
         self.host.install()
         self.user = self.host.add_user("alice", unique=False)

@@ -37,7 +37,7 @@ def modules(stage, rounds):
     with stage.agent("walk"):
         found = _against_setfacl(stage, tree, rounds)
     work = f"Grant plus revoke, a node_modules of {sum(len(files) for *_, files in os.walk(tree)):,} files"
-    yield Line(work, "ms", found[OURS], _SETFACL, found[_SETFACL])
+    yield Line(work, "ms", found[OURS], _SETFACL, found[_SETFACL], at_most=1.5)
 
 
 def catch_up(stage, rounds):
