@@ -85,5 +85,6 @@ def give_file(call: Call, asked: op.GiveFile) -> Done:
         found = call.inode(fd)
         is_plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
         require(is_plain and found.st_uid == call.owner.uid, "what is not a plain file of the owner's")
+    for fd in call.fds:
         descriptors.chown(fd, asked.agent, asked.agent)
     return Done()

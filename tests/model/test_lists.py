@@ -73,6 +73,15 @@ def test_each_name_of_a_family_is_guarded_and_everyday_names_are_ruled_out_at_on
     assert not kind_of("example.tfvars").secret and not SHIPPED.protected.match("/p/lefthook.go")
 
 
+def test_in_an_installed_package_only_the_names_that_a_walk_looks_at_are_special():
+    names = {
+        name.rpartition("/")[2] for name in (*PROTECTED.split(), *SECRET.split(), "package.json", ".Git")
+    }
+    special = {name for name in names if kind_of(f"node_modules/p/{name}") != kind_of("node_modules/p/a.js")}
+    assert special == set(filter(lists.matters_without_lists, names)) == {".Git"}
+    assert all(map(lists.matters_without_lists, [".envrc.disarmed", ".env.agent"]))
+
+
 def test_a_settings_file_is_a_secret_only_while_it_holds_a_token():
     real = [
         "//registry.corp/:_authToken=3f9a1c77-aa01",

@@ -88,8 +88,13 @@ def test_on_the_owners_setgid_folder_only_entries_change(monitor, refused, mine)
 
 def test_only_a_plain_file_of_the_owners_is_given(monitor, refused, mine, theirs):
     mine.user.sh("touch linked; ln linked other")
+    plain = mine.user.write("plain", "")
     for path in ("/etc/passwd", theirs.folder / "owners", mine.folder, mine.user.home / "linked"):
         refused(op.GiveFile(mine.agent), monitor.fd(path))
+        refused(op.GiveFile(mine.agent), monitor.fd(plain), monitor.fd(path))
+    assert plain.stat().st_uid == mine.user.uid
+    monitor.ask(op.GiveFile(mine.agent), monitor.fd(plain))
+    assert plain.stat().st_uid == mine.agent
 
 
 def test_only_an_agents_memory_map_is_opened(monitor, refused, mine, theirs):

@@ -176,6 +176,14 @@ def test_what_the_agent_sets_runs_for_the_agent_alone(alice, project):
     assert alice.run(work, cwd=project).stdout == ""
 
 
+def test_more_hooks_than_one_message_holds_are_all_the_agents_own(alice, project):
+    alice.sh(
+        "rm *; for n in $(seq 100); do echo $n > hook$n; done; seq 99999 > large", cwd=project / ".git/hooks"
+    )
+    script = 'cd .git/hooks; find . -type f -user "$USER" | wc -l; cat hook1 hook100; tail -1 large'
+    assert alice.run(script, "--rm", cwd=project).stdout.split() == ["101", "1", "100", "99999"]
+
+
 def test_no_password_shows_even_when_the_owner_replaces_the_config(alice, project):
     alice.sh(
         """git remote add origin https://me:hunter2@example.org/r; git config http.extraHeader 'X: hunter3'
