@@ -69,7 +69,7 @@ def mount_id(fd: int, name: str = "") -> int:
 
 def chown(fd: int, uid: int, gid: int) -> None:
     """Works on O_PATH descriptors, and so on symlinks themselves."""
-    check(libc.fchownat(fd, b"", ctypes.c_uint(uid), ctypes.c_uint(gid), AT_EMPTY_PATH), "chown")
+    check(libc.fchownat(fd, b"", uid, gid, AT_EMPTY_PATH), "chown")
 
 
 def set_attribute(fd: int, name: str, value: bytes) -> None:

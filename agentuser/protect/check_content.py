@@ -21,6 +21,7 @@ from agentuser.store import versions
 from agentuser.store.versions import KeptFile, PendingDisarm
 from agentuser.tree import acls, decide
 from agentuser.tree.acls import Node
+from agentuser.tree.by_root import change_now
 from agentuser.tree.executor import Executor
 from agentuser.tree.state import DirState
 
@@ -108,7 +109,7 @@ class ContentCheck:
             mode = set_aside.intended_mode(node.stat, case.current)
             marked = acl.add(self._inherited(case, mode), dict.fromkeys(case.suspects, mode >> 6))
             change = InodeChange(group=parties.owner.gid, access=acl.encode(marked).hex())
-            self.executor.by_root.now(node.fd, node.path, change)
+            change_now(self.monitor, node.fd, node.path, change)
         with acls.opened(node, self.monitor) as fd:
             if not leases.take(fd):
                 return False
@@ -132,7 +133,7 @@ class ContentCheck:
         # The owner's git has no need of this config, and yet would read it as a submodule's. It stays the
         # agent's, since git gives a config's mode to the next version, and 0600 then still suits the agent.
         if node.stat.st_mode & 0o077:
-            self.executor.by_root.now(node.fd, node.path, InodeChange(mode=node.stat.st_mode & 0o700))
+            change_now(self.monitor, node.fd, node.path, InodeChange(mode=node.stat.st_mode & 0o700))
             self._note_armed(case)
         self.noted.git_files[node.path] = b""
         return True

@@ -21,7 +21,7 @@ from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.operations import InodeChange
 from agentuser.store.locks import Lock
 from agentuser.tree.acls import Node
-from agentuser.tree.by_root import ByRoot
+from agentuser.tree.by_root import change_now
 
 SUFFIX = ".disarmed"
 
@@ -50,7 +50,7 @@ def withhold(node: Node, current: Acl, wants: Entries, owner: Owner, monitor: Mo
     entries |= {os.getuid(): R, owner.uid: mode >> 6 & X | mode & W}
     target = Acl(0, 0, 0, mode >> 6, tuple(sorted(entries.items())))
     if node.stat.st_uid != owner.uid:  # the mode goes first, so it is shut even if the ACL does not fit
-        ByRoot(monitor).now(node.fd, node.path, InodeChange(0, owner.gid, acl.encode(target).hex()))
+        change_now(monitor, node.fd, node.path, InodeChange(0, owner.gid, acl.encode(target).hex()))
     elif target != current:
         try:
             os.setxattr(descriptors.link_to(node.fd), acl.ACCESS, acl.encode(target))

@@ -1,5 +1,6 @@
 """Typed messages between agentuser's own processes: length-prefixed JSON objects, with descriptors."""
 
+import functools
 import json
 import socket
 import types
@@ -106,9 +107,14 @@ def _message(fields: dict[str, Any], family: type[M]) -> M:
     return message
 
 
+@functools.cache
+def _origin_and_parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(kind), get_args(kind)
+
+
 def _value(value: Any, kind: Any) -> Any:
     """Raises ValueError unless the value is of that very type. Tuples travel as lists."""
-    origin, parts, found = get_origin(kind), get_args(kind), type(value)
+    (origin, parts), found = _origin_and_parts(kind), type(value)
     if found is kind is str:
         if b"\0" not in value.encode(errors="surrogateescape"):
             return value

@@ -12,23 +12,21 @@ from agentuser.errors import Error
 from agentuser.protocol.monitor import Monitor
 from agentuser.protocol.operations import ChangeInodes, InodeChange
 from agentuser.protocol.wire import MAX_FDS
+from agentuser.tree.facts import Write
 
-_Batch = list[tuple[int, InodeChange, Callable[[int, int], object]]]
+_Batch = list[tuple[int, str, Write]]  # each with a descriptor of its own, and its path
 
 
 class ByRoot:
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+    def __init__(self, monitor: Monitor, failed: Callable[[int, str, Write, int], object]) -> None:
+        """`failed` gets what `later` was given for a change that failed, and the errno."""
+        self._monitor, self._failed = monitor, failed
         self._waiting: _Batch = []
         self._failure: Exception | None = None  # of the last batch, whose reply may be heard anywhere
 
-    def now(self, fd: int, path: str, change: InodeChange) -> None:
-        if code := self._ask(fd, change):
-            raise OSError(code, os.strerror(code), path)
-
-    def later(self, fd: int, change: InodeChange, failed: Callable[[int, int], object]) -> None:
-        """In the order of these calls. `failed` gets a descriptor and the errno."""
-        self._waiting.append((os.dup(fd), change, failed))
+    def later(self, fd: int, path: str, write: Write) -> None:
+        """In the order of these calls."""
+        self._waiting.append((os.dup(fd), path, write))
         if len(self._waiting) == MAX_FDS:
             self._send()
 
@@ -50,8 +48,8 @@ class ByRoot:
         if self._waiting:
             self._finish()
             batch, self._waiting = self._waiting, []
-            runs = [list(alike) for _, alike in groupby((change for _, change, _ in batch), id)]
-            operation = ChangeInodes([(run[0], len(run)) for run in runs])
+            runs = [list(alike) for _, alike in groupby([write for _, _, write in batch], id)]
+            operation = ChangeInodes([(_change_of(run[0]), len(run)) for run in runs])
             self._monitor.start(operation, [fd for fd, _, _ in batch], lambda: self._hear(operation, batch))
 
     def _hear(self, operation: ChangeInodes, batch: _Batch) -> None:
@@ -59,21 +57,32 @@ class ByRoot:
             try:
                 codes = self._monitor.reply(operation).values
             except Error:  # root refuses them all for one
-                codes = [self._ask(fd, change) for fd, change, _ in batch]
-            for (fd, _, failed), code in zip(batch, codes, strict=True):
+                codes = [_ask(self._monitor, fd, _change_of(write)) for fd, _, write in batch]
+            for waiting, code in zip(batch, codes, strict=True):
                 if code:
-                    failed(fd, code)
+                    self._failed(*waiting, code)
         except (Error, OSError) as error:
             self._failure = error
         finally:
             for fd, _, _ in batch:
                 os.close(fd)
 
-    def _ask(self, fd: int, change: InodeChange) -> int:
-        """A session's event reader takes no lock, and may just have made the file the owner's."""
-        try:
-            return self._monitor.ask(ChangeInodes([(change, 1)]), fd).values[0]
-        except Error:
-            if (found := os.fstat(fd)).st_uid == os.geteuid() and stat.S_ISREG(found.st_mode):
-                return 0
-            raise
+
+def change_now(monitor: Monitor, fd: int, path: str, change: InodeChange) -> None:
+    if code := _ask(monitor, fd, change):
+        raise OSError(code, os.strerror(code), path)
+
+
+def _ask(monitor: Monitor, fd: int, change: InodeChange) -> int:
+    """A session's event reader takes no lock, and may just have made the file the owner's."""
+    try:
+        return monitor.ask(ChangeInodes([(change, 1)]), fd).values[0]
+    except Error:
+        if (found := os.fstat(fd)).st_uid == os.geteuid() and stat.S_ISREG(found.st_mode):
+            return 0
+        raise
+
+
+def _change_of(write: Write) -> InodeChange:
+    assert write.by_root
+    return write.by_root

@@ -9,7 +9,7 @@ from agentuser.errors import Error
 from agentuser.model import acl
 from agentuser.tree import survey
 from agentuser.tree.acls import Node
-from agentuser.tree.by_root import ByRoot
+from agentuser.tree.by_root import ByRoot, change_now
 from agentuser.tree.facts import Write
 from agentuser.tree.journal import Baselines
 from agentuser.tree.memo import Decisions
@@ -30,7 +30,7 @@ class Executor:
     def __init__(self, config: WalkConfig, result: WalkResult) -> None:
         self.config, self.result = config, result
         self.journal = Baselines(config.ctx.store)
-        self.by_root = ByRoot(config.ctx.monitor)
+        self.by_root = ByRoot(config.ctx.monitor, self._failed_later)
 
     def write(self, node: Node, write: Write) -> None:
         if self.config.dry_run:
@@ -83,8 +83,7 @@ class Executor:
                             os.setxattr(fd, acl.ACCESS, write.encoded)
                         written += 1
                     elif asks_root and not dry_run:
-                        self._ask_root_later(fd, f"{path}/{name}", write)
-                        has_lent = has_lent or not write.hands_back
+                        has_lent |= not self._ask_root_later(fd, f"{path}/{name}", write)
                     else:
                         left.append(position)
                         break
@@ -106,7 +105,7 @@ class Executor:
             return True
         try:
             if write.by_root:
-                self.by_root.now(node.fd, node.path, write.by_root)
+                change_now(self.config.ctx.monitor, node.fd, node.path, write.by_root)
             elif write.encoded:
                 os.setxattr(node.handle, acl.DEFAULT if write.is_default else acl.ACCESS, write.encoded)
             else:
@@ -117,16 +116,17 @@ class Executor:
         self.result.written += 1
         return True
 
-    def _ask_root_later(self, fd: int, path: str, write: Write) -> None:
-        def failed(kept: int, code: int) -> None:
-            self._failed(Node(kept, path, "", os.fstat(kept)), write, code)
-
-        assert write.by_root
-        self.by_root.later(fd, write.by_root, failed)
-        if write.hands_back:
+    def _ask_root_later(self, fd: int, path: str, write: Write) -> bool:
+        """Whether it hands the inode back."""
+        self.by_root.later(fd, path, write)
+        if hands_back := write.hands_back:
             self.result.handed_back += 1
         else:
             self.result.written += 1
+        return hands_back
+
+    def _failed_later(self, fd: int, path: str, write: Write, code: int) -> None:
+        self._failed(Node(fd, path, "", os.fstat(fd)), write, code)
 
     def _failed(self, node: Node, write: Write, code: int | None) -> None:
         if code in _NO_ROOM and self.config.subject:
@@ -135,7 +135,7 @@ class Executor:
                 "free space on its disk, or revoke it from other agents: a filesystem caps the entries",
             ) from None
         self.result.skipped["unwritable"] += 1
-        if write.fallback and write.fallback.by_root and write.hands_back:
-            self.by_root.now(node.fd, node.path, write.fallback.by_root)  # or the handback stays pending
+        if write.fallback and write.fallback.by_root and write.hands_back:  # or the handback stays pending
+            change_now(self.config.ctx.monitor, node.fd, node.path, write.fallback.by_root)
         elif write.fallback and code in _NO_ROOM:
             self._make(node, write.fallback)
