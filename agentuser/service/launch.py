@@ -246,6 +246,10 @@ class Launch:
                 given = {name: text.replace(mark, token or "") for name, text in given.items()}
                 enforced = {name: text.replace(mark, token or "") for name, text in enforced.items()}
         settings = left_out.settings_with_tokens(session, request)
+        # A file with a token in it must follow that token: Codex would go on sending the one that it has.
+        settings |= {
+            name: text for name, text in home_files.items() if text != request.home_files.get(name, text)
+        }
         for name in request.instructions:
             settings[name] = "\n\n".join(
                 filter(None, (settings.get(name), briefing.note(session, plan.grants)))

@@ -19,16 +19,25 @@ def fill(home: str, files: dict[str, str]) -> None:
 
 def keep_current(home: str, files: dict[str, str]) -> None:
     """Update or remove the agent's copy of each of the owner's settings, unless the agent has changed it."""
-    try:
-        before = dict(json.loads(_read(f"{home}/{_RECORD}") or "{}"))
-    except (ValueError, TypeError, RecursionError):
-        before = {}
+    before = _given(home)
     for name in before.keys() | files.keys():
         found, wanted = _read(f"{home}/{name}"), files.get(name)
         if found != wanted and found in (None, before.get(name)):
             _write(f"{home}/{name}", wanted)
     if before != files:
         _write(f"{home}/{_RECORD}", json.dumps(files))
+
+
+def has_own(home: str, name: str) -> bool:
+    """Whether the home has that file, other than as `keep_current` wrote it."""
+    return _read(f"{home}/{name}") not in (None, _given(home).get(name))
+
+
+def _given(home: str) -> dict[str, str]:
+    try:
+        return dict(json.loads(_read(f"{home}/{_RECORD}") or "{}"))
+    except (ValueError, TypeError, RecursionError):
+        return {}
 
 
 def enforce(home: str, wanted: dict[str, str], fresh: dict[str, str]) -> list[str]:

@@ -30,7 +30,7 @@ from agentuser.protocol.wire import Channel
 from agentuser.session import command, keeper, pause
 from agentuser.session.chmod_intercept import ChmodIntercept
 from agentuser.session.command import RunningCommand
-from agentuser.session.home import enforce, fill, keep_current
+from agentuser.session.home import enforce, fill, has_own, keep_current
 
 _ENDS_AN_IDLE_ONE = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
@@ -40,7 +40,7 @@ def main(to_service: int, home: str, from_pam: dict[str, str]) -> int:
     process.adopt_orphans()
     channel = Channel.on(to_service)
     while isinstance(spec := channel.receive(Opening), HomeHas):
-        channel.send(Answer(os.path.lexists(f"{home}/{spec.path}")))
+        channel.send(Answer(has_own(home, spec.path)))
     if not isinstance(spec, Command):
         return 125
     for folder in channel.take_fds():  # the way there may be closed to the agent

@@ -145,9 +145,8 @@ def test_a_login_port_is_published_only_while_it_is_needed(alice, project):
 
     assert is_published(env={"GH_TOKEN": "ghp_real"})
     assert not is_published(env={"OPENAI_API_KEY": "sk-real"})
-    alice.run("rm ~/.codex/auth.json", "--profile", "codex", cwd=project)
-    assert is_published()
-    alice.run("touch ~/.codex/auth.json", "--profile", "codex", cwd=project)
+    assert is_published()  # the file that held the token has gone with the key, and is no login
+    alice.run("set -C; echo login > ~/.codex/auth.json", "--profile", "codex", cwd=project)
     assert not is_published()
 
 
