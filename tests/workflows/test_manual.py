@@ -19,7 +19,7 @@ def test_the_reference_is_up_to_date():
 
 
 def test_every_link_leads_somewhere():
-    for page in manual.PAGES:
+    for page in [*manual.PAGES, CHECKOUT / "CHANGELOG.md"]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
