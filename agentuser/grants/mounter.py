@@ -7,8 +7,9 @@ import errno
 import os
 import stat
 from bisect import bisect_left, insort
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from agentuser.errors import Error
 from agentuser.linux import descriptors, files, inodes, opening, walker
@@ -31,6 +32,7 @@ class Mounter:
         self._busy: list[str] = []
         self._wanted: dict[str, Mount] = {}
         self._followed: dict[str, int] = {}  # a guard's path, and a descriptor of its mount
+        self.has_skipped = False  # a path was out of reach, so `follow` is due again, with a new plan
         self._is_running = False  # the first mounts have been made
         self._still_open: set[str] = set()  # devices that were in use when their node was replaced
 
@@ -59,7 +61,7 @@ class Mounter:
 
     def follow(self, after: dict[str, Mount]) -> Generator[None, None, None]:
         """All other changes, one at each step. It may be given up between any two."""
-        self._wanted = after
+        self._wanted, self.has_skipped = after, False
         for path in self._paths[::-1]:
             if self.present[path] != after.get(path):
                 self._change(path, after.get(path), must_be_idle=False)
@@ -131,14 +133,13 @@ class Mounter:
         if top not in self.present:
             return
         with ExitStack() as opened:
-            copy = _kept(opened, self.mounts.step("copy", _kept(opened, self.mounts.open(top)))[0])
+            if (visible := self._reach(lambda: self.mounts.open(top))) is None:
+                return
+            copy = _kept(opened, self.mounts.step("copy", _kept(opened, visible))[0])
             for path in paths:
-                try:
-                    place = files.open_exact(path, os.O_PATH | os.O_NOFOLLOW, dir_fd=copy)
-                except OSError as error:
-                    if error.errno in walker.GONE:
-                        continue
-                    raise
+                place = self._reach(partial(files.open_exact, path, os.O_PATH | os.O_NOFOLLOW, dir_fd=copy))
+                if place is None:
+                    continue
                 try:
                     with _unless_deleted(place):
                         self.mounts.step("pin", place)
@@ -146,18 +147,23 @@ class Mounter:
                     os.close(place)
                 yield
 
+    def _reach(self, open_it: Callable[[], int]) -> int | None:
+        """None if the path has gone since it was planned, or a folder above it was shut with chmod."""
+        try:
+            return open_it()
+        except OSError as error:
+            if error.errno not in (*walker.GONE, errno.EACCES):
+                raise
+        self.has_skipped = True
+        return None
+
     def _add(self, mount: Mount) -> None:
         with ExitStack() as opened:
             source = None if mount.kind == COVER else self._open_source(opened, mount)
             if source is None and mount.kind != COVER:
                 return
-            try:
-                place = _kept(opened, self.mounts.place(mount.path, source if mount.granted else None))
-            except OSError as error:
-                if error.errno in walker.GONE and not mount.granted:
-                    return
-                message = f"cannot mount {mount.path} in the session: {error.strerror}"
-                raise Error(message, "start a new session") from None
+            if (place := self._open_place(opened, mount, source)) is None:
+                return
             if not (
                 source is None or _is_owners(source) or mount.granted or os.path.sameopenfile(source, place)
             ):
@@ -176,10 +182,23 @@ class Mounter:
                     self._keep_track(mount.path, place)
             self._put_back(inner if mount.path in self.present else {})
 
+    def _open_place(self, opened: ExitStack, mount: Mount, source: int | None) -> int | None:
+        find = partial(self.mounts.place, mount.path, source if mount.granted else None)
+        try:
+            place = self._reach(find)
+            if place is None and mount.granted and opening.identity(mount.path):
+                place = find()  # the host shows it, so this is no race, and is not to pass in silence
+        except OSError as error:
+            message = f"cannot mount {mount.path} in the session: {error.strerror}"
+            raise Error(message, "start a new session") from None
+        return None if place is None else _kept(opened, place)
+
     def _keep_track(self, path: str, place: int) -> None:
         """A mount goes with its file. Many a file is made as 0600, and then opened up and renamed."""
         with suppress(OSError):
-            self._followed[path] = self.mounts.open(os.readlink(descriptors.link_to(place)))
+            # In a mount that the kernel has just dropped, a path starts at that mount.
+            if view.enclosing(self.present, now := os.readlink(descriptors.link_to(place))):
+                self._followed[path] = self.mounts.open(now)
         if len(self._followed) > _FOLLOWED:
             os.close(self._followed.pop(next(iter(self._followed))))
 
@@ -223,7 +242,7 @@ class Mounter:
         """False if it must be mounted anew."""
         with ExitStack() as opened:
             if (source := self._open_source(opened, mount)) is None:
-                return True
+                return False
             if mount.kind != READ_ONLY and not _is_owners(source):
                 return False
             try:
@@ -270,16 +289,14 @@ class Mounter:
         if mount.draft:
             with AsService():
                 return _kept(opened, opening.open_path(os.path.realpath(mount.draft)))
-        try:
-            fd = _kept(opened, opening.open_path(mount.path))
+        if (fd := self._reach(partial(opening.open_path, mount.path))) is not None:
+            opened.callback(os.close, fd)
             if not mount.granted or mount.identity in (DEVICE, inodes.identity(fd)):
                 return None if stat.S_ISLNK(os.fstat(fd).st_mode) else fd
-        except OSError as error:
-            if not mount.granted and error.errno in walker.GONE:
-                return None
-        if self._is_running and mount.kind == WRITABLE:  # so leaving it out gives the agent nothing more
-            return None
-        raise Error(f"{mount.path} changed while the session was being set up", "try again")
+        if mount.granted and not self._is_running:
+            raise Error(f"{mount.path} changed while the session was being set up", "try again")
+        self.has_skipped = True
+        return None
 
 
 @contextmanager

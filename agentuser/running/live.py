@@ -33,8 +33,8 @@ class LiveView(Protocol):
     def when_done(self, callback: Callback) -> None:
         """Call back once no slice is left."""
 
-    def on_move(self, callback: Callback) -> None:
-        """Call back whenever a granted folder has been moved, so that `update` is due."""
+    def on_outdated(self, refresh: Callback) -> None:
+        """Call back whenever `update` is due though no grant has changed, as when a granted folder moves."""
 
 
 class Barrier:

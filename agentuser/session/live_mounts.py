@@ -24,6 +24,8 @@ from agentuser.session.substitutes import Substitutes
 from agentuser.store import reviews
 
 _SLICE = 0.01  # seconds of mounting, between which the supervisor does its other work
+_AGAIN = 0.25  # seconds until a path that was out of reach is tried again
+_PLANS = 3  # at most, for one update: a plan is of no use if a folder has moved while it was made
 _BARE_PATIENCE = 3.0
 
 
@@ -39,6 +41,7 @@ class LiveMounts:
         self._mounter: Mounter | None = None
         self._steps: Generator[None, None, None] | None = None
         self._waiting: list[Callback] = []
+        self._refresh: Callback = lambda: None
         self._unrecorded: set[str] | None = None  # the writable paths, while `record` is due
         self.plan = self._plan()
         self.moves.hold(self.plan.grants)
@@ -75,18 +78,22 @@ class LiveMounts:
     def update(self, keep_running: bool = False) -> list[str]:
         """Returns the paths that the session may still be using though it has lost them."""
         nested, old = self.session.record.nested, self.plan
-        moved = self.moves.follow()
-        if moved is None and not self.session.cuts:  # a cut waits for nothing
-            return []
+        for _ in range(_PLANS):
+            moved = self.moves.follow()
+            if moved is None and not self.session.cuts:  # a cut waits for nothing
+                self.plan = old
+                return []
+            self.plan = self._plan()
+            if moved or not self.moves.has_news():
+                break
         moved = {} if nested else moved or {}  # a nested namespace would keep the old path
-        self.plan = self._plan()
         before = [grant._replace(path=names.after_moves(grant.path, moved)) for grant in old.grants]
         spent = set(filter(self.moves.is_spent, self.plan.stale)) if self._mounter else set()
         narrowed = [path for path in view.narrowed(before, self.plan.grants) if path not in spent]
         self.moves.hold(self.plan.grants)
         if narrowed and self.session.record.bare and self.session.cuts and not keep_running:
             self.session.loop.call_in(_BARE_PATIENCE, self._end_if_still_open)
-        if self._mounter is None or old.mounts == self.plan.mounts:
+        if self._mounter is None or (old.mounts == self.plan.mounts and not self._mounter.has_skipped):
             return []
         # A nested namespace has its own copy of each mount, which nothing can take away.
         if narrowed and nested and not keep_running:
@@ -135,8 +142,8 @@ class LiveMounts:
 
         self.git.when_ready(after_the_mounts)
 
-    def on_move(self, callback: Callback) -> None:
-        self.moves.on_move = callback
+    def on_outdated(self, refresh: Callback) -> None:
+        self._refresh = self.moves.on_move = refresh
 
     def close(self) -> None:
         self._steps = None
@@ -156,6 +163,8 @@ class LiveMounts:
         except (Error, sqlite3.Error) as error:
             failure = self.session.ctx.explain(error)
             self.session.end(KILLED, failure.message, failure.hint)
+        if self._mounter and self._mounter.has_skipped and not self.session.ending:
+            self.session.loop.call_in(_AGAIN, self._refresh)
         self.close()
 
     def _end_if_still_open(self) -> None:

@@ -26,6 +26,7 @@ class MovedGrants:
     def __init__(self, session: LiveSession) -> None:
         self._session = session
         self._held: dict[str, tuple[int, str]] = {}  # for each path, a descriptor and its identity
+        self._seen: dict[str, str] = {}  # the old and the new paths that `follow` last found
         self.on_move: Callback = lambda: None
         self.new_paths: list[str] = []  # of all the folders that it has followed
 
@@ -47,12 +48,13 @@ class MovedGrants:
         None while another command has the state file locked; `on_move` is then called again.
         """
         session, followed = self._session, dict[str, str]()
+        self._seen = self._moved_folders()
 
         def write() -> None:
             with session.ctx.store:
-                followed.update(pair for pair in sorted(moved.items()) if self._store_move(*pair))
+                followed.update(pair for pair in sorted(self._seen.items()) if self._store_move(*pair))
 
-        if (moved := self._moved_folders()) and not session.try_write(write, retry=self.on_move):
+        if self._seen and not session.try_write(write, retry=self.on_move):
             return None
         for old in (old for old in followed if followed.keys().isdisjoint(names.ancestors(old))):
             new, option = followed[old], names.agent_option(session.agent.name)
@@ -62,6 +64,10 @@ class MovedGrants:
             )
         self.new_paths += followed.values()
         return followed
+
+    def has_news(self) -> bool:
+        """Whether a folder has moved since `follow`."""
+        return self._moved_folders() != self._seen
 
     def is_spent(self, path: str) -> bool:
         """Whether what was granted there is deleted, or was renamed within a grant that still guards it."""

@@ -90,7 +90,7 @@ class Supervisor:
         self._grace = _GRACE
         self._init = handle.init
         self._started = self._ending = self._gone = False
-        view.on_move(self._refresh)
+        view.on_outdated(self._refresh)
 
     @property
     def has_run(self) -> bool:

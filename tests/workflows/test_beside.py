@@ -19,10 +19,39 @@ for round in range(60):
     file(".env"), file("deep/er/.env"), file(".envrc"), file("deep/a.pem"), file("private", 0o600)
     socket.socket(socket.AF_UNIX).bind("socket")
     time.sleep(0.002 * (round % 30))
+    for _ in range(10):
+        os.chmod("deep", 0o600); time.sleep(0.001 * (round % 4)); os.chmod("deep", 0o755); time.sleep(0.002)
     os.unlink(".env"); os.mkdir(".env"); os.rename("deep", "moved")
     time.sleep(0.002 * (round % 7))
     for name in ("private", ".envrc", ".bashrc", "socket"): os.unlink(name)
     for name in ("moved", "shut", ".env"): shutil.rmtree(name)
+"""
+
+# Whatever an owner might do, in a seeded order. The top folder ends where it began.
+AT_RANDOM = """
+import os, random, shutil, subprocess, time
+random.seed(8)
+FOLDERS = ["a", "b", "private", "docs", ".vscode", ".git"]
+NAMES = [*FOLDERS, ".env", ".envrc", ".env.agent", "x.pem", ".npmrc", ".ssh", "tasks.json", "config", "hooks"]
+GIT = ["config a.b c", "init -q", "init -q a", "worktree add -q b", "sparse-checkout set a", "clean -xdff"]
+def path():
+    return os.path.join(*random.choices(FOLDERS, k=random.choice([0, 0, 1, 1, 2])), random.choice(NAMES))
+def move_top():
+    os.rename(top := os.getcwd(), top.removesuffix("-moved") if top.endswith("-moved") else top + "-moved")
+acts = [
+    lambda: os.makedirs(path(), random.choice([0o755, 0o755, 0o700])), lambda: open(path(), "w").close(),
+    lambda: os.unlink(path()), lambda: shutil.rmtree(path()), lambda: os.rename(path(), path()),
+    lambda: os.chmod(path(), random.choice([0, 0o300, 0o500, 0o600, 0o644, 0o755, 0o755, 0o755])),
+    lambda: os.symlink("a", path()), lambda: os.link(path(), path()), lambda: os.mkfifo(path() + ".fifo"),
+    lambda: subprocess.run(["git", *random.choice(GIT).split()], capture_output=True),
+]
+for number in range(1, 601):
+    try:
+        move_top() if number % 150 == 0 else random.choice(acts)()
+        time.sleep(random.random() * 0.03)
+    except OSError:
+        pass
+subprocess.run("chmod -R u+rwX,go+rX .; mkdir -p last; echo KEY=1 > last/.env", shell=True)
 """
 
 
@@ -41,6 +70,20 @@ def test_nothing_that_the_owner_does_to_files_ends_a_session(alice, project):
     alice.write("proj/.env", "KEY=1")
     wait_for(lambda: is_mounted(shell, project / ".env"))
     assert shell.can("! grep KEY .env && ! rm .env && echo more >> README.md")
+    code, said = shell.end()
+    assert code == 0 and "failed" not in said, said
+
+
+def test_a_session_outlasts_the_owners_random_acts_and_still_closes_secrets(alice, project):
+    alice.sh("mkdir docs private", cwd=project)
+    alice.au("grant", project, "rwx")
+    alice.au("grant", project / "docs", "r")
+    alice.au("deny", project / "private")
+    shell = Shell(alice, cwd=project)
+    await_watcher(alice, project)
+    alice.call("python3", "-c", AT_RANDOM, cwd=project)
+    wait_for(lambda: is_mounted(shell, project / "last/.env"))
+    assert shell.can("! grep KEY last/.env && ! rm last/.env && echo new > last/file")
     code, said = shell.end()
     assert code == 0 and "failed" not in said, said
 
