@@ -54,11 +54,12 @@ def main(caller_info: CallerInfo, caller: Channel, to_monitor: Channel) -> None:
 
 def _answer(ctx: Context, caller: Channel, request: Request[Noted], takes_more: bool) -> bool:
     """False if the request failed."""
-    from agentuser.agents import folder  # only now, so that PAM loads meanwhile
-    from agentuser.service import request_table, revoke_first
+    from agentuser.service import request_table, revoke_first  # only now, so that PAM loads meanwhile
 
     try:
         if vars(request).get("agent") == names.HERE:
+            from agentuser.agents import folder  # a cut for a named agent does not wait for it
+
             vars(request)["agent"] = folder.resolve(ctx)
         traits = request_table.traits_of(request)
         with revoke_first.sessions_cut(ctx, request, traits):
