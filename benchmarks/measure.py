@@ -96,7 +96,7 @@ class Line(NamedTuple):
 
     work: str
     unit: str
-    ours: float | Failed
+    ours: float | Failed | None
     against: str = ""
     theirs: float | Failed | None = None
     at_most: float | None = None

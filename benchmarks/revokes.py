@@ -60,8 +60,10 @@ def revoke(stage, rounds):
         samples = [_under(stage, name, load) for _ in range(rounds or 3)]
         worst = max(map(statistics.median, zip(*samples, strict=True)))
         ended = "" if worst else " (the depth limit ended the sessions first)"
-        target = (150 if name == "idle" else 250) if worst else None  # without a sample there is no verdict
-        yield Line(f"From a revoke to the last use, {name}{ended}", "ms", worst, at_most=target)
+        target = (
+            (150 if name == "idle" else 250) if worst else None
+        )  # without a sample there is no figure, and no verdict
+        yield Line(f"From a revoke to the last use, {name}{ended}", "ms", worst or None, at_most=target)
 
 
 def _under(stage, name, load):
