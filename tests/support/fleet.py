@@ -28,6 +28,8 @@ class Controller:
         self.root = Host().root
         self.inventory = {}
         self.servers = {}
+        # By default Ansible looks for a task's result a thousand times a second.
+        (folder / "ansible.cfg").write_text("[defaults]\ninternal_poll_interval = 0.02\n")
         self.root.call("ssh-keygen", "-qt", "ed25519", "-N", "", "-f", folder / "key")
         self.call("ansible-galaxy", "collection", "build", COLLECTION)
         self.call("ansible-galaxy", "collection", "install", *folder.glob("*.tar.gz"))
@@ -40,6 +42,10 @@ class Controller:
             "ANSIBLE_HOST_KEY_CHECKING": "no",
             "ANSIBLE_PIPELINING": "yes",
             "ANSIBLE_TIMEOUT": "60",
+            # For speed: a host's facts are gathered once.
+            "ANSIBLE_GATHERING": "smart",
+            "ANSIBLE_CACHE_PLUGIN": "jsonfile",
+            "ANSIBLE_CACHE_PLUGIN_CONNECTION": self.folder / "facts",
             # New connections for each run, so that a stopped server is seen to be down.
             "ANSIBLE_SSH_CONTROL_PATH_DIR": tempfile.mkdtemp(),
         }

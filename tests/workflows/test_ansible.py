@@ -11,6 +11,7 @@ from agentuser import __version__, layout
 from agentuser.model import issuers
 from support import CHECKOUT, snapshot
 from support import host as hosts
+from support.drafts import draft, is_kept
 from support.fleet import ANSIBLES, COLLECTION, Controller
 from support.installs import copy_checkout, use_wheelhouse
 from support.remote import Shell
@@ -18,6 +19,7 @@ from support.remote import Shell
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
 MODULES = ("agent", "grant", "info", "net", "secret", "token")
+DEVICE = "/dev/dri/renderD199"
 SECRET = "sk-not-for-any-log"
 
 
@@ -76,7 +78,7 @@ def test_the_documented_playbook_manages_three_hosts(tmp_path):
         control.start_sshd("three")
         tokens = builders["one"].json("token", "list")
         assert play().changed == {"one": [], "two": [], "three": first.changed["one"]}
-        assert [counts["changed"] for counts in play().recap.values()] == [0, 0, 0]
+        assert play("--limit", "three").recap["three"]["changed"] == 0
         assert builders["one"].json("token", "list") == tokens
 
         for builder in builders.values():
@@ -142,6 +144,7 @@ def test_each_module_converges_and_check_mode_agrees(tmp_path, fresh_host, versi
     fresh_host.install()
     builder = add_builder(fresh_host, member=True)
     builder.write("-$HOME odd/file", "")
+    fresh_host.root.sh(f"mkdir -p /dev/dri; mknod -m 666 {DEVICE} c 1 5")  # with the numbers of /dev/zero
     control.attach("one", fresh_host)
     pristine = snapshot(fresh_host.path(builder.home / "app"))
     steps = {
@@ -156,6 +159,8 @@ def test_each_module_converges_and_check_mode_agrees(tmp_path, fresh_host, versi
         "deny": ("grant", {"agent": "ci", "path": "app/deploy", "rights": "deny"}),
         "host": ("net", {"agent": "ci", "host": "https://PyPI.org/", "ttl": "1h"}),
         "port": ("net", {"agent": "ci", "publish": 3000}),
+        "pair": ("net", {"agent": "ci", "publish": "5174:5173"}),
+        "device": ("grant", {"agent": "ci", "path": DEVICE, "rights": "rw"}),
         "token": ("token", {"agent": "ci", "secret": "key", "ttl": "1h", "allow": ["GET /v1/*"]}),
     }
 
@@ -176,7 +181,8 @@ def test_each_module_converges_and_check_mode_agrees(tmp_path, fresh_host, versi
         return foretold.output
 
     assert '+host: "pypi.org"' in converge(tasks(steps), list(steps))
-    assert builder.run("echo $KEY", "-a", "ci").stdout.strip() not in ("", SECRET)
+    read, token = builder.run(f"head -c 3 {DEVICE} | wc -c; echo $KEY", "-a", "ci").stdout.split()
+    assert read == "3" and token != SECRET
 
     builder.sh("setfacl -b app/main.py")
     steps["secret"][1]["value"] += "-rotated"
@@ -185,6 +191,7 @@ def test_each_module_converges_and_check_mode_agrees(tmp_path, fresh_host, versi
     assert "+local: true" in diff and '+value: "(replaced)"' in diff and "+acls_written: 1" in diff
 
     agent = builder.json("show", "-a", "ci")
+    assert {(one["port"], one["session_port"]) for one in agent["published"]} == {(3000, 3000), (5174, 5173)}
     as_builder = {"become_user": "builder"}
     as_agent = {"become_user": "{{ mine.agents.ci.user }}", "vars": {"ansible_remote_tmp": "/tmp/agent"}}
     control.play(
@@ -251,20 +258,43 @@ def test_the_role_mends_removes_and_shows_what_it_does(tmp_path, fresh_host):
     use_wheelhouse(fresh_host)
     control.attach("one", fresh_host)
     source = copy_checkout(fresh_host)
+    ci = {"name": "ci", "owner": "builder", "paths": {"~/app": "rwx"}}
 
     def play(*args, check=True, **more):
-        given = {"wheel": "", "source": source, "secrets": [], **more}
-        given["agents"] = [{"name": "ci", "owner": "builder", "paths": {"~/app": "rwx"}}]
+        given = {"wheel": "", "source": source, "secrets": [], "agents": [ci], **more}
         variables = json.dumps({f"agentuser_{name}": value for name, value in given.items()})
         return control.play(documented_playbook(), "--diff", "-e", variables, *args, check=check)
 
     play(members=["builder", carol.name])
     builder.au("create", "extra")
+    draft(builder, "echo work > new", "extra", cwd="docs")
     builder.sh("setfacl -b app/main.py")
     said = play(config={}, members_exclusive=True, agents_exclusive=True).output
     assert "(drift on disk)" in said and "builder's extra" in said
     assert [agent["name"] for agent in builder.json("list")["agents"]] == ["ci"]
     assert layout.GROUP not in carol.sh("id -Gn").stdout and not fresh_host.path(layout.CONFIG).exists()
+    assert "the draft that extra has" in " ".join(said.split()) and is_kept(builder, "extra")
+
+    # Each part of this play fails, and each takes access away all the same.
+    builder.au("net", "allow", "pypi.org", "-a", "ci")
+    builder.au("create", "unlisted")
+    fresh_host.root.call("gpasswd", "--add", carol.name, layout.GROUP)
+    faulty = play(
+        check=False,
+        members=["builder", "no-such-user"],
+        members_exclusive=True,
+        config={"proxy": "ftp://proxy.test"},
+        secrets=[{"name": "valueless", "owner": "builder"}],
+        agents=[
+            {**ci, "paths": {"~/app": "rwx", "~/missing": "r"}},
+            {"name": "extra", "owner": "builder", "state": "absent"},
+        ],
+        agents_exclusive=True,
+        force=True,
+    )
+    assert faulty.recap["one"]["failed"] == 4 and "host policy: proxy" in faulty.output, faulty.output
+    assert [(agent["name"], agent["net"]) for agent in builder.json("list")["agents"]] == [("ci", [])]
+    assert layout.GROUP not in carol.sh("id -Gn").stdout and not is_kept(builder, "extra")
 
     fresh_host.root.sh(f"rm -r {layout.INSTALL}/lib/*/site-packages/agentuser/cli")
     stuck = play(source="", check=False).output

@@ -73,9 +73,11 @@ class Agentuser:
         """The owner's agents by name, each as `show` gives it."""
         return {agent["name"]: agent for agent in self.call("list")["agents"] if agent["owner"] == self.owner}
 
-    def held(self) -> Fields:
+    def held(self, only_for_diff: bool = False) -> Fields:
         """What the task's agent has now. From an agent that is gone, there is nothing to take."""
         self.require_host()
+        if only_for_diff and self.present and not self.module._diff:
+            return {}
         agent = self.agents().get(self.params["agent"])
         if agent is None and not self.present:
             self.module.exit_json(changed=False)

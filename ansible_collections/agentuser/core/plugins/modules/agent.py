@@ -5,7 +5,7 @@ short_description: Create or destroy an agent, and optionally set all that it ha
 description:
   - An agent is a locked system account with a private home. A new one has no paths and no network.
   - Destroying it ends its sessions, hands its files back to the owner, revokes its grants and deletes its
-    home.
+    home. A draft whose work was not accepted does not hold that up. It is kept, and a warning names it.
 version_added: 0.1.0
 author: The agentuser project
 options:
@@ -26,7 +26,12 @@ options:
       - The agent's whole table from a policy file, with C(paths), C(deny), C(net), C(publish), C(tokens),
         C(ttl), C(profiles) and C(accept_exposure). Relative paths start at the owner's home.
       - Whatever the agent has beyond this is revoked. Without I(policy), what it has is left alone.
+      - What takes access away is done first, even if the task then fails for another entry.
     type: dict
+  force:
+    description: With I(state=absent), also delete the agent's drafts whose work was not accepted.
+    type: bool
+    default: false
 extends_documentation_fragment:
   - agentuser.core.common
   - agentuser.core.common.changes
@@ -90,6 +95,7 @@ def main() -> None:
             "ttl": {},
             "profiles": {"type": "list", "elements": "str"},
             "policy": {"type": "dict"},
+            "force": {"type": "bool", "default": False},
             **CHANGES,
         },
         mutually_exclusive=[("policy", "ttl"), ("policy", "profiles")],
@@ -99,7 +105,11 @@ def main() -> None:
     before = task.agents().get(name)
     result: Fields
     if not task.present:
-        result = task.change("destroy", name) if before else {"changed": False}
+        result = task.change(
+            "destroy", name, force=task.params["force"], keep_drafts=not task.params["force"]
+        )
+        for note in result.get("notes", ()):
+            task.module.warn("{}: {message}; {hint}".format(task.owner, **note))
     elif policy is None:
         result = task.change("create", name, ttl=task.params["ttl"], profile=task.params["profiles"])
     else:

@@ -117,7 +117,7 @@ def main() -> None:
     options = task.options("ttl", "unprotect", "accept_exposure", "no_inherit", *FLAGS)
     if rights == "deny" and any(options.values()):
         task.module.fail_json(msg="rights=deny takes none of: " + ", ".join(options))
-    held = task.held()
+    held = task.held(only_for_diff=rights != "deny" and not task.module.check_mode)
     denies = [dict(deny, rights="deny") for deny in held.get("denies", [])]
     before = find(held.get("grants", []) + denies, "path", os.path.realpath(path))
     agent = task.options("agent")

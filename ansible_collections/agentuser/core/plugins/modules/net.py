@@ -72,7 +72,7 @@ def main() -> None:
         required_one_of=[("host", "publish")],
         mutually_exclusive=[("host", "publish"), ("ttl", "publish")],
     )
-    held = task.held()
+    held = task.held(only_for_diff=True)
     host, port = task.params["host"], task.params["publish"]
     options = task.options("agent", "accept_exposure") if task.present else task.options("agent")
     if host is None:

@@ -70,7 +70,7 @@ def main() -> None:
         }
     )
     secret = task.params["secret"]
-    before = find(task.held().get("tokens"), "secret", secret)
+    before = find(task.held(only_for_diff=True).get("tokens"), "secret", secret)
     if not task.present:
         result = task.change("token revoke", secret, **task.options("agent"))
     elif task.module.check_mode and not find(task.call("secret list")["secrets"], "name", secret):

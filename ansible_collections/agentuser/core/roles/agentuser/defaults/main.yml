@@ -11,3 +11,4 @@ agentuser_config: {}
 agentuser_secrets: []
 agentuser_agents: []
 agentuser_agents_exclusive: false
+agentuser_force: false

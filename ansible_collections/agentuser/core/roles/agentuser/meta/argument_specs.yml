@@ -49,12 +49,18 @@ argument_specs:
         default: []
       agentuser_agents:
         description:
-          - Each item has C(name), optionally C(owner) and C(state), and the keys of an agent in a policy file.
+          - Each item has C(name), optionally C(owner), C(state) and C(force), and the keys of an agent in a policy file.
           - A listed agent gets exactly that.
         type: list
         elements: dict
         default: []
       agentuser_agents_exclusive:
         description: Destroy every owner's agents that are not listed, but for throwaway ones.
+        type: bool
+        default: false
+      agentuser_force:
+        description:
+          - With an agent that is destroyed, also delete its drafts whose work was not accepted.
+          - Otherwise they are kept for their owner to accept, and a warning names them.
         type: bool
         default: false

@@ -11,6 +11,7 @@
     name: "{{ item.name }}"
     owner: "{{ item.owner }}"
     state: absent
+    force: "{{ agentuser_force }}"
   vars:
     agentuser_namesakes: "{{ agentuser_kept | selectattr('name', '==', item.name) | list }}"
   when: not item.throwaway and item.owner not in agentuser_namesakes | map(attribute="owner", default="root") | list

@@ -48,9 +48,10 @@
             argv: ["{{ agentuser_python }}", -m, venv, "{{ agentuser_build.path }}"]
           changed_when: false
 
+        # `setup` compiles what is needed.
         - name: Install agentuser in it
           ansible.builtin.command:
-            argv: ["{{ agentuser_build.path }}/bin/pip", install, "{{ agentuser_copy.dest | default(agentuser_source) }}"]
+            argv: ["{{ agentuser_build.path }}/bin/pip", install, --no-compile, "{{ agentuser_copy.dest | default(agentuser_source) }}"]
           changed_when: false
 
         - name: Copy it into place
