@@ -16,6 +16,13 @@ _COMPLETIONS = {
     "zsh": "zsh/vendor-completions/_agentuser",
     "fish": "fish/vendor_completions.d/agentuser.fish",
 }
+_SYNOPSIS = (
+    "run [OPTIONS] [--] [COMMAND]...",
+    "grant [OPTIONS] PATH RIGHTS",
+    "SUBCOMMAND [OPTIONS] [ARGUMENTS]...",
+    "[SUBCOMMAND] --help",
+    "--version",
+)
 
 
 def roff(text: str) -> str:
@@ -39,6 +46,8 @@ def main(share: Path) -> None:
     page = [
         f'.TH AGENTUSER 1 "" "agentuser {__version__}"',
         ".SH NAME\nagentuser \\- run each AI agent as its own throwaway Unix user",
+        ".SH SYNOPSIS",
+        "\n.br\n".join(f".B agentuser\n{roff(form)}" for form in _SYNOPSIS),
         ".SH DESCRIPTION",
         roff(top.help or ""),
         ".SH COMMANDS",
@@ -48,6 +57,8 @@ def main(share: Path) -> None:
     files = {"man/man1/agentuser.1.gz": gzip.compress("\n".join(page).encode(), mtime=0)}
     for shell, name in _COMPLETIONS.items():
         script = get_completion_script(prog_name="agentuser", complete_var="_AGENTUSER_COMPLETE", shell=shell)
+        if shell == "zsh":  # zsh runs this file at the first Tab, and typer's text only defines the function
+            script += '\n_agentuser_completion "$@"'
         files[name] = script.encode() + b"\n"
     for name, content in files.items():
         (share / name).parent.mkdir(parents=True, exist_ok=True)

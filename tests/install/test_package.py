@@ -1,17 +1,28 @@
 """The Debian package, on a host with no package index."""
 
+import contextlib
 import gzip
 import shutil
+import subprocess
 
 import pytest
 
 from agentuser import layout
 from support import host as hosts
+from support.drafts import draft
 from support.fleet import Controller
 from support.installs import build_package, install_release
 from support.remote import Shell
+from support.terminal import Terminal
 
 pytestmark = pytest.mark.full
+
+SHELLS = (
+    ". /usr/share/bash-completion/bash_completion; echo ready",
+    "echo 'autoload -U compinit; compinit; echo ready' >.zshrc; zsh",
+    "mkdir -p .local/share/fish/generated_completions"  # or else fish reads every man page
+    "; fish -C 'set fish_autosuggestion_enabled 0; echo ready'",
+)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +35,9 @@ def install(host, package, **options):
     return host.root.call("dpkg", "--install", "/tmp/agentuser.deb", **options)
 
 
-def test_it_upgrades_the_release_with_its_state_and_hands_all_back_on_removal(fresh_host, package, snapshot):
+def test_it_upgrades_the_release_with_its_state_and_hands_all_back_on_removal(
+    fresh_host, package, snapshot, tmp_path
+):
     install_release(fresh_host, "0.1.0")
     alice = fresh_host.add_user("alice")
     project = hosts.make_project(alice)
@@ -44,21 +57,7 @@ def test_it_upgrades_the_release_with_its_state_and_hands_all_back_on_removal(fr
     assert alice.json("secret", "list")["secrets"][0]["name"] == "api"
     alice.run("echo new > new; chmod +x README.md", cwd=project)
     assert not fresh_host.root.json("setup")["changed"]
-
-    page = gzip.decompress(
-        fresh_host.root.call(
-            "sh",
-            "-c",
-            "dpkg-deb --fsys-tarfile /tmp/agentuser.deb | tar xO ./usr/share/man/man1/agentuser.1.gz",
-            text=False,
-        ).stdout
-    )
-    assert b"agentuser net allow" in page and b"\\-\\-draft" in page
-    complete = "COMP_WORDS=(agentuser gr); COMP_CWORD=1; _agentuser_completion agentuser; echo $COMPREPLY"
-    assert (
-        alice.call("bash", "-c", f". /usr/share/bash-completion/completions/agentuser; {complete}").stdout
-        == "grant\n"
-    )
+    check_completion(alice, tmp_path)
 
     shell = Shell(alice, cwd=project)
     shell("echo kept > ~/note; echo late > late")
@@ -76,11 +75,36 @@ def test_it_upgrades_the_release_with_its_state_and_hands_all_back_on_removal(fr
     install(fresh_host, package)
     assert alice.run("cat ~/note; echo more >> src/main.py", cwd=project).stdout == "kept\n"
     assert alice.json("secret", "list")["secrets"] and alice.json("checkpoints")["checkpoints"]
-    fresh_host.root.call("dpkg", "--purge", "agentuser")
+    mounted = f"{layout.AGENTS_DIR}/mounted"
+    fresh_host.root.sh(f"mkdir {mounted}; mount --bind {project} {mounted}")
+    assert mounted in fresh_host.root.call("dpkg", "--purge", "agentuser", check=False).stderr
+    fresh_host.root.sh(f"test -e {project}/README.md && umount {mounted} && dpkg --purge agentuser")
     assert fresh_host.path(layout.LEDGER).exists() and "au-" not in fresh_host.path("/etc/passwd").read_text()
     assert not any(fresh_host.path(path).exists() for path in (layout.OWNERS_DIR, layout.AGENTS_DIR))
     install(fresh_host, package, env={"SUDO_USER": alice.name})
     assert alice.json("list")["agents"] == [] and alice.run("echo works").stdout == "works\n"
+
+
+def test_lintian_finds_nothing_and_the_man_page_has_every_command(package, tmp_path):
+    done = subprocess.run(["lintian", "--allow-root", package], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, ""), done.stdout + done.stderr
+    subprocess.run(["dpkg-deb", "--extract", package, tmp_path], check=True)
+    page = gzip.decompress((tmp_path / "usr/share/man/man1/agentuser.1.gz").read_bytes())
+    assert b"agentuser net allow" in page and b"\\-\\-draft" in page
+    assert b".SH SYNOPSIS\n.B agentuser\n\\&run " in page
+
+
+def check_completion(user, folder):
+    """Each shell finds the package's file by itself, and the first Tab works."""
+    for number, shell in enumerate(SHELLS):
+        (own := folder / str(number)).mkdir()
+        with contextlib.closing(Terminal(user, own)) as terminal:
+            terminal.type(shell)
+            terminal.wait_for_line("ready")
+            for typed, completed in (("gr", "grant"), ("destroy --k", "destroy --keep-drafts")):
+                terminal.press(f"agentuser {typed}", "Tab")
+                terminal.wait_for_text(f"agentuser {completed}")
+                terminal.press("C-u")
 
 
 def test_a_new_system_python_has_the_environment_built_again(fresh_host, package):
@@ -117,5 +141,11 @@ def test_the_role_installs_it_once_and_removes_it(fresh_host, package, tmp_path)
     assert refused.recap["one"]["failed"] == 1 and f"{alice.name}'s agent default" in refused.output
     assert "Install the package" in play("-e", "agentuser_end_sessions=true")
     assert "the session was ended" in shell.close()
-    assert "Remove the Debian package" in play("-e", "agentuser_state=absent")
+    draft(alice, "echo work > unaccepted", "default", cwd=hosts.make_project(alice))
+    find_work = f"find {layout.STATE_DIR} -name unaccepted"
+    removal = control.play(playbook, "-e", "agentuser_state=absent")
+    assert "Remove the Debian package" in removal.changed["one"] and "kept the draft" in removal.output
+    assert fresh_host.root.sh(find_work).stdout and not fresh_host.path(layout.INSTALL).exists()
+    assert play("-e", "agentuser_state=absent", "-e", "agentuser_force=true") == ["Remove the Debian package"]
+    assert not fresh_host.root.sh(find_work).stdout
     assert fresh_host.root.call("dpkg", "--status", "agentuser", check=False).returncode
