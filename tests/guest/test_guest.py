@@ -3,10 +3,14 @@
 One test, since a boot is dear and each step builds on the last. A step that fails does not stop the rest.
 """
 
+import contextlib
+import itertools
 import json
+import re
 import subprocess
 import time
 import traceback
+from shlex import quote
 
 import pytest
 
@@ -28,6 +32,8 @@ server = http.server.HTTPServer(("127.0.0.1", 8443), Api)
 server.socket = context.wrap_socket(server.socket, server_side=True)
 server.serve_forever()"""
 UNIT = "agentuser@ci.service"
+# Under emulation each round of the timer takes half a minute. The step that needs one starts it.
+ONLY_AT_BOOT = b"[Timer]\nOnCalendar=\nOnBootSec=30s\n"
 
 
 def doctor(guest):
@@ -101,6 +107,57 @@ def hard_limits(guest):
     assert guest.sh("root", "find /sys/fs/cgroup -name 'agentuser-[0-9]*'") == ""
 
 
+def containers_are_held_by_the_sessions_cgroup(guest):
+    """The container's user is neither root nor the agent. Each way to end a session needs its own."""
+    traces = """cat /proc/1/mountinfo; lsns -no NS,TYPE -t user -t pid -t net
+        find /sys/fs/cgroup -name 'agentuser-[0-9]*'
+        ps -eo uid=,comm= | awk '$1 >= 65536 || /docker|containerd/'"""
+    # dockerd gives containerd 15 s to start, which under emulation is short for a program's first run.
+    guest.sh("alice", "agentuser create box; containerd --version")
+    pristine = guest.sh("root", traces)
+
+    @contextlib.contextmanager
+    def container(script, network="none", before=""):
+        """Yields once the script has printed a line. The list then gets all that the session says later."""
+        docker = f"{before}docker run -u 1000 --network {network} base /bin/busybox sh -ec {quote(script)}"
+        run = "agentuser run -n -a box --containers --memory 500M --max-procs 150"
+        command = guest.command("alice", f"{run} -- sh -c {quote(docker)} 2>&1; echo code $?")
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as ssh:
+            try:
+                said = list(itertools.takewhile("up\n".__ne__, ssh.stdout))
+                assert not said[-1].startswith("code"), "".join(said)
+                yield (later := [])
+                later += ssh.stdout
+            finally:
+                ssh.kill()
+        assert guest.sh("root", traces) == pristine
+
+    waits = "echo up; exec /bin/busybox sleep 600"
+    with container(waits, "bridge", before="tar -C /usr -c bin/busybox | docker import - base; "):
+        places = guest.sh(
+            "root", "for name in busybox dockerd docker; do cat /proc/$(pgrep -x $name)/cgroup; done"
+        )
+        listed = json.loads(guest.sh("alice", "agentuser ps -a box --json"))["agents"][0]["processes"]
+        during = guest.sh("root", traces)
+        guest.sh("alice", "agentuser stop box")
+    assert re.fullmatch(r"(0::/user.slice/user-1000.slice/agentuser-\d+)\n\1\n\1", places), places
+    assert ["/bin/busybox", "sleep", "600"] in [one["command"] for one in listed]
+    assert all(during.count(word) > pristine.count(word) for word in ("busybox", "agentuser-", " user\n"))
+
+    fill, spawn = "dd if=/dev/zero of=/dev/null count=1 bs={}M", "for n in $(seq {}); do sleep 600 & done"
+    for hog, fits, too_much, limit in (
+        (fill, 50, 600, "memory limit of 500"),
+        (spawn, 10, 150, "of 150 processes"),
+    ):
+        with container(f"{hog.format(fits)}; echo up; {hog.format(too_much)}; wait") as said:
+            pass
+        assert limit in "".join(said) and said[-1] == "code 137\n", said
+
+    with container(waits):
+        guest.sh("alice", "agentuser destroy box")
+    assert guest.sh("root", "find /var/lib/agentuser/agents -name '*-box'") == ""
+
+
 def a_session_stays_under_its_units_limits(guest):
     """Outside its own cgroup's namespace, /proc shows where a process is."""
     places = {}
@@ -138,6 +195,7 @@ def the_timer_removes_what_has_expired(guest):
 
 
 def a_logout_ends_the_session(guest):
+    guest.log_out("alice")  # so that this login is her last
     command = guest.command("alice", "cd proj; agentuser run -- sh -c 'touch left; sleep 600'", "-tt")
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as ssh:
         guest.until("root", "test -e ~alice/proj/left")
@@ -181,6 +239,7 @@ STEPS = (
     a_secret_that_is_added_during_a_session,
     a_host_and_a_token,
     hard_limits,
+    containers_are_held_by_the_sessions_cgroup,
     a_session_stays_under_its_units_limits,
     the_unit_starts_and_stops_cleanly,
     the_timer_removes_what_has_expired,
@@ -196,6 +255,8 @@ def test_the_package_on_a_booted_host(tmp_path):
     with guests.booted(tmp_path) as guest:
         package = build_package(tmp_path)
         guest.wait_for_boot()
+        drop_in = "/etc/systemd/system/agentuser-gc.timer.d/test.conf"
+        guest.sh("root", f"install -D -m 644 /dev/stdin {drop_in}", input=ONLY_AT_BOOT)
         install = "cat > /tmp/agentuser.deb; SUDO_USER=alice dpkg --install /tmp/agentuser.deb"
         guest.sh("root", install, input=package.read_bytes())
         assert guest.sh("root", "agentuser setup") == "this host is set up already"

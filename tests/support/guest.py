@@ -10,6 +10,11 @@ from support import CACHE
 
 IMAGE = CACHE / "guest"
 PORT = 2222
+KERNEL_OPTIONS = (
+    "root=/dev/nvme0n1 rootwait rw console=ttyS0 systemd.default_timeout_start_sec=600"
+    # The rest is for speed. QEMU finds translated code by its address, so each process should use the same.
+    " mitigations=off norandmaps init_on_alloc=0"
+)
 
 
 class Guest:
@@ -24,21 +29,26 @@ class Guest:
             "ServerAliveCountMax": 10,
         }
         self._options = [f"-o{name}={value}" for name, value in options.items()]
+        self._shared = "-oControlMaster=auto", f"-oControlPath={folder}/%r", "-oControlPersist=yes"
 
     def command(self, user, script, *options):
+        """For a login of its own."""
         ssh = "ssh", "-F", "none", "-i", self.folder / "key", "-p", str(PORT), *self._options, *options
         return [*ssh, f"{user}@127.0.0.1", script]
 
     def sh(self, user, script, check=True, input=b""):
-        """Its stdout and stderr together. Each call is a login of its own."""
-        command = self.command(user, f"exec 2>&1; set -e; {script}")
+        """Its stdout and stderr together. A user's calls share one login, since each takes seconds."""
+        command = self.command(user, f"exec 2>&1; set -e; {script}", *self._shared)
         done = subprocess.run(command, input=input, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         said = done.stdout.decode(errors="replace").strip()
         assert not (check and done.returncode), f"{user}$ {script}\nexit code {done.returncode}\n{said}"
         return said
 
+    def log_out(self, user):
+        subprocess.run(self.command(user, "", *self._shared, "-Oexit"), capture_output=True)
+
     def until(self, user, condition):
-        self.sh(user, f"for n in $(seq 600); do if {condition}; then exit; fi; sleep 1; done; exit 1")
+        self.sh(user, f"for n in $(seq 300); do if {condition}; then exit; fi; sleep 2; done; exit 1")
 
     def wait_for_boot(self):
         deadline = time.monotonic() + 900
@@ -51,6 +61,8 @@ class Guest:
 
     def crash(self):
         self.sh("root", "sync")
+        for user in ("root", "alice"):
+            self.log_out(user)
         size = self.console.stat().st_size
         command = self.command("root", "echo b > /proc/sysrq-trigger")
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as ssh:
@@ -65,23 +77,9 @@ class Guest:
 def booted(folder):
     """In software emulation, which needs nothing of the machine, and where one core is faster than two."""
     guest = Guest(folder)
-    kernel = (
-        "root=/dev/nvme0n1 rootwait rw console=ttyS0 mitigations=off systemd.default_timeout_start_sec=600"
-    )
     qemu = [
-        *(
-            "nice",
-            "-n-10",
-            "qemu-system-x86_64",
-            "-accel",
-            "tcg",
-            "-m",
-            "2G",
-            "-nodefaults",
-            "-display",
-            "none",
-        ),
-        *("-kernel", IMAGE / "kernel", "-append", kernel),
+        *("nice", "-n-10", "qemu-system-x86_64", "-accel", "tcg", "-m", "2G"),
+        *("-nodefaults", "-display", "none", "-kernel", IMAGE / "kernel", "-append", KERNEL_OPTIONS),
         *("-drive", f"file={IMAGE}/disk,format=raw,if=none,id=disk,snapshot=on"),
         *("-device", "nvme,drive=disk,serial=disk", "-device", "virtio-rng-pci"),
         *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{PORT}-:22"),
@@ -89,10 +87,9 @@ def booted(folder):
     ]
     with subprocess.Popen(qemu, stdin=subprocess.DEVNULL, start_new_session=True) as process:
         try:
-            with contextlib.suppress(
-                OSError
-            ):  # where the kernel shares out time by session, this is its nice
+            # Where the kernel shares out time by session, this is its nice.
+            with contextlib.suppress(OSError):
                 Path(f"/proc/{process.pid}/autogroup").write_text("-10")
             yield guest
         finally:
-            process.kill()
+            process.kill()  # the shared logins end with it
