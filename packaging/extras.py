@@ -26,8 +26,12 @@ _SYNOPSIS = (
 
 
 def roff(text: str) -> str:
-    lines = inspect.cleandoc(text).replace("\b\n", "").replace("\\", "\\e").replace("-", "\\-").splitlines()
-    return "\n".join("\\&" + line if line else ".PP" for line in lines)
+    """As in click, a paragraph that starts with \\b keeps its lines as they are."""
+    paragraphs = []
+    for paragraph in inspect.cleandoc(text).replace("\\", "\\e").replace("-", "\\-").split("\n\n"):
+        lines = ["\\&" + line for line in paragraph.removeprefix("\b\n").splitlines()]
+        paragraphs.append("\n".join([".nf", *lines, ".fi"] if paragraph.startswith("\b") else lines))
+    return "\n.PP\n".join(paragraphs)
 
 
 def sections(command: click.Command, context: click.Context) -> list[str]:
