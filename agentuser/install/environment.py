@@ -34,7 +34,7 @@ os.memfd_create, os.pidfd_open, os.copy_file_range
 print(json.dumps([os.__file__, sysconfig.get_config_var("EXT_SUFFIX"),
                   os.path.relpath(sysconfig.get_path("purelib", "venv", {"base": "/"}), "/")]))
 """
-# rich brings pygments, whose lexers take a third of the time to compile, and are never imported.
+# rich brings pygments, whose lexers take a quarter of the time to compile, and are never imported.
 _COMPILE = """
 import compileall, re, sys
 compileall.compile_dir(sys.argv[1], ddir=sys.argv[2], rx=re.compile("/pygments/lexers/[a-z]"), quiet=2)
