@@ -133,6 +133,18 @@ def test_a_fault_at_the_end_of_the_file_stops_all_of_it(alice, host_policy, last
     assert apply(alice, f"{FIRST}[agents.last]\n")["changed"]
 
 
+def test_a_mistyped_path_takes_nothing_away_unless_an_agent_could_have_deleted_it(alice):
+    apply(alice, FIRST)
+    before = alice.json("list")
+    alice.write("agents.toml", '[agents.ci]\npaths = { "prj" = "rw", "docs" = "r" }')
+    result = alice.au("apply", "agents.toml", check=False)
+    assert (result.returncode, result.stdout) == (1, "") and "prj: no such file" in result.stderr
+    assert alice.json("list") == before
+    alice.write("agents.toml", '[agents.ci]\npaths = { "proj/gone" = "rw" }')
+    assert alice.au("apply", "agents.toml", check=False).returncode == 1
+    assert str(alice.home / "docs") not in [one["path"] for one in alice.json("show", "-a", "ci")["grants"]]
+
+
 def test_no_fault_keeps_access_from_being_taken_away(alice):
     """The agent causes two of the faults. An unlisted agent keeps its home until the file is sound."""
     alice.sh("mkdir proj/gone proj/linked out")
