@@ -151,10 +151,11 @@ class Mounter:
         """None if the path has gone since it was planned, or a folder above it was shut with chmod."""
         try:
             return open_it()
+        except PermissionError:  # opening the folder again changes no guard, so nothing else would tell us
+            self.has_skipped = True
         except OSError as error:
-            if error.errno not in (*walker.GONE, errno.EACCES):
+            if error.errno not in walker.GONE:
                 raise
-        self.has_skipped = True
         return None
 
     def _add(self, mount: Mount) -> None:
@@ -295,7 +296,7 @@ class Mounter:
                 return None if stat.S_ISLNK(os.fstat(fd).st_mode) else fd
         if mount.granted and not self._is_running:
             raise Error(f"{mount.path} changed while the session was being set up", "try again")
-        self.has_skipped = True
+        self.has_skipped |= mount.granted
         return None
 
 
