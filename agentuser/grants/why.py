@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from agentuser.agents import folder
 from agentuser.context import Context
+from agentuser.errors import Error
 from agentuser.grants import checks, devices, granting
 from agentuser.grants.plan import MountPlan, stale_notice
 from agentuser.linux import opening
@@ -158,15 +159,30 @@ class _Why:
         reason = f"{top} is closed: {guards.WHY_CLOSED[kind]}"
         if kind in (guards.SOCKET, guards.CROWDED):
             return [Limit(0, reason)]
-        return self._by_right(reason, top, "--include-private" * (kind != guards.MOUNT))
+        return self._by_right(reason, top, include_private=kind != guards.MOUNT)
 
-    def _by_right(self, reason: str, path: str, option: str = "") -> list[Limit]:
+    def _by_right(self, reason: str, path: str, include_private: bool = False) -> list[Limit]:
         """Each right gets the narrowest grant that gives it. No grant makes a plain file a program."""
         runs = os.access(path, os.X_OK, effective_ids=True)
         return [
-            Limit(RWX & ~bit, reason, self._grant(path, R | bit, option) if bit != X or runs else "")
+            self._by_new_grant(bit, reason, path, include_private)
+            if bit != X or runs
+            else Limit(R | W, reason)
             for bit in (R, W, X)
         ]
+
+    def _by_new_grant(self, bit: int, reason: str, path: str, include_private: bool) -> Limit:
+        """A grant is suggested only if `grant` would take it."""
+        try:
+            granting.check(self.ctx, path, R | bit, include_private)
+        except Error as refusal:
+            cause = refusal.message.removeprefix(f"cannot grant {path}: ").removesuffix(
+                "; nothing was changed"
+            )
+            if not include_private:
+                return self._by_new_grant(bit, f"{reason}, and {cause}", path, include_private=True)
+            return Limit(RWX & ~bit, f"no grant can give that: {cause}")
+        return Limit(RWX & ~bit, reason, self._grant(path, R | bit, "--include-private" * include_private))
 
     def _read_only(self, top: str, grant: Grant) -> Limit:
         if guards.LINKED in self._kinds(top):

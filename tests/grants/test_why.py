@@ -63,3 +63,20 @@ def test_why_names_what_decides_and_its_command_changes_it(alice, project):
         assert not why[act] and reason in why["reasons"][act], why
         alice.sh(why["fixes"][act])
         assert can(alice, f"/usr/bin/test -{act[0].replace('e', 'x')} {shlex.quote(why['path'])}"), why
+
+
+def test_why_suggests_only_grants_that_work_for_a_path_outside_every_grant(alice, project):
+    for path, mode in (("proj/.env", 0o644), (".ssh/id_ed25519", 0o600), ("proj/own", 0o600)):
+        alice.write(path, "text", mode)
+        why = alice.json("why", path)
+        assert not why["read"] and ("secrets" in why["reasons"]["read"]) == (path != "proj/own")
+        alice.sh(why["fixes"]["read"])
+        assert alice.au("run", "cat", why["path"]).stdout == "text"
+    for path, act, cause in (
+        (".", "write", "sshd"),
+        ("/var/log", "write", "belongs to root"),
+        ("/var/lib/agentuser", "read", "agentuser's own files"),
+        ("/proc/cpuinfo", "write", "/proc"),
+    ):
+        why = alice.json("why", path)
+        assert why["fixes"][act] is None and cause in why["reasons"][act], why
