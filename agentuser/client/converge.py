@@ -160,6 +160,8 @@ def converge(
     def report(step: PlannedChange, result: Changed) -> None:
         changes.append(step.report(name_owner=step.owner != default))
         notes.extend([note for note in result["notes"] if note not in notes])
+        if step.kind == "agent" and step.after is None:  # its revokes advised a reset, which is now moot
+            notes[:] = [note for note in notes if not note["hint"].endswith(f"reset -a {step.name}")]
         if on_change:
             on_change(changes[-1])
 

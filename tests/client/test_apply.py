@@ -188,6 +188,14 @@ def test_a_draft_holds_up_neither_prune_nor_destroy_and_is_kept_unless_forced(al
     assert (project / "one").read_text() == "work\n"
 
 
+def test_a_reset_is_advised_only_for_an_agent_that_stays(alice, project):
+    apply(alice, '[agents.kept]\npaths.proj = "r"\n[agents.pruned]\npaths.proj = "r"')
+    for name in ("kept", "pruned"):
+        alice.run("true", "-a", name, cwd="proj")
+    notes = apply(alice, "[agents.kept]", "--prune")["notes"]
+    assert [note["hint"] for note in notes] == ["to make it forget: agentuser reset -a kept"]
+
+
 def test_only_prune_destroys_other_agents_and_only_the_owners(alice, bob, root):
     alice.au("create", "old")
     bob.au("create", "his")
