@@ -11,6 +11,9 @@ from typing import Any
 
 Table = dict[str, Any]
 
+# In a session, .git/config is a symlink that leads through the first folder into the second.
+_GIT_LINKS, _GIT_COPIES = "/run/agentuser/git", "/run/agentuser-git"
+
 
 def main() -> None:
     words = sys.argv[1:]
@@ -29,7 +32,16 @@ def _fit_container(spec: Table) -> None:
     mounts = [mount for mount in spec["mounts"] if mount.get("type") not in ("cgroup", "cgroup2")]
     shown = {"type": "bind", "source": "/sys", "options": ["rbind", "ro", "nosuid", "nodev", "noexec"]}
     spec["mounts"] = [mount | shown if mount.get("type") == "sysfs" else mount for mount in mounts]
+    if any(_has_linked_git_config(mount.get("source", "")) for mount in mounts):
+        spec["mounts"] += [
+            {"type": "bind", "source": folder, "destination": folder, "options": ["rbind"]}
+            for folder in (_GIT_LINKS, _GIT_COPIES)
+        ]
     _fit_process(spec["process"])
+
+
+def _has_linked_git_config(folder: str) -> bool:
+    return os.path.realpath(f"{folder}/.git/config").startswith(f"{_GIT_COPIES}/")
 
 
 def _fit_process(process: Table) -> None:

@@ -89,6 +89,13 @@ def test_host_policy_and_missing_programs_refuse_containers(alice, host_policy):
 
 
 @pytest.mark.full
+def test_run_warns_once_that_containers_can_read_a_later_secret(docker, alice):
+    warnings = [line for line in alice.run("true", "--containers").stderr.splitlines() if "a secret" in line]
+    assert len(warnings) == 1 and "containers can read" in warnings[0]
+    assert "a secret" not in alice.run("true").stderr
+
+
+@pytest.mark.full
 def test_everyday_docker_works_and_leaves_nothing_behind(docker, alice, root, project, tmp_path):
     config = tmp_path / "registry.yml"
     config.write_text("version: 0.1\nlog: {level: error, accesslog: {disabled: true}}\n")
@@ -133,6 +140,18 @@ def test_everyday_docker_works_and_leaves_nothing_behind(docker, alice, root, pr
     assert not os.listdir(home) and not engine_processes()
     alice.au("destroy", "default")
     assert not os.path.exists(home)
+
+
+@pytest.mark.full
+def test_a_mounted_repository_has_the_agents_git_config(docker, alice, project):
+    alice.sh("git remote add origin https://me:hunter2@example.test/repo", cwd=project)
+    alice.au("grant", project, "rwx")
+    shell = with_image(alice, project)
+    for options in ("", "--read-only -u $(id -u)", "--tmpfs /run"):
+        config = ok(shell, f"{RUN} {options} base cat .git/config")
+        assert "example.test/repo" in config and "hunter2" not in config
+    assert not shell.can('docker run --rm -v "$PWD/src:/w" base ls /run/agentuser-git')
+    shell.end()
 
 
 @pytest.mark.full
