@@ -74,7 +74,7 @@ class Launch:
         reviews.begin(ctx.store, agent, self._began)
         flags = {name: True for name in ("bare", "nested") if getattr(record, name)}
         ctx.record(agent.name, "run", {"session": record.id, "command": record.command, **flags})
-        self.view = LiveMounts(self.session, request.read_all, handle.private, request.store)
+        self.view = LiveMounts(self.session, request, handle.private)
         self.limits = limits.Limits(self.session, handle, chosen, bool(request.memory or request.max_procs))
         self.links = [path for path in request.links[:_MAX_LINKS] if not (record.bare or self._in_view(path))]
         wanted = (need for need in request.needs[: needs.MAX_NEEDS] if need.path not in self.links)

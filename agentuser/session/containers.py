@@ -44,7 +44,7 @@ _PACKAGES = {
 _SOCKET, _FOLDER = "docker.sock", "engine"
 _LOOK_EVERY = 0.25  # seconds
 _WARNING = (
-    "containers can read a secret that you add or save anew until the watcher has seen it, "
+    "containers can read a secret that you add or save anew until agentuser has noticed it, "
     "which then ends the session"
 )
 

@@ -13,6 +13,7 @@ from agentuser.grants.plan import MountPlan, stale_notice
 from agentuser.linux.loop import Callback
 from agentuser.model import names, view
 from agentuser.model.rights import W
+from agentuser.protocol.requests import Run
 from agentuser.protocol.session import KILLED
 from agentuser.running.live import LiveSession
 from agentuser.running.mounts import Mounts
@@ -30,14 +31,15 @@ _BARE_PATIENCE = 3.0
 
 
 class LiveMounts:
-    def __init__(self, session: LiveSession, read_all: bool, private: int, store: str) -> None:
+    def __init__(self, session: LiveSession, request: Run, private: int) -> None:
         self.session = session
-        self._private, self._store = private, os.path.realpath(store) if store and private >= 0 else ""
+        self._private = private
+        self._store = os.path.realpath(request.store) if request.store and private >= 0 else ""
         self.git = GitView(session, private, self._plan_again)
-        self.opens = OpenCheckerLink(session, read_all)
+        self.opens = OpenCheckerLink(session, request)
         self._substitutes = Substitutes(session.files)
         self.moves = MovedGrants(session)
-        self.read_all = read_all
+        self.read_all = request.read_all
         self._mounter: Mounter | None = None
         self._steps: Generator[None, None, None] | None = None
         self._waiting: list[Callback] = []

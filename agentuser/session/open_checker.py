@@ -12,19 +12,20 @@ from agentuser.model import guards
 from agentuser.protocol.loop_channel import LoopChannel
 from agentuser.protocol.opens import CheckedGrant, CheckerStart, OpenRules, PassOnChanges, RecordIncomplete
 from agentuser.protocol.operations import ReachOpenChecker
+from agentuser.protocol.requests import Run
 from agentuser.protocol.session import KILLED
 from agentuser.running.live import LiveSession
 from agentuser.store import exposure, notices_shown, opened_files
 from agentuser.store.opened_files import Gap
 from agentuser.tree import name_lists, survey
 
-_UNTIL_SEEN = "a secret that you add during a session can be read until the watcher has closed it"
+_UNTIL_SEEN = "a secret that you add during a session can be read until agentuser has noticed it"
 UNAVAILABLE = (
     f"this kernel or container has no fanotify permission events, so {_UNTIL_SEEN}",
     "add secrets between sessions, or with mode 600; or use a kernel with CONFIG_FANOTIFY_ACCESS_PERMISSIONS",
 )
 _NESTED = (
-    f"under --nested or --containers the agent can make mounts whose opens are not checked, so {_UNTIL_SEEN}",
+    f"under --nested the agent can make mounts whose opens are not checked, so {_UNTIL_SEEN}",
     "add secrets between sessions, or with mode 600",
 )
 _MAX_UNREAD = 16 << 20  # bytes of events
@@ -34,7 +35,7 @@ _GRACE = 1.0  # the checker also ends when the session does, a moment before we 
 class OpenCheckerLink:
     """Made before the session's reads are added to the agent's exposure."""
 
-    def __init__(self, session: LiveSession, read_all: bool) -> None:
+    def __init__(self, session: LiveSession, request: Run) -> None:
         self._session, ctx, agent = session, session.ctx, session.agent.uid
         self.is_over: Callable[[], bool] = lambda: False  # whether the command has ended
         self._channel: LoopChannel | None = None
@@ -47,7 +48,8 @@ class OpenCheckerLink:
         if not fds or session.record.nested:
             self._note_gap("unchecked")
             warning = _NESTED if fds else UNAVAILABLE
-            if not (session.record.bare or read_all) and notices_shown.is_news(ctx.store, warning[0]):
+            has_own_warning = request.bare or request.containers
+            if not (has_own_warning or request.read_all) and notices_shown.is_news(ctx.store, warning[0]):
                 ctx.notice(*warning)
         if fds:
             self._channel, self._renames = LoopChannel(socket.socket(fileno=fds[0]), session.loop), fds[1]
