@@ -106,16 +106,16 @@ def test_what_the_agent_made_or_was_given_stays_open(alice, project):
     shell("(umask 077; echo mine > own.key); mkdir .aws; echo mine > .aws/config; mv old.txt new.txt")
     shell("git init -q tmp && git -C tmp remote add origin https://me:hunter2x@example.org/r.git")
     wait_for(lambda: (project / "own.key").stat().st_uid == alice.uid)
-    wait_for(lambda: (project / "tmp/.git/config").stat().st_uid == alice.uid)
+    await_watcher(alice, project)
     assert shell("mv tmp clone; git -C clone remote") == "origin"
     assert shell("cat own.key .aws/config given.pem new.txt .env.example") == "mine\nmine\ngiven\nold\nK=1"
     # A copy has the agent's entry, and a name that is a secret's.
     alice.sh("cp -a .env.example .env; echo K=MARK >> .env", cwd=project)
     assert "MARK" not in shell("cat .env")
     shell.close()
-    assert (
-        alice.au("run", "cat", "own.key", ".aws/config", "new.txt", cwd=project).stdout == "mine\nmine\nold\n"
-    )
+    assert (project / "clone/.git/config").stat().st_uid == alice.uid
+    later = alice.run("cat own.key .aws/config new.txt; git -C clone remote", cwd=project)
+    assert later.stdout == "mine\nmine\nold\norigin\n"
 
 
 def test_a_log_and_a_burst_of_new_files_are_read_whole(alice, project):
