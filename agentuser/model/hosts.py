@@ -10,6 +10,8 @@ from agentuser.quoting import quote
 
 ANY = "*"
 LOCALHOST = "localhost"
+# All that mean LOCALHOST. Servers such as LiteLLM print 0.0.0.0 in their URL.
+OWN_NAMES = (LOCALHOST, "127.0.0.1", "::1", "0.0.0.0", "::")
 WEB_PORTS = (80, 443)
 
 _MAX_TEXT = 8192
@@ -93,7 +95,7 @@ class HostLimits:
         """
         block = addresses.parse(host)
         forms = {host, addresses.unwrapped(block).text} if block else {host}
-        if host in (LOCALHOST, "0.0.0.0", "::") or (block and addresses.is_loopback(block)):
+        if host in OWN_NAMES or (block and addresses.is_loopback(block)):
             forms |= {LOCALHOST, "127.0.0.1", "::1"}
         return any(entry.port in (0, port) and any(map(entry.matches, forms)) for entry in self.forbidden)
 
@@ -225,7 +227,7 @@ def _split(authority: str) -> tuple[str, int]:
 
 def _canonical(typed: str) -> str:
     if block := addresses.parse(typed.replace("[", "", 1).replace("]", "", 1)):
-        return LOCALHOST if block.text in ("127.0.0.1", "::1", "0.0.0.0", "::") else block.text
+        return LOCALHOST if block.text in OWN_NAMES else block.text
     if typed == ANY:
         return ANY
     # A leading dot is how proxy lists write a wildcard.

@@ -285,7 +285,7 @@ def test_plain_http_is_swapped_on_this_machine(remote, root, alice):
     root.spawn(sys.executable, "-I", api_servers.__file__, "127.0.0.1", 18080, cwd=remote.folder)
     wait_for(lambda: internet.listens("127.0.0.1", 18080))
     secret = add_secret(alice, "api", "--header", "basic", "--username", "mé", host="127.0.0.1:18080")
-    for base in ("http://localhost:18080", "http://127.0.0.1:18080"):
+    for base in ("http://localhost:18080", "http://127.0.0.1:18080", "http://0.0.0.0:18080"):
         assert alice.run(curl("/x", base=base), "--token", "api").stdout == OK
         assert base64.b64decode(remote.last().removeprefix("Basic ")).decode() == f"mé:{secret}"
 

@@ -19,7 +19,6 @@ from agentuser.gateway.swap.peer import Peer
 from agentuser.gateway.swap.permit import AUTHORIZATION, Headers, RequestRefused
 from agentuser.model import hosts
 
-_OWN_NAMES = (hosts.LOCALHOST, "127.0.0.1", "::1")
 # Replies must stay readable to be masked, and any protocol but WebSocket would escape the rules.
 _DROPPED = (b"accept-encoding", b"te", b"sec-websocket-extensions", b"http2-settings")
 
@@ -114,7 +113,7 @@ class Conversation:
             raise RequestRefused(403, "the request's target must be a path")
         given = fields.get(b"host", b"").decode("latin-1").lower()
         ports = (port, 0) if port == (443 if self._secure else 80) else (port,)
-        for name in _OWN_NAMES if host == hosts.LOCALHOST else (host,):
+        for name in hosts.OWN_NAMES if host == hosts.LOCALHOST else (host,):
             if (self._server_name or name).lower().removesuffix(".") == name:
                 written = f"[{name}]" if ":" in name else name
                 if any(given == f"{written}{dot}" + f":{p}" * bool(p) for dot in ("", ".") for p in ports):
