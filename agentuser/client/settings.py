@@ -34,6 +34,13 @@ _FILES = {
     ".config/conda/.condarc": "",
     ".conda/.condarc": "",
     ".mambarc": "MAMBARC",
+    ".m2/settings.xml": "",
+    ".nuget/NuGet/NuGet.Config": "",
+    ".config/NuGet/NuGet.Config": "",
+    ".gemrc": "",
+    ".config/gem/gemrc": "",
+    ".config/composer/config.json": "",
+    ".composer/config.json": "",
     ".config/mise/config.toml": "MISE_GLOBAL_CONFIG_FILE",
     ".config/jj/config.toml": "JJ_CONFIG",
     ".jjconfig.toml": "",
@@ -42,6 +49,7 @@ _FILES = {
 _ONLY = {
     ".config/mise/config.toml": ("tools", "settings"),
     **dict.fromkeys((".config/jj/config.toml", ".jjconfig.toml"), ("user",)),
+    **dict.fromkeys((".config/composer/config.json", ".composer/config.json"), ("repositories",)),
 }
 _LIKE_NPMRC = (".config/pnpm/rc", ".config/pnpm/auth.ini")
 _AS_THEY_ARE = (".ssh/known_hosts", ".tool-versions")
@@ -87,13 +95,9 @@ def add_to(request: Run, caller: FrontEndUser, git: Settings) -> None:
         path = (
             dotfiles.variable(caller, variable) or (moved.get(top) or f"{caller.home}/{top}") + slash + rest
         )
-        if text := dotfiles.text(caller, path):
-            is_toml = name.endswith(".toml") or top == ".cargo"
-            found[name] = (
-                cleaner.toml(path, text, _ONLY.get(name, ()))
-                if is_toml
-                else cleaner.lines(path, text, name in _LIKE_NPMRC)
-            )
+        if raw := dotfiles.read(caller, path):
+            found[name] = _cleaned(cleaner, name, path, raw)
+    cleaner.unread += [(path, "it is a program, and may hold a key") for path in _gradle_scripts(caller)]
     found |= {name: dotfiles.text(caller, f"~/{name}") for name in _AS_THEY_ARE}
     found |= _terminfo(request.env.get("TERM", ""), caller)
     if request.store:
@@ -113,6 +117,26 @@ def add_to(request: Run, caller: FrontEndUser, git: Settings) -> None:
         text = f"the session's copy of {source} lacks what may be secret: {listed[:300]}"
         request.wants = [*request.wants, NeededAccess(text)]
     request.left_out = list(dict.fromkeys([*cleaner.left_out, *_git_logins(git)]))
+
+
+def _cleaned(cleaner: SettingsCleaner, name: str, path: str, raw: bytes) -> str:
+    ending = ".toml" if name == ".cargo/config" else os.path.splitext(name)[1]
+    if ending in (".toml", ".json"):
+        return cleaner.table(path, raw, ending, _ONLY.get(name, ()))
+    if ending in (".xml", ".Config"):
+        return cleaner.xml(path, raw)
+    if b"\0" in raw:
+        cleaner.unread.append((path, "it is not text in UTF-8"))
+        return ""
+    return cleaner.lines(path, os.fsdecode(raw), name in _LIKE_NPMRC)
+
+
+def _gradle_scripts(caller: FrontEndUser) -> list[str]:
+    """Those that can send Gradle to a company's repositories."""
+    folder = dotfiles.variable(caller, "GRADLE_USER_HOME") or f"{caller.home}/.gradle"
+    with caller:
+        paths = (f"{folder}/{name}" for name in ("init.gradle", "init.gradle.kts", "init.d"))
+        return list(filter(os.path.exists, paths))
 
 
 def _comes_along(variable: str) -> bool:

@@ -1,11 +1,13 @@
 """Copying the settings of package managers: only what is known to be harmless, and works in a session."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from agentuser.errors import Error
 from agentuser.model import credentials
 from agentuser.model.toolchains import LeftOutCredential
+
+if TYPE_CHECKING:
+    from xml.etree.ElementTree import Element
 
 NPMRC, NETRC = ".npmrc", ".netrc"
 
@@ -37,9 +39,18 @@ _HARMLESS = """
     linker links lockfile loglevel maxtimeout mintimeout mirror mode name newer omit package packages
     pattern platform policy preference prefix prerelease priority progress protocol python registry replace
     resolution retries retry runner rustdocflags rustflags save scope scopes script scripts shell sockets
-    solver source strategy tag target timeout trusted upgrade url urls version
+    solver source strategy tag target timeout trusted type upgrade url urls version
 """
 _FREE_TABLES = ("alias", "profile", "tools", "user")  # of cargo, mise and jj, whose text the owner makes up
+# The elements that say where packages come from: Maven's, and on the last line NuGet's.
+_ELEMENTS = """
+    settings offline pluginGroups pluginGroup activeProfiles activeProfile mirrors mirror id name url layout
+    mirrorOf mirrorOfLayouts blocked profiles profile activation activeByDefault jdk os family arch property
+    value file exists missing repositories repository pluginRepositories pluginRepository releases snapshots
+    enabled updatePolicy checksumPolicy
+    configuration packageSources disabledPackageSources packageSourceMapping packageSource package add clear
+"""
+_ELEMENTS_FOR_OUTSIDE = ("localRepository", "proxies", "interactiveMode")  # left out without a word
 _ASSIGNMENT = r"""[ \t]*(?:-[ \t]+)?["']?((?:[^\s="']*[^\s=:"'])?)["']?[ \t]*[=: \t][ \t]*(.*)"""
 
 
@@ -96,18 +107,43 @@ class SettingsCleaner:
             kept += [line + "\n"] * stays
         return "".join(kept)
 
-    def toml(self, source: str, text: str, only: tuple[str, ...] = ()) -> str:
-        """Clean a TOML file. With `only`, keep just those of its tables."""
-        from agentuser.model import tomlfile
+    def table(self, source: str, raw: bytes, ending: str, only: tuple[str, ...] = ()) -> str:
+        """Clean a .toml or a .json file. With `only`, keep just those of its tables."""
+        from agentuser.model import settings_files  # most owners have no such file
 
         try:
-            table = tomlfile.parse(text.encode(errors="replace"), "it")
-        except Error as error:
-            self.unread.append((source, error.message))
+            table = settings_files.parse(ending, raw)
+        except ValueError as error:
+            self.unread.append((source, str(error)))
             return ""
-        return tomlfile.render(
-            self._cleaned(source, {k: v for k, v in table.items() if k in only or not only})
-        )
+        wanted = {key: value for key, value in table.items() if key in only or not only}
+        return settings_files.render(ending, self._cleaned(source, wanted))
+
+    def xml(self, source: str, raw: bytes) -> str:
+        from xml.etree import ElementTree  # most owners have no such file
+
+        try:
+            root = ElementTree.fromstring(raw)
+            self._clean_element(source, root)
+        except (ElementTree.ParseError, ValueError, LookupError, RecursionError):
+            self.unread.append((source, "it is not valid XML"))
+            return ""
+        ElementTree.indent(root)
+        return ElementTree.tostring(root, encoding="unicode") + "\n"
+
+    def _clean_element(self, source: str, element: "Element") -> bool:
+        """Whether it stays. It loses its namespace, which Maven does not need."""
+        tag = element.tag = element.tag.rpartition("}")[2]
+        element.text, element.tail = self.value(source, (element.text or "").strip()), None
+        element.attrib = {k: self.value(source, v) for k, v in element.attrib.items() if "}" not in k}
+        is_clean = not any(map(credentials.found_in, (element.text, *element.attrib.values())))
+        if is_clean and tag in _ELEMENTS.split():
+            element[:] = [inner for inner in element if self._clean_element(source, inner)]
+            return True
+        if (element.text or len(element) or element.attrib) and tag not in _ELEMENTS_FOR_OUTSIDE:
+            self.unknown.setdefault(source, []).append(tag)
+        element.clear()
+        return False
 
     def _cleaned(self, source: str, item: Any, name: str = "", is_free: bool = False) -> Any:
         if isinstance(item, dict):

@@ -23,6 +23,7 @@ LINES = {
     "channels:\n  - https://c.org/t/ab-hunter2/x\n": "channels:\n  - https://c.org/t/KEY-LEFT-OUT/x\n",
     "channels:\n  - conda-forge\n  - defaults\n": "channels:\n  - conda-forge\n  - defaults\n",
     "GOPROXY=https://me:x@a.org,direct\nGOMODCACHE=/home/me/m\n": "GOPROXY=https://a.org,direct\n",
+    "---\n:sources:\n- https://me:x@a.org/\n": "---\n:sources:\n- https://a.org/\n",
     "find-links = /home/me/w\nno-cache-dir = true\n": "find-links = /home/me/w\nno-cache-dir = true\n",
 }
 
@@ -35,11 +36,53 @@ def test_what_is_kept_of_a_file(text):
 def test_toml_stays_valid_when_something_is_taken_out():
     text = """cache-dir = "/home/me/c"\nregistry.token = '''\nx'''\nnet = {retry = 2, password = "x"}
         [[index]]\nurl = "https://me:x@a.org/s" # hunter2\ndefault = true\n[target.x86]\nlinker = "cc"\n"""
-    assert tomllib.loads(SettingsCleaner("/home/me").toml("file", text)) == {
+    assert tomllib.loads(SettingsCleaner("/home/me").table("file", text.encode(), ".toml")) == {
         "net": {"retry": 2},
         "index": [{"url": "https://a.org/s", "default": True}],
         "target": {"x86": {"linker": "cc"}},
     }
+
+
+MAVEN = """<?xml version="1.0" encoding="{}"?>
+<settings xmlns="http://maven.apache.org/SETTINGS/1.0.0" xmlns:xsi="urn:x" xsi:schemaLocation="a b">
+  <localRepository>/home/me/m2</localRepository> <!-- hunter2 -->
+  <servers><server><id>corp</id><username>me</username><password>hunter2</password></server></servers>
+  <mirrors><mirror><url>https://me:hunter2@mvn.corp.test/</url><mirrorOf>*</mirrorOf></mirror></mirrors>
+  <profiles><profile><id>é</id><properties><sonar.login>hunter2</sonar.login></properties></profile></profiles>
+</settings>"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "iso-8859-1", "utf-16"])
+def test_maven_keeps_its_mirror_and_loses_its_logins(encoding):
+    cleaner = SettingsCleaner("/home/me")
+    assert re.sub(r"\s", "", cleaner.xml("file", MAVEN.format(encoding).encode(encoding))) == (
+        "<settings><mirrors><mirror><url>https://mvn.corp.test/</url><mirrorOf>*</mirrorOf></mirror></mirrors>"
+        "<profiles><profile><id>é</id></profile></profiles></settings>"
+    )
+    assert cleaner.unknown == {"file": ["servers", "properties"]}
+
+
+def test_other_languages_keep_their_registries_and_what_cannot_come_is_named_once(alice):
+    alice.write(".m2/settings.xml", MAVEN.format("utf-8"))
+    alice.write(
+        ".nuget/NuGet/NuGet.Config",
+        """<configuration><packageSources><clear/><add key="a" value="https://nuget.corp.test"/></packageSources>
+        <apikeys><add key="https://nuget.corp.test" value="hunter2"/></apikeys></configuration>""",
+    )
+    repositories = [{"type": "composer", "url": "https://php.corp.test"}, {"packagist.org": False}]
+    composer = {"repositories": repositories, "config": {"github-oauth": {"github.com": "hunter2"}}}
+    alice.write(".config/composer/config.json", json.dumps(composer))
+    alice.write(".gemrc", ":sources:\n- https://me:hunter2@gems.corp.test/\n")
+    alice.write(".gradle/init.gradle", "// hunter2")
+    alice.sh("echo 'registry x' | iconv -t utf-16 > .yarnrc")
+    first = alice.run("cd; cat .m2/* .nuget/*/* .gemrc; grep -r hunter2 .; true")
+    assert re.findall(r"(\w+)\.corp\.test", first.stdout) == ["mvn", "nuget", "gems"]
+    assert "hunter2" not in first.stdout + first.stderr
+    assert all(word in first.stderr for word in ("init.gradle", "servers", "apikeys", ".yarnrc: it is not"))
+    second = alice.run("cat ~/.config/composer/config.json")
+    assert json.loads(second.stdout) == {"repositories": repositories} and "gradle" not in second.stderr
+    alice.write(".m2/settings.xml", "<settings><mirrors>")
+    assert "settings.xml: it is not valid XML" in alice.run("true").stderr
 
 
 def test_settings_come_along_and_a_credential_is_named_once(alice):

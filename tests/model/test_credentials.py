@@ -194,7 +194,9 @@ def test_only_what_is_known_to_be_harmless_is_copied_from_the_home():
     assert "hunter" not in json.dumps(kept) and kept["db"]["env"]["LOG_LEVEL"] == "debug" and len(wants) == 4
 
     cleaner = SettingsCleaner("/home/me")
-    cargo = cleaner.toml("cargo", '[env]\nAZURE_KEY = "hunter2"\nOTHER = "hunter3"\n[build]\njobs = 4\n')
+    cargo = cleaner.table(
+        "cargo", b'[env]\nAZURE_KEY = "hunter2"\nOTHER = "hunter3"\n[build]\njobs = 4\n', ".toml"
+    )
     assert "hunter" not in cargo and tomllib.loads(cargo)["build"] == {"jobs": 4}
     npm = cleaner.lines(
         "npm", "registry=https://npm.fury.io/a1B2c3hunter4D5e6/me/\nmy-own=hunter5\nfund=false\n"
