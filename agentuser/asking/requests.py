@@ -47,10 +47,7 @@ def approve(ctx: Context, request: requests.Approve) -> ApproveResult:
             if shown["fix"]
             else f"see: agentuser why -a {agent.name} {quote(ask.target)}"
         )
-        raise Error(
-            f"{shown['obstacle']}; the agent has been told no",
-            f"approving does not open a closed or protected path; {how}",
-        )
+        raise Error(f"{shown['obstacle']}; the agent has been told no", how)
     if not request.deny:
         (_give_path if ask.rights else _give_host)(ctx, ask, session, agent, request)
         ctx.record(
