@@ -150,9 +150,10 @@ def converge(
     wanted = fleet.parse(raw, source, resolve)
     parts = [(planners[owner], part) for owner, part in wanted.by_owner(default).items() if owner in planners]
 
-    with fleet.located(source):
-        for planner, part in parts:
-            planner.refuse_typos(part, writable)
+    for planner, part in parts:
+        for plan in part.agents:
+            with going_on_after_a_fault():
+                planner.refuse_typos(plan, writable)
 
     changes: list[AppliedChange] = []
     notes = [] if file == "-" else _warn_if_writable(file, wanted.agents)
@@ -205,18 +206,22 @@ class _Planner:
         self.shown = {agent["name"]: agent for agent in client.agents() if agent["owner"] == owner}
         self.stored = {item["name"]: fleet.secret_settings(item) for item in client.secret_list()["secrets"]}
         self.new_secrets: set[str] = set()  # and those whose change revokes their tokens
+        self._mistyped: set[str] = set()  # agents
 
-    def refuse_typos(self, wanted: fleet.Fleet, writable: list[str]) -> None:
+    def refuse_typos(self, plan: AgentPlan, writable: list[str]) -> None:
         """A mistyped path must not cost an agent the path that was meant, and with it a running session.
 
-        So if an agent is to lose a path, its new ones must exist, unless an agent could have deleted them.
+        So an agent that is to lose a path is left as it is if a new one is missing, unless an agent could
+        have deleted that.
         """
-        for plan in (one for one in wanted.agents if one.name in self.shown and not self.allow_missing):
-            held, paths = fleet.plan_of(self.shown[plan.name]).entries[PATH].keys(), plan.entries[PATH].keys()
-            for path in sorted(paths - held) if held - paths else ():
-                if not (os.path.lexists(path) or any(names.inside(path, top) for top in writable)):
-                    with fleet.located(plan.name):
-                        checks.resolve(path, "grant")
+        if plan.name not in self.shown or self.allow_missing:
+            return
+        held, paths = fleet.plan_of(self.shown[plan.name]).entries[PATH].keys(), plan.entries[PATH].keys()
+        for path in sorted(paths - held) if held - paths else ():
+            if not (os.path.lexists(path) or any(names.inside(names.parent(path), top) for top in writable)):
+                self._mistyped.add(plan.name)
+                with fleet.located(plan.name):
+                    checks.resolve(path, "grant")
 
     def revocations(self, wanted: fleet.Fleet, prune: bool) -> Iterator[PlannedChange]:
         """An agent that is to be destroyed loses its access here, and its home only if there is no fault."""
@@ -225,7 +230,7 @@ class _Planner:
             for plan in self._unlisted(wanted, prune)
         ]
         for plan in (*emptied, *wanted.agents):
-            if plan.name in self.shown:
+            if plan.name in self.shown and plan.name not in self._mistyped:
                 yield from (step for step in self._agent(plan) if step.takes_away)
 
     def other_steps(self, wanted: fleet.Fleet, prune: bool, force: bool) -> Iterator[PlannedChange]:

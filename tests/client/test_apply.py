@@ -140,6 +140,10 @@ def test_a_mistyped_path_takes_nothing_away_unless_an_agent_could_have_deleted_i
     result = alice.au("apply", "agents.toml", check=False)
     assert (result.returncode, result.stdout) == (1, "") and "prj: no such file" in result.stderr
     assert alice.json("list") == before
+    apply(alice, '[agents.other]\nnet = ["pypi.org"]')
+    alice.write("agents.toml", '[agents.ci]\npaths = { "prj" = "rw" }\n[agents.other]')
+    result = alice.au("apply", "agents.toml", check=False)
+    assert (result.returncode, result.stdout) == (1, "- other: net pypi.org\n")
     alice.write("agents.toml", '[agents.ci]\npaths = { "proj/gone" = "rw" }')
     assert alice.au("apply", "agents.toml", check=False).returncode == 1
     assert str(alice.home / "docs") not in [one["path"] for one in alice.json("show", "-a", "ci")["grants"]]
