@@ -43,6 +43,15 @@ class MarkedTree:
         self.is_whole = self.is_whole and bool(handle)
         return before
 
+    def hear_chmods(self, fd: int, path: str) -> None:
+        """For a folder in which the agent has made files, whose chmod needs no server.
+
+        One that has just taken that path stays unmarked. If it had a mark when the event of its arrival is
+        heard, nobody would list what was made in it before the mark.
+        """
+        if self.folders.get(fanotify_events.handle_of(fd)) == path:
+            self.mark(fd, path, events.FAN_ATTRIB)
+
 
 class Marks:
     """For one session. A bare one has no PID namespace, so no event could say who made a change."""

@@ -2,14 +2,17 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
+from agentuser import layout
 from agentuser.api import Client
 from agentuser.copies.history.steps import QUIET
+from support import wait_for
 from support.copies import contents, relative, stored
 from support.shell import Shell, refusal
-from support.watcher import await_watcher
+from support.watcher import await_watcher, process_of
 
 
 def undo(alice, project, *args):
@@ -48,6 +51,25 @@ def test_what_the_owner_did_meanwhile_stays_even_in_the_same_file(alice, project
         "git log --format=%s -1; git status -s; grep -h [xy] both later clash", cwd=project
     ).stdout
     assert shown.split("\n") == ["Mine", " M b", " M both", " M clash", " M later", "20y", "20y", "2xy", ""]
+
+
+def test_a_folder_made_where_one_has_just_gone_is_the_agents_with_all_in_it(alice, project):
+    """The recorder looks at that path when it has heard of the old folder's move, and not of the new one."""
+    first, shell = contents(project), Shell(alice, "--rm", cwd=project)
+    shell.do("echo > begun")
+    store_versions(alice)
+    (journal,) = Path(layout.OWNERS_DIR, str(alice.uid)).rglob("*.steps")
+    recorder, checker = process_of(shell, "agentuser-steps"), process_of(shell)
+    recorder.suspend()
+    shell.do("mv src old; cat README.md")  # the checker passes events on before it answers an open
+    checker.suspend()
+    shell.do("mkdir src src/inner")
+    size = journal.stat().st_size
+    recorder.resume()
+    wait_for(lambda: journal.stat().st_size > size)
+    checker.resume()
+    shell.end()
+    assert undo(alice, project) == set() and contents(project) == first
 
 
 def test_steps_go_back_part_of_the_way_while_the_session_runs(alice, project):

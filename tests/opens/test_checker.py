@@ -6,13 +6,12 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from agentuser.linux import credentials, fanotify
 from support import wait_for
 from support.remote import Shell
-from support.watcher import await_watcher
+from support.watcher import await_watcher, process_of
 
 # Tries every file that it can find, as a dev server's watcher does, and prints what it has read.
 POLLER = """
@@ -55,11 +54,6 @@ def poll(alice, project, work, rights="rwx"):
     read, said = poller.communicate()
     assert poller.returncode == 0, said
     return read.split()
-
-
-def process_of(shell, name="agentuser-open"):
-    children = psutil.Process(shell.process.pid).children(recursive=True)
-    return next(child for child in children if child.name() == name)
 
 
 @pytest.mark.parametrize("rights", ["rwx", "rx"])

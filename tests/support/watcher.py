@@ -5,6 +5,8 @@ import os
 import threading
 from pathlib import Path
 
+import psutil
+
 from agentuser.store.locks import TreeLock
 from agentuser.store.places import Places
 from support import wait_for
@@ -49,3 +51,8 @@ def await_watcher_on_request(owner, granted):
         is_over.set()
         thread.join()
     assert not failures, f"the watcher did not act: {failures}"
+
+
+def process_of(shell, name="agentuser-open"):
+    children = psutil.Process(shell.process.pid).children(recursive=True)
+    return next(child for child in children if child.name() == name)

@@ -19,7 +19,6 @@ from agentuser.copies.store.entry_reader import EntryReader, OverBudget, ReadOpt
 from agentuser.copies.store.snapshots import OWN, PACK_SHIFT, Fields, FileEntry
 from agentuser.copies.store.tree_paths import join, upwards
 from agentuser.linux import descriptors, files, walker
-from agentuser.linux.fanotify_events import FAN_ATTRIB
 from agentuser.linux.loop import now
 
 _SETTLED = 0.03  # seconds since a file's last change, by when its event is sure to be in the queue
@@ -124,9 +123,7 @@ class Versions:
         found: dict[str, Fields | None] = {}
         try:
             if path not in self.authors.skipped and any(bits & INSIDE for bits in names.values()):
-                self.authors.marked.mark(
-                    fd, path, FAN_ATTRIB
-                )  # the agent's chmod of its own file needs no server
+                self.authors.marked.hear_chmods(fd, path)
             for name, bits in names.items():
                 if not has_time():
                     break
