@@ -14,10 +14,9 @@ _OWNERS_RIGHTS = slice(12, 14)  # in an ACL's hex
 
 def change(call: Call, asked: op.ChangeInodes) -> op.Numbers:
     """All are checked before any is made."""
-    counts = [count for _, count in asked.changes]
-    require(sum(counts) == len(call.fds) and min(counts, default=1) > 0, "changes without their descriptors")
-    one_for_each = [wanted for wanted, count in asked.changes for _ in range(count)]
-    pairs = list(zip(call.fds, one_for_each, strict=True))
+    is_whole = len(asked.chosen) == len(call.fds) and {*asked.chosen} == {*range(len(asked.changes))}
+    require(is_whole, "changes without their descriptors")
+    pairs = [(fd, asked.changes[place]) for fd, place in zip(call.fds, asked.chosen, strict=True)]
     checked = set()  # most of a batch are alike in all that `_check` looks at
     for fd, wanted in pairs:
         found = call.inode(fd)

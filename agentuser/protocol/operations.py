@@ -106,10 +106,11 @@ class InodeChange(Message, tag="Change"):
 
 
 class ChangeInodes(Operation[Numbers], tag="ChangeInodes"):
-    """The changes go to the descriptors in order. Replies with an errno, or 0, for each descriptor."""
+    """The descriptors are changed in order. Replies with an errno, or 0, for each."""
 
     FDS = None
-    changes: list[tuple[InodeChange, int]]  # each with how many descriptors it is for
+    changes: list[InodeChange]
+    chosen: list[int]  # for each descriptor, its change's place in that list
 
 
 class OpenFile(Operation[Done], tag="OpenFile"):

@@ -6,7 +6,6 @@ They reach the monitor in batches, and it works on one while the walk gathers th
 import os
 import stat
 from collections.abc import Callable
-from itertools import groupby
 
 from agentuser.errors import Error
 from agentuser.protocol.monitor import Monitor
@@ -48,8 +47,10 @@ class ByRoot:
         if self._waiting:
             self._finish()
             batch, self._waiting = self._waiting, []
-            runs = [list(alike) for _, alike in groupby([write for _, _, write in batch], id)]
-            operation = ChangeInodes([(_change_of(run[0]), len(run)) for run in runs])
+            distinct = {id(write): write for _, _, write in batch}  # few, since decisions are remembered
+            places = {key: place for place, key in enumerate(distinct)}
+            chosen = [places[id(write)] for _, _, write in batch]
+            operation = ChangeInodes([*map(_change_of, distinct.values())], chosen)
             self._monitor.start(operation, [fd for fd, _, _ in batch], lambda: self._hear(operation, batch))
 
     def _hear(self, operation: ChangeInodes, batch: _Batch) -> None:
@@ -76,7 +77,7 @@ def change_now(monitor: Monitor, fd: int, path: str, change: InodeChange) -> Non
 def _ask(monitor: Monitor, fd: int, change: InodeChange) -> int:
     """A session's event reader takes no lock, and may just have made the file the owner's."""
     try:
-        return monitor.ask(ChangeInodes([(change, 1)]), fd).values[0]
+        return monitor.ask(ChangeInodes([change], [0]), fd).values[0]
     except Error:
         if (found := os.fstat(fd)).st_uid == os.geteuid() and stat.S_ISREG(found.st_mode):
             return 0

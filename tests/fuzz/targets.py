@@ -107,7 +107,7 @@ TARGETS = {
         ],
         tls_hello: [_real_hello()],
         monitor_message: _bodies(
-            operations.ChangeInodes([(operations.InodeChange(0o644, 7, "02"), 2)]),
+            operations.ChangeInodes([operations.InodeChange(0o644, 7, "02")], [0, 0]),
             operations.SetRedirects([(1, 32, 80)], True),
             operations.ChangeMounts("bind", True, "name"),
             wire.Failure("error", "hint", 1),

@@ -10,7 +10,7 @@ OPEN_ACL = acl.encode(acl.from_mode(0o777)).hex()
 
 
 def changes(*wanted):
-    return op.ChangeInodes([(one, 1) for one in wanted])
+    return op.ChangeInodes(list(wanted), list(range(len(wanted))))
 
 
 def test_only_an_agents_inode_is_changed_or_opened(monitor, refused, mine, theirs):
@@ -32,7 +32,7 @@ def test_only_an_agents_inode_is_changed_or_opened(monitor, refused, mine, their
         ):
             refused(changes(change), fd)
             refused(changes(op.InodeChange(0o700), change), own, fd)  # the good one is not made either
-            refused(op.ChangeInodes([(change, 2)]), own, fd)
+            refused(op.ChangeInodes([change], [0, 0]), own, fd)
         refused(op.OpenFile(), fd)
     for fd in map(monitor.fd, wrong):
         refused(changes(op.InodeChange(group=mine.user.gid)), fd)
@@ -52,8 +52,8 @@ def test_a_change_gives_no_special_bit_and_no_strangers_group(monitor, refused, 
         refused(changes(op.InodeChange(0o755, gid)), fd)
     refused(changes(op.InodeChange(0o700, access="not hex")), fd)
     refused(changes(*[op.InodeChange(0o700)] * 2), fd)
-    for counts in ([2], [0], [1 << 60], [1 << 60, 1 - (1 << 60)]):
-        refused(op.ChangeInodes([(op.InodeChange(0o700), count) for count in counts]), fd)
+    for chosen in ([], [0, 0], [1], [-1], [1 << 60]):
+        refused(op.ChangeInodes([op.InodeChange(0o700)], chosen), fd)
     monitor.ask(changes(op.InodeChange(0o755, mine.user.gid)), fd)
     assert (path.stat().st_uid, path.stat().st_gid) == (mine.user.uid, mine.user.gid)
 

@@ -138,7 +138,7 @@ def test_an_oversize_message_ends_the_channel_and_the_session(monitor, mine, how
         monitor.channel.sock.sendall((1 << 30).to_bytes(4))
     else:
         monitor.channel.send(
-            op.ChangeInodes([(op.InodeChange(0o777), 1)] * 65), [monitor.fd(mine.folder / "agents")] * 65
+            op.ChangeInodes([op.InodeChange(0o777)], [0] * 65), [monitor.fd(mine.folder / "agents")] * 65
         )
     with pytest.raises(Error, match=r"over the limit|more than 64"):
         monitor.channel.receive(wire.Message)
