@@ -115,6 +115,7 @@ def test_each_operation_is_refused_when_it_is_malformed(monitor, refused, mine, 
     values = {
         "agent": mine.agent,
         "changes": [],
+        "chosen": [],
         "loopback": [],
         "step": "unpin",
         "check": "pam",
