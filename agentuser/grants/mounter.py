@@ -22,6 +22,7 @@ from agentuser.running.mounts import Mounts
 
 _AT_ONCE = 200  # mounts that are removed one by one, to learn whether a path is in use
 _FOLLOWED = 200  # of the latest guards, which are found again if the owner renames their files
+_LOOKS = 3  # for a new guard, whose file may be renamed between reading its name and opening that
 
 
 class Mounter:
@@ -32,6 +33,7 @@ class Mounter:
         self._busy: list[str] = []
         self._wanted: dict[str, Mount] = {}
         self._followed: dict[str, int] = {}  # a guard's path, and a descriptor of its mount
+        self._beneath: dict[str, int] = {}  # how many guards have come along to a path, and lie under its own
         self.has_skipped = False  # a path was out of reach, so `follow` is due again, with a new plan
         self._is_running = False  # the first mounts have been made
         self._still_open: set[str] = set()  # devices that were in use when their node was replaced
@@ -196,19 +198,21 @@ class Mounter:
 
     def _keep_track(self, path: str, place: int) -> None:
         """A mount goes with its file. Many a file is made as 0600, and then opened up and renamed."""
-        with suppress(OSError):
-            # In a mount that the kernel has just dropped, a path starts at that mount.
-            if view.enclosing(self.present, now := os.readlink(descriptors.link_to(place))):
-                self._followed[path] = self.mounts.open(now)
+        for _ in range(_LOOKS):
+            with suppress(OSError):
+                # In a mount that the kernel has just dropped, a path starts at that mount.
+                if view.enclosing(self.present, now := os.readlink(descriptors.link_to(place))):
+                    self._followed[path] = self.mounts.open(now)
+                break
         if len(self._followed) > _FOLLOWED:
             os.close(self._followed.pop(next(iter(self._followed))))
 
     def _whereabouts(self, path: str) -> str:
-        """Where the mount that was made at `path` is now, unless another is wanted there."""
+        """Where the mount that was made at `path` is now, unless the place of another is there."""
         with suppress(OSError, KeyError), ExitStack() as opened:
             now = os.readlink(descriptors.link_to(own := self._followed[path]))
             is_same = descriptors.mount_id(_kept(opened, self.mounts.open(now))) == descriptors.mount_id(own)
-            if is_same and now not in self._wanted and now not in self.present:
+            if is_same and now not in self.present:
                 return now
         return path
 
@@ -218,8 +222,12 @@ class Mounter:
             for child, fd in list(inner.items()):
                 if not self._move("park", child, fd):
                     del inner[child]
-            path, old = self._whereabouts(path), self._forget(path)
-            folder, _, name = path.rpartition("/")
+            now, beneath = self._whereabouts(path), self._beneath.pop(path, 0)
+            old = self._forget(path)
+            if now != path and now in self._wanted:  # it stays, so that its file is never bare
+                self._beneath[now] = beneath + 1
+                return self._put_back(inner)
+            folder, _, name = now.rpartition("/")
             try:
                 parent = _kept(opened, self.mounts.open(folder))
                 try:
@@ -227,8 +235,11 @@ class Mounter:
                 except OSError as error:
                     if error.errno != errno.EBUSY or not must_be_idle:
                         raise
-                    self._busy.append(path)
+                    self._busy.append(now)
                     self.mounts.step("detach", parent, name=name)
+                with suppress(OSError):  # the kernel has dropped them if the file was replaced
+                    for _ in range(beneath):
+                        self.mounts.step("detach", parent, name=name)
             except OSError as error:
                 # The kernel drops a mount when the owner replaces its file. A guard in a folder that the
                 # agent has closed can stay.
@@ -236,7 +247,7 @@ class Mounter:
                     raise
                 is_grant = old.granted or error.errno == errno.EACCES
                 if must_be_idle and error.errno != errno.ENOTEMPTY and is_grant:
-                    self._busy.append(path)  # it has moved: what cannot be unmounted counts as in use
+                    self._busy.append(now)  # it has moved: what cannot be unmounted counts as in use
             self._put_back(inner)
 
     def _change_flags(self, mount: Mount) -> bool:

@@ -146,12 +146,20 @@ def test_a_grant_does_not_follow_its_folder_into_a_denied_one(alice, project):
     assert alice.run("cat other/private/proj/README.md", check=False).returncode
 
 
-def test_a_cover_does_not_stay_on_a_file_that_is_opened_and_renamed(alice, project):
+@pytest.mark.parametrize("stops", [0, 1, 2])
+def test_a_cover_does_not_stay_on_a_file_that_is_opened_and_renamed(alice, project, stops):
+    """At each stop, the session finds them under a new name and still closed."""
     alice.au("grant", project, "rw")
     shell = Shell(alice, cwd=project)
     alice.sh("umask 077; echo saved > tmp1; mkdir tmp2", cwd=project)
     wait_for(lambda: is_mounted(shell, project / "tmp1") and is_mounted(shell, project / "tmp2"))
-    alice.sh("mv tmp1 saved; mv tmp2 built; chmod go+rX saved built", cwd=project)
+    file, folder = "tmp1", "tmp2"
+    for names in (("tmp3", "tmp4"), ("saved", "built"))[2 - stops :]:
+        alice.sh(f"mv {file} {names[0]}; mv {folder} {names[1]}; agentuser sync", cwd=project)
+        file, folder = names
+        assert not shell.can(f"grep -q saved {file}")
+    renames = "" if stops else "mv tmp1 saved; mv tmp2 built; "
+    alice.sh(f"{renames}chmod go+rX saved built", cwd=project)
     wait_for(lambda: shell.can("grep -q saved saved && touch built/new"))
     assert shell.end()[0] == 0
 
