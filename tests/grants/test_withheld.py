@@ -84,7 +84,8 @@ def test_the_owners_content_passes_in_an_inode_that_the_agent_cannot_write(alice
     shell = Shell(alice, cwd="proj")
     shell.do("git checkout -q other")
     wait_for(lambda: tracked.stat().st_uid == alice.uid and owner_reads(alice, tracked) == "two\n")
-    assert not shell.can("echo evil >> .mcp.json")
+    wait_for(lambda: not shell.can("test -w .mcp.json"))  # the agent's inode is the owner's before it goes
+    assert not shell.can("echo evil >> .mcp.json") and owner_reads(alice, tracked) == "two\n"
     shell.do(_MAP)
     wait_for(lambda: is_withheld(alice, ".mcp.json"))
     shell.do("touch go")
