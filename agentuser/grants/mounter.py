@@ -313,12 +313,17 @@ class Mounter:
 
 @contextmanager
 def _unless_deleted(*fds: int | None) -> Iterator[None]:
-    """Nothing can be mounted on or from a name that the owner has just removed. The watcher hears of that."""
+    """Nothing can be mounted on or from a name that the owner has just removed. The watcher hears of that.
+
+    If that name had a mount, the kernel has dropped it, and the path of a descriptor of its top is then "/".
+    """
     try:
         yield
-    except FileNotFoundError:  # an agent can end a name in "(deleted)", so the errno must say so too
-        known = (fd for fd in fds if fd is not None)
-        if not any(os.readlink(descriptors.link_to(fd)).endswith(" (deleted)") for fd in known):
+    except OSError as error:  # an agent can end a name in "(deleted)", so the errno must say so too
+        paths = [os.readlink(descriptors.link_to(fd)) for fd in fds if fd is not None]
+        is_deleted = error.errno == errno.ENOENT and any(path.endswith(" (deleted)") for path in paths)
+        is_dropped = error.errno in (errno.ENOENT, errno.EINVAL) and "/" in paths
+        if not (is_deleted or is_dropped):
             raise
 
 
