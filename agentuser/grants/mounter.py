@@ -6,6 +6,7 @@ Sources and places are both opened here, with the owner's rights and through no 
 import errno
 import os
 import stat
+import time
 from bisect import bisect_left, insort
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +23,8 @@ from agentuser.running.mounts import Mounts
 
 _AT_ONCE = 200  # mounts that are removed one by one, to learn whether a path is in use
 _FOLLOWED = 200  # of the latest guards, which are found again if the owner renames their files
-_LOOKS = 3  # for a new guard, whose file may be renamed between reading its name and opening that
+_LOOKS = 3  # at a guard's file, which the owner may be renaming just then
+_RENAME_TIME = 0.005  # seconds
 
 
 class Mounter:
@@ -139,15 +141,25 @@ class Mounter:
                 return
             copy = _kept(opened, self.mounts.step("copy", _kept(opened, visible))[0])
             for path in paths:
-                place = self._reach(partial(files.open_exact, path, os.O_PATH | os.O_NOFOLLOW, dir_fd=copy))
-                if place is None:
-                    continue
-                try:
-                    with _unless_deleted(place):
-                        self.mounts.step("pin", place)
-                finally:
-                    os.close(place)
+                self._pin_one(copy, path)
                 yield
+
+    def _pin_one(self, copy: int, path: str) -> None:
+        """The kernel may refuse with EINVAL while the owner is renaming another file over this one."""
+        for left in reversed(range(_LOOKS)):
+            place = self._reach(partial(files.open_exact, path, os.O_PATH | os.O_NOFOLLOW, dir_fd=copy))
+            if place is None:
+                return
+            try:
+                with _unless_deleted(place):
+                    self.mounts.step("pin", place)
+                return
+            except OSError as error:
+                if error.errno != errno.EINVAL or not left:
+                    raise
+                time.sleep(_RENAME_TIME)
+            finally:
+                os.close(place)
 
     def _reach(self, open_it: Callable[[], int]) -> int | None:
         """None if the path has gone since it was planned, or a folder above it was shut with chmod."""
