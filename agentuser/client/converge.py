@@ -206,7 +206,7 @@ class _Planner:
         self.shown = {agent["name"]: agent for agent in client.agents() if agent["owner"] == owner}
         self.stored = {item["name"]: fleet.secret_settings(item) for item in client.secret_list()["secrets"]}
         self.new_secrets: set[str] = set()  # and those whose change revokes their tokens
-        self._mistyped: set[str] = set()  # agents
+        self._mistyped: set[str] = set()  # the agents that `refuse_typos` leaves as they are
 
     def refuse_typos(self, plan: AgentPlan, writable: list[str]) -> None:
         """A mistyped path must not cost an agent the path that was meant, and with it a running session.

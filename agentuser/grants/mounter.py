@@ -23,8 +23,8 @@ from agentuser.running.mounts import Mounts
 
 _AT_ONCE = 200  # mounts that are removed one by one, to learn whether a path is in use
 _FOLLOWED = 200  # of the latest guards, which are found again if the owner renames their files
-_LOOKS = 3  # at a guard's file, which the owner may be renaming just then
-_RENAME_TIME = 0.005  # seconds
+_LOOKS = 3  # tries to open or pin a guard's file, which the owner may be renaming just then
+_RENAME_TIME = 0.005  # seconds between two tries to pin
 
 
 class Mounter:
@@ -35,7 +35,8 @@ class Mounter:
         self._busy: list[str] = []
         self._wanted: dict[str, Mount] = {}
         self._followed: dict[str, int] = {}  # a guard's path, and a descriptor of its mount
-        self._beneath: dict[str, int] = {}  # how many guards have come along to a path, and lie under its own
+        # A renamed file keeps its mount, and gets another on top. For each path, the number of earlier ones.
+        self._beneath: dict[str, int] = {}
         self.has_skipped = False  # a path was out of reach, so `follow` is due again, with a new plan
         self._is_running = False  # the first mounts have been made
         self._still_open: set[str] = set()  # devices that were in use when their node was replaced
