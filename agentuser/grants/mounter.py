@@ -6,7 +6,6 @@ Sources and places are both opened here, with the owner's rights and through no 
 import errno
 import os
 import stat
-import time
 from bisect import bisect_left, insort
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,8 +22,6 @@ from agentuser.running.mounts import Mounts
 
 _AT_ONCE = 200  # mounts that are removed one by one, to learn whether a path is in use
 _FOLLOWED = 200  # of the latest guards, which are found again if the owner renames their files
-_LOOKS = 3  # tries to open or pin a guard's file, which the owner may be renaming just then
-_RENAME_TIME = 0.005  # seconds between two tries to pin
 
 
 class Mounter:
@@ -146,21 +143,12 @@ class Mounter:
                 yield
 
     def _pin_one(self, copy: int, path: str) -> None:
-        """The kernel may refuse with EINVAL while the owner is renaming another file over this one."""
-        for left in reversed(range(_LOOKS)):
-            place = self._reach(partial(files.open_exact, path, os.O_PATH | os.O_NOFOLLOW, dir_fd=copy))
-            if place is None:
-                return
-            try:
-                with _unless_deleted(place):
-                    self.mounts.step("pin", place)
-                return
-            except OSError as error:
-                if error.errno != errno.EINVAL or not left:
-                    raise
-                time.sleep(_RENAME_TIME)
-            finally:
-                os.close(place)
+        """A path that crosses a mount leads to what was pinned a moment ago, and has been renamed since."""
+        flags, resolve = os.O_PATH | os.O_NOFOLLOW, files.RESOLVE_NO_XDEV
+        place = self._reach(partial(files.open_exact, path, flags, dir_fd=copy, resolve=resolve))
+        if place is not None:
+            with ExitStack() as opened, _unless_deleted(_kept(opened, place)):
+                self.mounts.step("pin", place)
 
     def _reach(self, open_it: Callable[[], int]) -> int | None:
         """None if the path has gone since it was planned, or a folder above it was shut with chmod."""
@@ -211,12 +199,10 @@ class Mounter:
 
     def _keep_track(self, path: str, place: int) -> None:
         """A mount goes with its file. Many a file is made as 0600, and then opened up and renamed."""
-        for _ in range(_LOOKS):
-            with suppress(OSError):
-                # In a mount that the kernel has just dropped, a path starts at that mount.
-                if view.enclosing(self.present, now := os.readlink(descriptors.link_to(place))):
-                    self._followed[path] = self.mounts.open(now)
-                break
+        with suppress(OSError):
+            # In a mount that the kernel has just dropped, a path starts at that mount.
+            if view.enclosing(self.present, now := os.readlink(descriptors.link_to(place))):
+                self._followed[path] = self.mounts.open(now)
         if len(self._followed) > _FOLLOWED:
             os.close(self._followed.pop(next(iter(self._followed))))
 
