@@ -38,10 +38,13 @@ def sign_commits(files: SessionFiles) -> None:
 
 
 def ignore(files: SessionFiles, mounts: dict[str, Mount], found: list[Guard]) -> None:
-    """`git add -A` gives up at the first file that it cannot read, so closed ones are ignored."""
+    """`git add -A` gives up at the first file that it cannot read, so closed ones are ignored.
+
+    So is the copy that we make of a protected file, which is there for a moment only.
+    """
     tops = {g.path.removesuffix("/.git") for g in found if g.path.endswith("/.git")}
     tops |= {g.path.removesuffix("/.git/config") for g in found if g.kind == guards.PROTECTED}
-    lines = []
+    lines = [guards.COPY_GLOB + "\n"]
     for path, mount in mounts.items():
         if mount.kind == COVER and "\n" not in path and (outer := view.enclosing(mounts, path)):
             top = next((above for above in names.ancestors(path) if above in tops), outer.path)

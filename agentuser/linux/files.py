@@ -42,6 +42,7 @@ def _open_long(raw: bytes, cut: int, flags: int, dir_fd: int, resolve: int) -> i
 _RENAME_EXCHANGE = 2
 
 
-def exchange(first: str, second: str, folder: int = AT_FDCWD) -> None:
+def exchange(first: str, second: str, first_in: int = AT_FDCWD, second_in: int = AT_FDCWD) -> None:
     """Swap two paths in one step."""
-    check(libc.renameat2(folder, os.fsencode(first), folder, os.fsencode(second), _RENAME_EXCHANGE), second)
+    paths = first_in, os.fsencode(first), second_in, os.fsencode(second)
+    check(libc.renameat2(*paths, _RENAME_EXCHANGE), second)

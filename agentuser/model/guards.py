@@ -37,6 +37,10 @@ SUBSTITUTE = "substitute"  # NAME.agent, which a session sees in the place of a 
 DISARMED = "disarmed"
 INNER = "inner"  # a grant or deny inside another: when the owner replaces it, its mount must be made anew
 
+DISARMED_SUFFIX = ".disarmed"
+# The name that a protected file's copy has until it takes the file's place: a random part, and a tag.
+COPY_GLOB = f".{'[0-9a-f]' * 12}.{'[0-9a-f]' * 8}{DISARMED_SUFFIX}"
+
 SUBSTITUTE_SUFFIX = ".agent"
 # What a closed dotenv file reads as, if it has no substitute.
 DOTENV_COMMENT = (

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from agentuser.errors import Error
-from agentuser.model import tomlfile
+from agentuser.model import guards, tomlfile
 
 KEYS = (
     *("secret", "secret_files", "secret_folders", "secret_with_token", "not_secret", "dotenv", "home_secret"),
@@ -14,7 +14,7 @@ KEYS = (
 )
 _PLAIN_NAMES, _PLAIN_PATHS = ("git", "vendored"), ("home_secret",)  # these are compared, and not matched
 _MAX_ALTERNATIVES = 500
-_ADDED_ENDS = (".disarmed", ".agent")  # of a file that was set aside, and of a closed file's substitute
+_ADDED_ENDS = (guards.DISARMED_SUFFIX, guards.SUBSTITUTE_SUFFIX)
 
 # What editors and people add to the name of a copy: .env~, id_rsa.bak, .env.swp, #.env#, key.pem.1.
 _COPY_WORDS = ("bak", "bkp", "backup", "old", "orig", "save", "prev", "copy", "new", "tmp", "temp", "rej")

@@ -16,6 +16,7 @@ from agentuser.model.records import Guard
 from agentuser.model.rights import W
 from agentuser.protect import git_files, known_versions, set_aside
 from agentuser.protect.protection import Protection
+from agentuser.protect.set_aside import NewFile
 from agentuser.protocol.operations import InodeChange
 from agentuser.store import versions
 from agentuser.store.versions import KeptFile, PendingDisarm
@@ -149,17 +150,13 @@ class ContentCheck:
         node, parent = case.node, case.parent
         self._open_folder(parent)
         baseline = self._inherited(case, set_aside.intended_mode(node.stat, case.current))
-        target = self._target(case, baseline)
-        is_owners_repository, identity = not parent.inherited.in_agents_repository, ""
-
-        def note(fd: int) -> None:
-            nonlocal identity
-            identity = inodes.identity(fd)
-
-        if not set_aside.replace_inode(
-            node, parent.fd, content, target, note, lambda: lease is None or leases.is_held(lease)
-        ):
+        fresh = NewFile(content, self._target(case, baseline), parent.inherited.new_files.gid)
+        identity = set_aside.replace_inode(
+            node, parent.fd, self._top(case), fresh, lambda: lease is None or leases.is_held(lease)
+        )
+        if identity is None:
             return False
+        is_owners_repository = not parent.inherited.in_agents_repository
         # One of git's is noted so that it does not pass for the owner's under another name.
         if case.is_gits or (is_owners_repository and self.protection.versions.is_tracked(node.path)):
             self.noted.kept.append(KeptFile(node.path, identity, not case.is_gits, baseline.mode, content))
@@ -172,10 +169,10 @@ class ContentCheck:
         is_config = case.is_gits and node.name in repository.CONFIGS
         has_no_owners = is_config and parent.stat.st_uid in self.parties.agents
         if not has_no_owners and (kept := versions.kept_content(self.config.ctx.store, node.path)):
-            replacement = kept[0], self._target(case, acl.from_mode(kept[1]))
+            replacement = NewFile(kept[0], self._target(case, acl.from_mode(kept[1])))
         elif is_config:
             harmless = self._harmless_config(case, content) or ""
-            replacement = harmless.encode(), self._target(case, self._inherited(case, 0o666))
+            replacement = NewFile(harmless.encode(), self._target(case, self._inherited(case, 0o666)))
         self._open_folder(parent)
         name = set_aside.disarm(node, parent.fd, replacement)
         self.result.find(agent, node.path, guards.DISARMED, f"{parent.path}/{name}")
@@ -255,11 +252,13 @@ class ContentCheck:
         return config_format.harmless(text, lambda path: self._within(case, path))
 
     def _within(self, case: Case, relative: str) -> bool:
-        grant = rules.nearest(
-            (row for row in self.config.former if row.agent in case.suspects), case.node.path
-        )
-        top = grant.path if grant else self.config.root
-        return bool(opening.real_path_inside(os.path.join(case.parent.path, relative), top))
+        return bool(opening.real_path_inside(os.path.join(case.parent.path, relative), self._top(case)))
+
+    def _top(self, case: Case) -> str:
+        """The granted path through which the suspects reach the file."""
+        theirs = (row for row in self.config.former if row.agent in case.suspects)
+        grant = rules.nearest(theirs, case.node.path)
+        return grant.path if grant else self.config.root
 
 
 def _age(node: Node) -> float:

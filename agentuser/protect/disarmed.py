@@ -69,13 +69,13 @@ def _finish(ctx: Context, row: PendingDisarm) -> None:
             return
         replacement = None
         if kept := versions.kept_content(ctx.store, row.path):
-            replacement = kept[0], acl.from_mode(kept[1])
+            replacement = set_aside.NewFile(kept[0], acl.from_mode(kept[1]))
         elif node.name in repository.CONFIGS and repository.is_git_folder(
             names.parent(row.path).split("/")[-1], repository.entries_of(folder)
         ):
             raw = acls.content(node, ctx.monitor, known_versions.MAX_SIZE) or b""
             text = config_format.harmless(raw.decode(errors="replace") + "\n\0", lambda _: False) or ""
-            replacement = text.encode(), acl.inherit(None, ctx.owner.umask, 0o666)
+            replacement = set_aside.NewFile(text.encode(), acl.inherit(None, ctx.owner.umask, 0o666))
         mode = 0o600
         if node.is_file:
             mode = set_aside.intended_mode(node.stat, current := acls.read(node.fd, node.stat.st_mode))

@@ -6,7 +6,7 @@ from agentuser.git import named_paths, repository
 from agentuser.linux import inodes
 from agentuser.model import budget, guards, targets
 from agentuser.model.rights import W
-from agentuser.protect import known_versions, set_aside
+from agentuser.protect import known_versions
 from agentuser.protect.check_content import Case, ContentCheck
 from agentuser.protect.protection import INERT, ProtectConfig, Protection, ProtectResult
 from agentuser.protect.repositories import leading_into
@@ -36,7 +36,7 @@ class WalkProtection(Protection):
         return self._check.deals_with(Case(node, parent, inode.acl, wants, suspects, is_live))
 
     def remember(self, node: Node, parent: DirState, inode: Inode, decision: Decision) -> None:
-        is_disarmed = node.name.endswith(set_aside.SUFFIX)
+        is_disarmed = node.name.endswith(guards.DISARMED_SUFFIX)
         if not (decision.is_guarded or is_disarmed):
             return
         in_writable = [scope for scope in decision.scopes if scope.grant.rights & W]

@@ -22,7 +22,8 @@ from agentuser.tree.acls import Node
 from agentuser.tree.facts import Inode, Treatment
 from agentuser.tree.state import DirState, WalkConfig
 
-INERT = (set_aside.SUFFIX, ".sample", ".gitignore")  # nothing runs these; husky keeps the last by its hooks
+# Nothing runs these; husky keeps the last by its hooks.
+INERT = (guards.DISARMED_SUFFIX, ".sample", ".gitignore")
 
 
 class ProtectConfig(NamedTuple):

@@ -7,12 +7,14 @@ service's own uid marks it. When the agent has finished, the file is renamed to 
 
 import os
 import stat
+import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from agentuser.context import Context
-from agentuser.linux import descriptors, files
-from agentuser.model import acl, targets
+from agentuser.linux import descriptors, files, inodes, opening
+from agentuser.model import acl, guards, targets
 from agentuser.model.acl import Acl, Entries
 from agentuser.model.owner import Owner
 from agentuser.model.records import Grant
@@ -23,7 +25,11 @@ from agentuser.store.locks import Lock
 from agentuser.tree.acls import Node
 from agentuser.tree.by_root import change_now
 
-SUFFIX = ".disarmed"
+
+class NewFile(NamedTuple):
+    content: bytes
+    acl: Acl
+    group: int = -1  # by default, what a new file gets in the folder where it is made
 
 
 def lock(ctx: Context) -> Lock:
@@ -76,59 +82,70 @@ def is_in_place(node: Node, folder: int, name: str = "") -> bool:
 
 
 def replace_inode(
-    node: Node,
-    folder: int,
-    content: bytes,
-    target: Acl,
-    note: Callable[[int], object],
-    is_unchanged: Callable[[], bool],
-) -> bool:
-    """Put the content in a fresh inode, which no descriptor or mapping of the agent's leads to.
+    node: Node, folder: int, top: str, fresh: NewFile, is_unchanged: Callable[[], bool]
+) -> str | None:
+    """Put a file in a fresh inode, which no descriptor or mapping of the agent's leads to.
 
-    `note` gets the new inode before any walk can find it under the file's name.
+    Returns that inode's identity, or None if the agent has changed the file meanwhile. The copy is made in
+    `top`, the granted folder, since an agent's `rm -r` of any other would fail while it is there.
     """
-    name = f".{os.urandom(6).hex()}{SUFFIX}"
-    _create(folder, name, content, target, os.fstat(node.fd).st_mtime_ns)
     try:
-        with open(
-            os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb", 0
-        ) as fresh:
-            note(fresh.fileno())
+        with ExitStack() as opened:
+            opened.callback(os.close, stage := opening.open_path(top))
+            return _swap(node, folder, stage, fresh, is_unchanged)
+    except OSError:  # it is read-only, has moved, or belongs to another subvolume or quota
+        return _swap(node, folder, folder, fresh, is_unchanged)
+
+
+def tag_of(name: str) -> str:
+    """How the name of that file's copy ends. The recorder learns from it which file is being replaced."""
+    return f".{zlib.crc32(os.fsencode(name)):08x}{guards.DISARMED_SUFFIX}"
+
+
+def _swap(
+    node: Node, folder: int, stage: int, fresh: NewFile, is_unchanged: Callable[[], bool]
+) -> str | None:
+    name = f".{os.urandom(6).hex()}{tag_of(node.name)}"
+    identity = _create(stage, name, fresh, os.fstat(node.fd).st_mtime_ns)
+    try:
         if not is_in_place(node, folder):
-            return False
-        files.exchange(name, node.name, folder)
-        if is_in_place(node, folder, name) and is_unchanged():
-            return True
-        files.exchange(name, node.name, folder)  # the agent has just replaced it again
-        return False
+            return None
+        files.exchange(name, node.name, stage, folder)
+        if is_in_place(node, stage, name) and is_unchanged():
+            return identity
+        files.exchange(name, node.name, stage, folder)  # the agent has just replaced it again
+        return None
     finally:
         with suppress(FileNotFoundError):
-            os.unlink(name, dir_fd=folder)
+            os.unlink(name, dir_fd=stage)
 
 
-def disarm(node: Node, folder: int, replacement: tuple[bytes, Acl] | None) -> str:
+def disarm(node: Node, folder: int, replacement: NewFile | None) -> str:
     """Returns its new name. The replacement is written first, so a full disk leaves all as it was."""
     name = _free_name(node.name, folder)
     if replacement is None:
         os.rename(node.name, name, src_dir_fd=folder, dst_dir_fd=folder)
         return name
-    _create(folder, name, *replacement)
+    _create(folder, name, replacement)
     try:
-        files.exchange(name, node.name, folder)
+        files.exchange(name, node.name, folder, folder)
     except OSError:
         os.unlink(name, dir_fd=folder)
         raise
     return name
 
 
-def _create(folder: int, name: str, content: bytes, target: Acl, mtime: int | None = None) -> None:
+def _create(folder: int, name: str, new: NewFile, mtime: int | None = None) -> str:
+    """Returns its identity."""
     fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, stat.S_IRUSR | stat.S_IWUSR, dir_fd=folder)
     try:
         with open(fd, "wb", closefd=False) as file:
-            file.write(content)
-        os.setxattr(fd, acl.ACCESS, acl.encode(target))
+            file.write(new.content)
+        os.fchown(fd, -1, new.group)
+        os.setxattr(fd, acl.ACCESS, acl.encode(new.acl))
         if mtime is not None:  # git's index has it
             os.utime(fd, ns=(mtime, mtime))
+        return inodes.identity(fd)
     except OSError:
         os.unlink(name, dir_fd=folder)
         raise
@@ -138,7 +155,7 @@ def _create(folder: int, name: str, content: bytes, target: Acl, mtime: int | No
 
 def _free_name(name: str, folder: int) -> str:
     stem = os.fsdecode(os.fsencode(name)[:200])
-    candidate = stem + SUFFIX
+    candidate = stem + guards.DISARMED_SUFFIX
     while os.access(candidate, os.F_OK, dir_fd=folder, effective_ids=True, follow_symlinks=False):
-        candidate = f"{stem}.{os.urandom(3).hex()}{SUFFIX}"
+        candidate = f"{stem}.{os.urandom(3).hex()}{guards.DISARMED_SUFFIX}"
     return candidate

@@ -57,8 +57,7 @@ def test_what_the_agent_cloned_earlier_can_be_used_and_removed(alice):
         ),
         "init": Case("rm -rf deep", earlier="git init -q deep/er"),
         "configured": Case(
-            "cd copy; git remote add b ../b; git checkout -q other; git remote; cd .."
-            "; await_watcher; mv copy c; await_watcher; rm -rf c",
+            "cd copy; git remote add b ../b; git checkout -q other; git remote; cd ..; mv copy c; rm -rf c",
             BRANCHES,
             clone,
         ),

@@ -1,5 +1,6 @@
 """Who has changed which path of one tree, since the journal's last record."""
 
+import fnmatch
 import os
 import re
 import stat
@@ -18,7 +19,7 @@ from agentuser.linux import descriptors, files, inodes, walker
 from agentuser.linux import fanotify_events as events
 from agentuser.linux.fanotify import FAN_ONDIR
 from agentuser.linux.walker import Folder
-from agentuser.model import acl
+from agentuser.model import acl, guards
 from agentuser.protect import set_aside
 from agentuser.tree import survey
 
@@ -30,7 +31,7 @@ _ALONE = (
 )
 _FIRST_WRITE = 0.03  # the open checker keeps the agent out of a new file of the owner's for longer
 _MAX_SHUT = 1000
-_SWAP = re.compile(r"\.[0-9a-f]{12}" + re.escape(set_aside.SUFFIX))  # as `set_aside.replace_inode` names one
+_COPY = re.compile(fnmatch.translate(guards.COPY_GLOB))
 
 
 class _NewFolder(Folder):
@@ -56,12 +57,12 @@ class Authors:
         self.shut: dict[str, tuple[int, float]] = {}  # new folders that could not be entered: whose, and when
         self._arrived: dict[str, int] = {}
         self._carried: dict[int, int] = {}  # by who has just moved a file, those who had changed it
-        self._swapping: dict[str, str] = {}  # by a folder, the name whose inode the service is replacing
+        self._copies: set[str] = set()  # the tags of the files whose inodes the service is replacing
 
     def take(self) -> tuple[Touched, dict[str, int]]:
         taken, self.touched, self.moved_away = (self.touched, self.moved_away), {}, {}
         self._carried.clear()
-        self._swapping.clear()
+        self._copies.clear()
         return taken
 
     def hear(self, folder: str, name: str, mask: int, author: int) -> bool:
@@ -72,10 +73,10 @@ class Authors:
         if mask & FAN_ONDIR:
             return self._hear_of_folder(folder if name == "." else join(folder, name), mask, author, is_chmod)
         bits = author | (SETS_MODE if is_chmod or mask & events.NAMING else 0)
-        if author in (OUTSIDE, HANDBACK) and _SWAP.fullmatch(name):
-            self._swapping[folder] = ""
+        if author in (OUTSIDE, HANDBACK) and _COPY.match(name):
+            self._copies.add(name[name.index(".", 1) :])
             return False
-        if author == OUTSIDE and self._is_swapped(folder, name, mask):
+        if author == OUTSIDE and self._is_swapped(name, mask):
             bits = AMENDS
         elif mask & events.FAN_MOVED_FROM:
             self._carried[author] = self._waiting(folder, name)
@@ -132,12 +133,10 @@ class Authors:
             )
         return True
 
-    def _is_swapped(self, folder: str, name: str, mask: int) -> bool:
+    def _is_swapped(self, name: str, mask: int) -> bool:
         """Whether it is the service that has put a checked copy of the agent's file in its place."""
-        if self._swapping.get(folder) not in ("", name) or mask & events.WRITING or not mask & events.MOVING:
-            return False
-        self._swapping[folder] = name
-        return True
+        is_only_moved = mask & events.MOVING and not mask & events.WRITING
+        return bool(is_only_moved) and set_aside.tag_of(name) in self._copies
 
     def _touch(self, folder: str, name: str, bits: int) -> None:
         names = self.touched.setdefault(folder, {})
@@ -243,7 +242,7 @@ class Authors:
                     folder.pending.append(entry.name)
                     folder.authors[entry.name] = whose | _MOVED
                     self._touch(join(folder.path, entry.name), OWN, whose | SETS_MODE)
-                elif not _SWAP.fullmatch(entry.name):
+                elif not _COPY.match(entry.name):
                     self._touch(folder.path, entry.name, whose | SETS_MODE)
 
 

@@ -19,7 +19,7 @@ from agentuser.git import repository
 from agentuser.git.refs import is_object
 from agentuser.git.repository import Repository
 from agentuser.linux import opening
-from agentuser.model import budget, names
+from agentuser.model import budget, guards, names
 from agentuser.protocol.copies import Branch
 from agentuser.tree import name_lists
 
@@ -141,7 +141,7 @@ def _risks(ctx: Context, top: str, before: Snapshot, after: Snapshot) -> list[tu
     repositories = GitFolders(before, after)
     for change in compare.changes(before, after):
         old, new, path = change.old, change.new, absolute(top, change.path)
-        if change.is_folder or new is None or path.endswith((".disarmed", ".sample")):
+        if change.is_folder or new is None or path.endswith((guards.DISARMED_SUFFIX, ".sample")):
             continue
         is_other = not (old and compare.same_content(before, old, after, new))
         if new.is_link:
