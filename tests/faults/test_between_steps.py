@@ -11,6 +11,7 @@ import pytest
 
 from support import wait_for
 from support.shell import Shell
+from support.watcher import process_of
 
 _AWAIT_GO = "while ! test -e go; do sleep 0.02; done"
 
@@ -74,9 +75,14 @@ def test_the_copy_gets_its_folders_group_and_counts_as_the_agents(alice, project
     branches.parent.chmod(branches.parent.stat().st_mode | stat.S_ISGID)
     alice.call("chmod", f"{top_mode:o}", project)
     shell = Shell(alice, cwd=project)
+    assert shell.can("touch pkg/begun")
+    alice.au("checkpoints", "--session", str(alice.json("checkpoints")["checkpoints"][-1]["session"]))
+    recorder = process_of(shell, "agentuser-steps")
+    recorder.suspend()  # so that the agent's own version is never stored
     assert shell.can("rm pkg/.envrc; echo two > pkg/.envrc")
     wait_for(lambda: (branches.stat().st_uid, branches.stat().st_gid) == (alice.uid, team))
     wait_for(lambda: shell.can("! test -w pkg/.envrc"))
+    recorder.resume()
     assert shell.end()[0] == 0
     alice.au("undo", cwd=project)
     assert branches.read_text() == "one\n"
