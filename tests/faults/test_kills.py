@@ -14,9 +14,10 @@ from support import wait_for, world
 from support.remote import Shell
 from support.step_hook import CHANGE, MESSAGE, STATE
 
-# The look-up starts the gateway, and the last line waits until the watcher has taken .envrc from the agent.
+# The look-up starts the gateway. The last line waits until .envrc has been taken from the agent, and the
+# watcher has given the owner an entry on a new file.
 LONG_WORK = f"""{world.WORK}; getent hosts example.test || true
-    while test -O .envrc; do sleep 0.05; done; echo done"""
+    while test -O .envrc || ! ls -l team | grep -qF +; do sleep 0.05; done; echo done"""
 PROBE = "cat %s/README.md 2>/dev/null; ls $AGENTUSER_TOKENS; getent hosts example.test | wc -l"
 EVERY, MILESTONES = {CHANGE, STATE, MESSAGE}, {STATE, MESSAGE}
 # Writing one of a session's files under /run counts as one step: the rename at its end.
