@@ -58,9 +58,10 @@ class Routing:
         try:
             if scheme.lower() not in ("http", "https"):
                 raise Error("it must start with https:// or http://")
-            origin, rule = f"{scheme.lower()}://{hosts.join(*hosts.parse_target(url))}", hosts.parse(url)
+            (host, port), rule = hosts.parse_target(url), hosts.parse(url)
         except Error as error:
             raise Error(f"the URL in {source} cannot be used: {error.message}", "correct it") from None
+        origin = f"{scheme.lower()}://{hosts.join(hosts.site_name(url) or host, port)}"
         self.origins += [origin] * (origin not in self.origins)
         return rule.text
 

@@ -136,6 +136,12 @@ def parse_target(text: str) -> tuple[str, int]:
     return rule.host, rule.port or (80 if text.strip().lower().startswith("http://") else 443)
 
 
+def site_name(url: str) -> str:
+    """The URL's host if it is NAME.localhost. A grant has no such name, but a server may go by it."""
+    name = _split(_authority(url)[1])[0].lower().removesuffix(".")
+    return name if is_name(name) and name.endswith(f".{LOCALHOST}") else ""
+
+
 def best(rules: Iterable[Rule], host: str, port: int) -> Rule | None:
     """The rule that decides a connection: one that may reach a private address, then the narrowest."""
     return max(

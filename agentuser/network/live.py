@@ -171,8 +171,11 @@ class Network:
         fixed = {"https_proxy": policy.proxy, "no_proxy": ",".join(policy.no_proxy)}
         request = self._request
         plain = [hosts.parse_target(url) for url in request.endpoints if url.startswith("http://")]
+        sites = [
+            (name, hosts.parse_target(url)[1]) for url in request.endpoints if (name := hosts.site_name(url))
+        ]
         proxy = fixed if policy.proxy else request.proxy
-        start = GatewayStart(policy.forbidden_hosts, proxy, request.authorities, plain)
+        start = GatewayStart(policy.forbidden_hosts, proxy, request.authorities, plain, sites)
         gateway.send(start, [sock.fileno() for sock in self._held])
         self._release(self._held)  # from here on they close with the gateway, and clients fail at once
         return gateway, self._recorder

@@ -1,7 +1,12 @@
 """A company's set-up in real sessions: its gateway, its CA, its hooks and its monorepo."""
 
+import http.server
 import json
 import re
+import ssl
+import threading
+
+import pytest
 
 from support import internet, vendors
 from support.programs import GATEWAY, services_fixture  # noqa: F401
@@ -32,6 +37,38 @@ def test_the_chosen_endpoint_gets_the_keys_and_the_vendor_is_closed(services, al
     downgraded = f"ANTHROPIC_BASE_URL=http://{GATEWAY}; {HELLO}"
     assert "plain HTTP" in alice.run(downgraded, "--profile", "claude", cwd=project, env=env).stdout
     assert alice.run("getent hosts api.anthropic.com", "--profile", "claude", cwd=project).stdout
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_an_endpoint_under_localhost_gets_the_key_by_its_own_name_alone(alice, project, scheme):
+    """A local reverse proxy picks the server by that name, and another one may be the agent's."""
+    seen = []
+
+    class Site(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.headers["Host"].partition(":")[0], self.headers["Authorization"]))
+            self.send_response(204)
+            self.end_headers()
+
+    alice.sh(
+        "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=site"
+        " -addext subjectAltName=DNS:llm.localhost,DNS:app.localhost -keyout site.key -out site.pem"
+    )
+    with http.server.HTTPServer(("127.0.0.1", 0), Site) as server:
+        if scheme == "https":
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(alice.home / "site.pem", alice.home / "site.key")
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        url = f"{scheme}://llm.localhost:{server.server_port}"
+        env = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_AUTH_TOKEN": KEY}
+        env["NODE_EXTRA_CA_CERTS"] = f"{alice.home}/site.pem"
+        script = f"{HELLO}; ANTHROPIC_BASE_URL={url.replace('llm', 'app')}; {HELLO} -k"
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            done = alice.run(script, "--profile", "claude", cwd=project, env=env)
+        finally:
+            server.shutdown()
+    assert seen == [("llm.localhost", f"Bearer {KEY}")] and "the Host header" in done.stdout
 
 
 def test_a_cloud_is_refused_until_the_hint_is_followed(services, alice, project):

@@ -10,7 +10,7 @@ from agentuser.gateway.swap import permit
 from agentuser.gateway.swap.authority import Authorities
 from agentuser.gateway.swap.permit import Headers, Permit, RequestRefused
 from agentuser.gateway.swap.ssh_agent import SshAgent
-from agentuser.model import secrets
+from agentuser.model import hosts, secrets
 from agentuser.protocol.gateway import GatewayStart, OpenHosts, SwapSettings
 
 
@@ -27,6 +27,7 @@ class Swap:
     def __init__(self, log: Callable[..., None], start: GatewayStart) -> None:
         self.log = log
         self.owners_roots, self.plain_http = start.authorities, start.plain_http
+        self._sites = start.sites
         self.authorities = Authorities()
         self._permits: dict[bytes, Permit] = {}
         self._open: OpenHosts = []
@@ -48,6 +49,10 @@ class Swap:
 
     def wants(self, host: str, port: int) -> bool:
         return any(one.covers(host, port) for one in self._permits.values())
+
+    def sites_at(self, host: str, port: int) -> list[str]:
+        """The names under localhost that the owner has chosen. Another could lead a key to another server."""
+        return [name for name, at in self._sites if (hosts.LOCALHOST, at) == (host, port)]
 
     def admit(self, host: str, port: int, method: str, path: str, headers: Headers) -> Passage:
         """Raises Refused, or gives the headers to send."""

@@ -42,11 +42,12 @@ class Authority:
     def covers(self, host: str) -> bool:
         return self.expires > time.time() and any(Rule(pattern).matches(host) for pattern in self.patterns)
 
-    def server_identity(self, host: str) -> bytes:
+    def server_identity(self, *served: str) -> bytes:
         """A new key and its certificate, as PEM."""
         key = ec.generate_private_key(ec.SECP256R1())
         builder = self._builder(_subject("agentuser gateway"), key, False)
-        builder = builder.add_extension(x509.SubjectAlternativeName(_names(host)), False)
+        names = [name for host in served for name in _names(host)]
+        builder = builder.add_extension(x509.SubjectAlternativeName(names), False)
         builder = builder.add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
         form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         return key.private_bytes(*form) + self._sign(builder).encode()

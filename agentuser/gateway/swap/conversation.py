@@ -29,6 +29,7 @@ class Conversation:
         self._upstream: Peer | None = None
         self._secure = False
         self._server_name: str | None = None
+        self._sites = swap.sites_at(connection.host, connection.port)
 
     def serve(self) -> None:
         _share_one_core()
@@ -52,7 +53,7 @@ class Conversation:
             raise Refusal("the session's certificate has expired", denied=False)
         sock.settimeout(TIMEOUT)
         try:
-            sock = peer.server_context(authority, host).wrap_socket(sock, server_side=True)
+            sock = peer.server_context(authority, host, *self._sites).wrap_socket(sock, server_side=True)
         except ssl.SSLError:
             raise Refusal("in TLS: the client must trust $SSL_CERT_FILE, and name this host", False) from None
         self._server_name = getattr(sock, "asked_for", None)
@@ -113,7 +114,7 @@ class Conversation:
             raise RequestRefused(403, "the request's target must be a path")
         given = fields.get(b"host", b"").decode("latin-1").lower()
         ports = (port, 0) if port == (443 if self._secure else 80) else (port,)
-        for name in hosts.OWN_NAMES if host == hosts.LOCALHOST else (host,):
+        for name in (*hosts.OWN_NAMES, *self._sites) if host == hosts.LOCALHOST else (host,):
             if (self._server_name or name).lower().removesuffix(".") == name:
                 written = f"[{name}]" if ":" in name else name
                 if any(given == f"{written}{dot}" + f":{p}" * bool(p) for dot in ("", ".") for p in ports):

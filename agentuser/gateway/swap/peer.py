@@ -99,12 +99,12 @@ def wait(interests: dict[Peer, int], seconds: float | None) -> dict[int, int]:
 
 
 @functools.lru_cache(maxsize=64)
-def server_context(authority: Authority, host: str) -> ssl.SSLContext:
+def server_context(authority: Authority, *names: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
     context.sni_callback = lambda sock, name, _: setattr(sock, "asked_for", name)
     with open(os.memfd_create("identity"), "wb", buffering=0) as memory:  # ssl loads keys only from files
-        memory.write(authority.server_identity(host))
+        memory.write(authority.server_identity(*names))
         context.load_cert_chain(descriptors.link_to(memory.fileno()))
     return context
 
