@@ -10,6 +10,11 @@ class Error(Exception):
         self.hint = hint
         self.code = code
 
+    @property
+    def reason(self) -> str:
+        """The message, for a place where something else may have changed."""
+        return self.message.removesuffix("; nothing was changed")
+
 
 class Refused(Error):
     """The request itself is wrong, so nothing of it is to take effect.

@@ -86,7 +86,7 @@ def _describe(ctx: Context, ask: Ask, session: SessionRecord, agent: Agent) -> R
         else:
             exposes = _what_leaves(ctx, agent, _check_host(ctx, ask, agent))
     except Error as error:
-        obstacle = error.message.removesuffix("; nothing was changed")
+        obstacle = error.reason
     return {
         "id": ask.id,
         "agent": agent.name,

@@ -186,7 +186,7 @@ def converge(
 
 
 def _failure(source: str, faults: list[Error], made: int) -> Error:
-    messages = [fault.message.removesuffix("; nothing was changed" if made else "") for fault in faults]
+    messages = [fault.reason if made else fault.message for fault in faults]
     done = f" (made {units.count(made, 'change')}; once that is mended, a second run makes the rest)"
     return Error(f"{source}: {'; '.join(dict.fromkeys(messages))}{done if made else ''}", faults[0].hint)
 

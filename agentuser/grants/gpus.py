@@ -52,7 +52,7 @@ def for_run(ctx: Context, agent: Agent | None, given: Collection[str]) -> list[t
     if not any(map(_is_gpu, usable)):
         raise next(error for path, error in refused.items() if _is_gpu(path))
     for refusal in refused.values():
-        ctx.notice(refusal.message.removesuffix("; nothing was changed"), refusal.hint)
+        ctx.notice(refusal.reason, refusal.hint)
     if any(fnmatchcase(path, _NVIDIA_CARD) for path in usable) and _NVIDIA_MEMORY not in nodes:
         ctx.notice(
             f"CUDA needs {_NVIDIA_MEMORY}, which is missing and which a session cannot make",

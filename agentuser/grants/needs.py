@@ -38,7 +38,7 @@ def provide(
         try:
             _grant(ctx, agent, record, path, letters, what)
         except Error as error:
-            ctx.notice(error.message.removesuffix("; nothing was changed"), hint or error.hint)
+            ctx.notice(error.reason, hint or error.hint)
 
 
 def _grant(ctx: Context, agent: Agent, record: SessionRecord, path: str, letters: int, what: str) -> None:

@@ -176,9 +176,7 @@ class _Why:
         try:
             granting.check(self.ctx, path, R | bit, include_private)
         except Error as refusal:
-            cause = refusal.message.removeprefix(f"cannot grant {path}: ").removesuffix(
-                "; nothing was changed"
-            )
+            cause = refusal.reason.removeprefix(f"cannot grant {path}: ")
             if not include_private:
                 return self._by_new_grant(bit, f"{reason}, and {cause}", path, include_private=True)
             return Limit(RWX & ~bit, f"no grant can give that: {cause}")
