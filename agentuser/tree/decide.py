@@ -23,7 +23,8 @@ def file(parties: Parties, parent: Inherited, inode: Inode, known: Particulars) 
     is_busy = known.is_busy and not known.kind.protected
     # An ACL would show an agent's 0600 file as 0660, and ssh refuses such a key of its caller's.
     goes_early = is_regular and not (inode.mode & 0o077 or is_busy or known.must_stay)
-    taking = is_agents and (goes_early or is_done_with(parties, parent, known, inode.uid))
+    is_done = is_agents and is_done_with(parties, parent, known, inode.uid)
+    taking = is_done or (is_agents and goes_early)
     if taking:
         baseline, gid = _handed_back(parties, parent, inode, known)
     elif restored := _restored_baseline(parties, parent, inode, known):
@@ -49,7 +50,8 @@ def file(parties: Parties, parent: Inherited, inode: Inode, known: Particulars) 
 
     if taking:
         handback = _take(parties, inode, known, baseline, gid, shared)
-        return decision._replace(writes=(handback,), needs_all_names=True)
+        writes: tuple[Write, ...] = (handback if is_done else _unless_chmod(handback, inode),)
+        return decision._replace(writes=writes, needs_all_names=True)
     if is_busy:
         return decision._replace(skipped="busy")
     if is_link:
@@ -177,7 +179,18 @@ def _set_access(
     if target == current or (not exactly and targets.fits(current, target, wants, parties.agents)):
         return ()
     journalled = known.history.journalled or derive(parties, target) != baseline
-    return (_write(target, baseline, loses_setgid(parties, inode), journalled),)
+    return (_write(target, baseline, loses_setgid(parties, inode), journalled)._replace(seen=current),)
+
+
+def after_chmod(write: Write, mode: int) -> Write:
+    """An ACL sets the mode too, so a write must carry any chmod that has come since it was decided."""
+    seen, now = write.seen, acl.from_mode(mode)
+    if not (seen and write.acl and write.baseline) or seen.mode == now.mode:
+        return write
+    target, baseline = (acl.carry_chmod(one, seen, now) for one in (write.acl, write.baseline))
+    if seen.user == now.user:  # a withheld file's mode is not the one that it is to get
+        target, baseline = target._replace(user=write.acl.user), baseline._replace(user=write.baseline.user)
+    return _write(target, baseline, bool(write.by_root))
 
 
 def lend(parties: Parties, inode: Inode, wants: Entries) -> tuple[Write, ...]:
@@ -192,9 +205,13 @@ def lend(parties: Parties, inode: Inode, wants: Entries) -> tuple[Write, ...]:
         return ()
     mode = inode.mode & (stat.S_ISGID | 0o777) if is_sticky else None
     write = _write(acl.add(baseline, entries), Acl(baseline.user, 0, baseline.other), True, mode=mode)
-    if write.by_root and not is_folder:  # a linker's chmod may come at any moment, and must not be undone
-        write = write._replace(by_root=InodeChange(access=write.by_root.access, if_mode=inode.mode))
-    return (write,)
+    return (_unless_chmod(write, inode),)
+
+
+def _unless_chmod(write: Write, inode: Inode) -> Write:
+    """A running agent's chmod may come at any moment, and must not be undone. It brings another walk."""
+    change, seen = write.by_root or InodeChange(), inode.mode & ~0o777 | inode.acl.mode
+    return write._replace(by_root=InodeChange(change.mode, change.group, change.access, if_mode=seen))
 
 
 def _take(

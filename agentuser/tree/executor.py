@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from agentuser.errors import Error
 from agentuser.model import acl
-from agentuser.tree import survey
+from agentuser.tree import decide, survey
 from agentuser.tree.acls import Node
 from agentuser.tree.by_root import ByRoot, change_now
 from agentuser.tree.facts import Write
@@ -103,6 +103,8 @@ class Executor:
         if write.hands_back:
             self._ask_root_later(node.fd, node.path, write)
             return True
+        if write.seen:
+            write = decide.after_chmod(write, os.fstat(node.fd).st_mode)
         try:
             if write.by_root:
                 change_now(self.config.ctx.monitor, node.fd, node.path, write.by_root)

@@ -119,6 +119,7 @@ class Write(NamedTuple):
     journalled: bool = False  # the journal must hear of it first
     by_root: InodeChange | None = None  # set where the owner cannot make it
     fallback: "Write | None" = None  # where the ACL does not fit, this at least takes the entries away
+    seen: Acl | None = None  # of an inode of the owner's, the access ACL on which this was decided
 
     @property
     def hands_back(self) -> bool:

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from support import wait_for
-from support.shell import Shell
-from support.watcher import process_of
+from support.shell import Shell, can, mode
+from support.step_hook import MESSAGE, STATE
+from support.watcher import await_watcher, process_of
 
 _AWAIT_GO = "while ! test -e go; do sleep 0.02; done"
 
@@ -98,3 +99,39 @@ def test_undo_tells_the_copy_from_what_the_owner_saves_at_that_moment(alice, pro
     assert command.finish().returncode == 0
     alice.au("undo", cwd=project, check=False)
     assert (branches.read_text(), (project / "README.md").read_text()) == ("one\n", "mine\n")
+
+
+def holds(step, name):
+    """Whether the process that waits has a descriptor of a file with that name."""
+    return any(os.path.realpath(link).endswith(f"/{name}") for link in Path(f"/proc/{step.pid}/fd").iterdir())
+
+
+@pytest.mark.parametrize("new", [0o600, 0o700, 0o755, 0o444])
+def test_a_chmod_of_the_owners_during_a_walk_is_not_undone(alice, project, stepped, new):
+    """This file's ACL is written only after its first one has been stored."""
+    alice.sh("echo text > shared; setfacl -m u:daemon:rw,m::r shared", cwd=project)
+    alice.au("create", "default")
+    with stepped(alice, "grant", project, "rw") as command:
+        next(step for step in command if step.kind == STATE and holds(step, "shared"))
+        assert mode(project / "shared") == 0o644
+        alice.call("chmod", f"{new:o}", project / "shared")
+    assert command.finish().returncode == 0 and mode(project / "shared") == new
+    assert can(alice, "cat shared") == bool(new & 0o044)
+    alice.au("revoke", project)
+    assert mode(project / "shared") == new
+
+
+@pytest.mark.parametrize(
+    ("make", "new"), [("mkdir made", 0o700), ("touch made", 0o755), ("install -m 600 /dev/null made", 0o755)]
+)
+def test_nor_is_one_of_the_agents(alice, project, stepped, make, new):
+    alice.au("grant", project, "rwx")
+    with stepped(alice, "run", "--", "sh", cwd=project, stdin=subprocess.PIPE) as command:
+        print(make, file=command.process.stdin, flush=True)
+        next(
+            step for step in command if (step.role, step.kind) == ("watcher", MESSAGE) and holds(step, "made")
+        )
+        print(f"chmod {new:o} made; echo done", file=command.process.stdin, flush=True)
+        assert command.process.stdout.readline() == "done\n"
+    await_watcher(alice, project)
+    assert command.finish().returncode == 0 and mode(project / "made") & 0o707 == new & 0o707
