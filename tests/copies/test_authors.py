@@ -11,7 +11,7 @@ from agentuser.api import Client
 from agentuser.copies.history.steps import QUIET
 from support import wait_for
 from support.copies import contents, relative, stored
-from support.shell import Shell, refusal
+from support.shell import Shell, mode, refusal
 from support.watcher import await_watcher, process_of
 
 
@@ -207,3 +207,15 @@ def test_a_repository_stays_consistent_whatever_the_owner_has_done_in_it(alice, 
         assert undo(alice, top) == skipped
         found = {name: ",".join(alice.sh(STATE, cwd=top / name).stdout.splitlines()) for name in REPOSITORIES}
         assert found == {name: case[3] for name, case in REPOSITORIES.items()}
+
+
+def test_a_folder_that_the_owner_cannot_list_keeps_its_mode(alice, project):
+    alice.sh("mkdir -m 311 before; mkdir later; touch later/file", cwd=project)
+    shell = Shell(alice, "--rm", cwd=project)
+    shell.do("echo more >> README.md")
+    alice.sh("chmod 311 later; mkdir -m 311 new", cwd=project)
+    assert shell.end()[0] == 0
+    assert undo(alice, project) == {"later"}  # whose contents cannot be checked
+    assert "more" not in (project / "README.md").read_text()
+    assert [mode(project / name) & 0o700 for name in ("before", "later", "new")] == [0o300] * 3
+    assert (project / "later/file").exists()

@@ -100,7 +100,12 @@ class OpenDraft:
     def _scan(self, needed: frozenset[str]) -> None:
         most = max(self.ctx.policy.checkpoint_files, 2 * self.base.count)
         options = ScanOptions(
-            max_files=most, needed=needed, after_session=True, git_objects=False, ignored_in=self.base
+            max_files=most,
+            needed=needed,
+            after_session=True,
+            opens_folders=True,
+            git_objects=False,
+            ignored_in=self.base,
         )
         self.now = Scanner(self.ctx, self.storage, self.row.root, self.now, options, False).run(self.tree)
 

@@ -36,6 +36,7 @@ class ReadOptions(NamedTuple):
     max_size: int = UNLIMITED
     closed_files: ClosedFiles | None = None
     after_session: bool = False
+    opens_folders: bool = False
     only_counts: bool = False
 
 
@@ -59,7 +60,7 @@ class EntryReader:
         try:
             return os.open(name, flags, dir_fd=folder)
         except PermissionError:
-            if not self._options.after_session:
+            if not (self._options.opens_folders if flags & os.O_DIRECTORY else self._options.after_session):
                 raise
         return open_by_force(folder, name, flags)
 

@@ -57,8 +57,9 @@ class ScanOptions(NamedTuple):
     closed_files: ClosedFiles | None = None  # asked about each path that the previous snapshot lacks
     needed: Collection[str] = frozenset()  # kept whatever its size or kind
     # After an agent has been at work, a limit leaves out what is new instead of failing the snapshot,
-    # and what the agent has made unreadable is read all the same.
+    # and a file that its owner may not read is read all the same.
     after_session: bool = False
+    opens_folders: bool = False  # gives u+rwx to those that are shut. Only in a draft can an agent shut one
     only_counts: bool = False  # see whether it is within the limits, and keep nothing
     git_objects: bool = True  # whether their contents are kept, and those of Git LFS
     ignored_in: Snapshot | None = (
@@ -121,9 +122,7 @@ class Scanner:
         self.pack = previous.pack if previous and self.reuses else Pack(storage)
         self.previous = previous or Snapshot(self.pack)
         self.taken = Snapshot(self.pack)
-        reading = ReadOptions(
-            options.max_size, options.closed_files, options.after_session, options.only_counts
-        )
+        reading = ReadOptions(*(getattr(options, field) for field in ReadOptions._fields))
         self.reader = EntryReader(ctx, root, self.pack, storage.room(), reading)
         self.meter = ProgressMeter(ctx.progress)
         self.files = self.device = 0
