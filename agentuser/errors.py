@@ -12,7 +12,7 @@ class Error(Exception):
 
     @property
     def reason(self) -> str:
-        """The message, for a place where something else may have changed."""
+        """The message without its "nothing was changed", for a command that goes on with other work."""
         return self.message.removesuffix("; nothing was changed")
 
 

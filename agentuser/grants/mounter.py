@@ -143,7 +143,10 @@ class Mounter:
                 yield
 
     def _pin_one(self, copy: int, path: str) -> None:
-        """A path that crosses a mount leads to what was pinned a moment ago, and has been renamed since."""
+        """A pin goes along when the owner renames its file or folder, and the monitor puts none on another.
+
+        So a path that crosses a mount is skipped. The rename brings a new plan.
+        """
         flags, resolve = os.O_PATH | os.O_NOFOLLOW, files.RESOLVE_NO_XDEV
         place = self._reach(partial(files.open_exact, path, flags, dir_fd=copy, resolve=resolve))
         if place is not None:

@@ -42,7 +42,7 @@ class GatewayStart(Message, tag="Start"):
     proxy: Mapping[str, AnyText]
     authorities: str = ""  # what the owner trusts beside the host's roots, as PEM
     plain_http: Sequence[tuple[str, int]] = ()  # the owner's own settings send a key to these without TLS
-    sites: Sequence[tuple[str, int]] = ()  # and to these names under localhost
+    sites: Sequence[tuple[str, int]] = ()  # the owner's endpoints at NAME.localhost, each with its port
 
 
 class ToGateway(Message):

@@ -210,7 +210,8 @@ def lend(parties: Parties, inode: Inode, wants: Entries) -> tuple[Write, ...]:
 
 def _unless_chmod(write: Write, inode: Inode) -> Write:
     """A running agent's chmod may come at any moment, and must not be undone. It brings another walk."""
-    change, seen = write.by_root or InodeChange(), inode.mode & ~0o777 | inode.acl.mode
+    assert write.by_root
+    change, seen = write.by_root, inode.mode & ~0o777 | inode.acl.mode
     return write._replace(by_root=InodeChange(change.mode, change.group, change.access, if_mode=seen))
 
 

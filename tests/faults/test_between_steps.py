@@ -124,7 +124,7 @@ def test_a_chmod_of_the_owners_during_a_walk_is_not_undone(alice, project, stepp
 @pytest.mark.parametrize(
     ("make", "new"), [("mkdir made", 0o700), ("touch made", 0o755), ("install -m 600 /dev/null made", 0o755)]
 )
-def test_nor_is_one_of_the_agents(alice, project, stepped, make, new):
+def test_a_chmod_of_the_agents_during_a_walk_is_not_undone(alice, project, stepped, make, new):
     alice.au("grant", project, "rwx")
     with stepped(alice, "run", "--", "sh", cwd=project, stdin=subprocess.PIPE) as command:
         print(make, file=command.process.stdin, flush=True)

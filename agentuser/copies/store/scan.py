@@ -122,7 +122,13 @@ class Scanner:
         self.pack = previous.pack if previous and self.reuses else Pack(storage)
         self.previous = previous or Snapshot(self.pack)
         self.taken = Snapshot(self.pack)
-        reading = ReadOptions(*(getattr(options, field) for field in ReadOptions._fields))
+        reading = ReadOptions(
+            options.max_size,
+            options.closed_files,
+            options.after_session,
+            options.opens_folders,
+            options.only_counts,
+        )
         self.reader = EntryReader(ctx, root, self.pack, storage.room(), reading)
         self.meter = ProgressMeter(ctx.progress)
         self.files = self.device = 0
